@@ -1,0 +1,1 @@
+"""Load-test an inference server: capacity within latency limits, replicas and cost."""

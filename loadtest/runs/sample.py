@@ -1,0 +1,17 @@
+"""One look at the server, as a line of telemetry.jsonl."""
+
+import msgspec
+
+
+class Sample(msgspec.Struct, omit_defaults=True):
+    """A reading that could not be taken is absent from `values`, never 0.
+
+    `values` holds the adapter's readings (`servers.adapter.GAUGES` and `COUNTERS`), and
+    `rss_bytes`, `gpu_memory_bytes`, `gpu_memory_total_bytes`, `gpu_utilisation` (0 to 1, the mean
+    over GPUs), `gpu_power_watts` and the counter `gpu_energy_joules`.
+    """
+
+    at_s: float
+    values: dict[str, float]
+    problems: list[str] = []
+    gpus: list[str] = []

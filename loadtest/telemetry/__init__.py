@@ -1,0 +1,1 @@
+"""What the server is doing meanwhile: its memory, its GPUs and its own metrics."""

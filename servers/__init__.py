@@ -1,0 +1,1 @@
+"""The servers under test: adapters, wire protocols and the bundled servers."""

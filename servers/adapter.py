@@ -1,0 +1,87 @@
+"""The adapter contract: all that loadtest needs to know about one kind of server.
+
+An adapter is a plain record. Other packages add theirs through the `loadtest.adapters` entry point.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+# Fetches a path from the server under test: the JSON of a 200 reply, otherwise None.
+Get = Callable[[str], Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    """What the user asked `--launch` for. The server must listen on 127.0.0.1 at `port`."""
+
+    port: int
+    python: str
+    model: str | None = None
+    args: Sequence[str] = ()
+    provider: str | None = None
+    precision: str | None = None
+    calibration_images: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Command:
+    """A program to start, and variables to add to its environment."""
+
+    argv: Sequence[str]
+    env: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Metric:
+    """Where a reading is found on the server's Prometheus page. The first name present is used."""
+
+    names: Sequence[str]
+    scale: float = 1.0
+    combine: Literal["sum", "max"] = "sum"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Facts:
+    """What a running server says about itself; None where it does not say."""
+
+    version: str | None = None
+    provider: str | None = None
+    precision: str | None = None
+    context_tokens: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adapter:
+    """One kind of server. Only `name` is required."""
+
+    name: str
+    protocol: Literal["openai", "oip"] = "openai"
+    recognise: Callable[[Get], bool] = lambda get: False
+    describe: Callable[[Get, str], Facts] = lambda get, model: Facts()
+    command: Callable[[Launch], Command] | None = None
+    ready_path: str = "/v1/models"
+    metrics_path: str | None = None
+    metrics: Mapping[str, Metric] = field(default_factory=dict)
+    simulated: bool = False
+
+
+# The readings that `Adapter.metrics` may supply: levels now, and totals since the server started.
+GAUGES = ("kv_cache_fraction", "running", "waiting", "prefix_hit_rate")
+COUNTERS = (
+    "preemptions",
+    "prefix_queries",
+    "prefix_hits",
+    "input_tokens",
+    "output_tokens",
+    "ttft_seconds",
+    "ttft_count",
+    "requests",
+    "images",
+    "batches",
+    # Time by phase, summed over requests, so that each divided by `requests` is a mean.
+    "queue_seconds",
+    "decode_seconds",
+    "inference_seconds",
+    "postprocess_seconds",
+)
