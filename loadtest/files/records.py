@@ -1,0 +1,178 @@
+"""Tells a file's format from its content, and gives every format as the same stream of records."""
+
+import json
+import re
+from collections.abc import Collection, Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from loadtest.files.json_values import DECODER, FILLER, json_document, json_lines
+from loadtest.files.problems import at_line, lines_named, listed, shown
+from loadtest.files.table import (
+    FENCE,
+    HEADER_WITHIN_LINES,
+    ONE_COLUMN,
+    Header,
+    column_key,
+    find_header,
+    named_as_table,
+    table_rows,
+    unknown_header,
+)
+from loadtest.files.text import TextFile
+from servers.errors import SetupError
+
+Record = dict[str, Any]
+
+BARE = ""
+"""The key of a value that has no name: a line of text, or a string in a JSON array."""
+
+_JSON_START = re.compile(r'(?:\[\s*)*+(?:\{\s*(?:"[^"\n]*"\s*:|\}|$)|(?<=[\[\s])["\]]|$)|\[{9}')
+_JSON_LINE = re.compile(r"""\s*(?:[\[\]{},\s]+$|[\[{\s]*(["'])[^"']*\1\s*:|\{\s*\w+\s*:)""")
+
+
+class Records(msgspec.Struct, frozen=True):
+    """`rows` yields (line, record) once, and fills `names` and `file.warnings` as it goes.
+
+    A record's keys are `column_key`s; `names` maps them back to the user's spelling.
+    """
+
+    file: TextFile
+    format: str
+    rows: Iterator[tuple[int, Record]]
+    names: dict[str, str]
+    separator: str = ","
+
+
+def read_records(path: str, known: Collection[str], needs: str) -> Records:
+    """`known` column keys tell a header from a title or prose; `needs` says so to the user."""
+    file = TextFile(path)
+    start = next(file.chunks(), "")
+    filler = FILLER.match(start)
+    data = start[filler.end() :] if filler else start
+    if json_format := _json_format(path, data):
+        values = json_lines(file) if json_format == "JSON Lines" else json_document(file)
+        names: dict[str, str] = {}
+        return Records(file, json_format, _objects(path, values, known, names), names)
+
+    head = [line[:10_000] for line in islice(file.lines(), 2 * HEADER_WITHIN_LINES)]
+    if header := find_header(path, head, known):
+        return _table(file, header, head, known)
+    filled = [(line, text) for line, text in enumerate(head, 1) if text.strip()]
+    if 2 * sum(bool(_JSON_LINE.match(text)) for _, text in filled) > len(filled):
+        cause = 'this looks like JSON but is not; JSON starts with [ or {, and keys are in "quotes"'
+        raise at_line(path, filled[0][0], cause)
+    if first_row := unknown_header(path, head):
+        raise at_line(path, filled[0][0], f"no known column among {listed(first_row)}; {needs}")
+    return Records(file, "text", _text_lines(file), {})
+
+
+def _json_format(path: str, data: str) -> str | None:
+    first_line = data.partition("\n")[0]
+    if data.startswith('"') and Path(path).suffix.lower() in (".jsonl", ".ndjson"):
+        return "JSON Lines" if _is_json(first_line) else None
+    if not data or not _JSON_START.match(data):
+        return None
+    try:
+        _, end = DECODER.raw_decode(first_line)
+    except (ValueError, RecursionError):
+        return "JSON"
+    rest = first_line[end:].strip(" \t,")
+    if rest and not rest.startswith(("{", "[", "//")):
+        return None  # A prompt such as: ["b", "a"] needs sorting.
+    return "JSON Lines" if data.startswith("{") and not rest else "JSON"
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except ValueError:
+        return False
+    return True
+
+
+def _objects(
+    path: str, values: Iterator[tuple[int, Any]], known: Collection[str], names: dict[str, str]
+) -> Iterator[tuple[int, Record]]:
+    first = list(islice(values, 2))
+    if len(first) == 1 and (inner := _wrapped_list(first[0][1], known)):
+        first = [(first[0][0], item) for item in inner]
+    spelling: tuple[str, ...] = ()
+    keys: list[str] = []
+    for line, value in chain(first, values):
+        if not isinstance(value, dict):
+            yield line, {BARE: value}
+            continue
+        if tuple(value) != spelling:
+            spelling = tuple(value)
+            keys = _keys(path, line, spelling, known, names)
+        yield line, dict(zip(keys, value.values(), strict=True))
+
+
+def _wrapped_list(value: object, known: Collection[str]) -> list[Any] | None:
+    """The records of a document such as {"version": 1, "data": [...]}."""
+    if not isinstance(value, dict) or any(column_key(name) in known for name in value):
+        return None
+    lists = [item for item in value.values() if isinstance(item, list)]
+    return lists[0] if len(lists) == 1 else None
+
+
+def _keys(
+    path: str, line: int, spelling: Collection[str], known: Collection[str], names: dict[str, str]
+) -> list[str]:
+    keys: dict[str, None] = {}
+    for number, name in enumerate(spelling, 1):
+        key = column_key(name)
+        if key in keys and key in known:
+            raise at_line(path, line, f"the name {shown(name)} appears twice; keep one")
+        if not key or key in keys:
+            key = f"#{number}"
+            name = name and f"{name} {number}"
+        keys[key] = None
+        names.setdefault(key, name)
+    return list(keys)
+
+
+def _table(file: TextFile, header: Header, head: list[str], known: Collection[str]) -> Records:
+    above = [
+        line
+        for line, text in enumerate(head[: header.line - 1], 1)
+        if text.strip(' \t,;|"') and not re.fullmatch(r'"?sep=."?', text) and not FENCE.match(text)
+    ]
+    if above:
+        file.warn(f"skipped {lines_named(above)}, above the header on line {header.line}")
+    names: dict[str, str] = {}
+    keys = _keys(file.path, header.line, header.names, known, names)
+    rows = (
+        (line, dict(zip(keys, map(str.strip, cells), strict=False)))
+        for line, cells in table_rows(file, header)
+    )
+    return Records(
+        file, "TSV" if header.separator == "\t" else "CSV", rows, names, header.separator
+    )
+
+
+def _text_lines(file: TextFile) -> Iterator[tuple[int, Record]]:
+    suffix = Path(file.path).suffix.lower()
+    if suffix in (".csv", ".tsv", ".json", ".jsonl"):
+        file.warn(f"named {suffix} but has no header or keys, so each line is read as it stands")
+    if named_as_table(file.path):
+        # A spreadsheet puts quotes around a cell with a comma or a line break.
+        for line, cells in table_rows(file, Header(0, ONE_COLUMN, [ONE_COLUMN])):
+            yield line, {BARE: cells[0].strip()}
+        return
+    fences = []
+    for line, text in enumerate(map(str.strip, file.lines()), 1):
+        if FENCE.fullmatch(text):
+            fences.append(line)
+        elif text:
+            yield line, {BARE: text}
+    if fences:
+        file.warn(f"skipped the Markdown fence on {lines_named(fences)}; each line is one row")
+
+
+def no_rows(path: str) -> SetupError:
+    return SetupError(f"{path} has no rows of data; check that it was saved in full")
