@@ -1,0 +1,126 @@
+"""Reads a config file into flags as one would type them. It does not know which flags exist."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from loadtest.files import read_text
+from loadtest.files.problems import at_line, shown
+from loadtest.files.toml import parse_toml
+from servers.errors import SetupError
+
+_Entry = tuple[int, str, Any]
+
+_TABLES = (("loadtest",), ("tool", "loadtest"), ("tool", "locust"), ("locust",))
+_CONF_LINE = re.compile(r"-{0,2}(?P<key>\w[\w.-]*)(?:\s*(?P<sign>[:=])|\s|$)(?P<value>.*)")
+_QUOTED = re.compile(r"""(?:"([^"]*)"|'([^']*)'|“([^”]*)”|(\[.*?\]))(?:\s+[#;].*)?""")
+
+
+def read_config(path: str) -> dict[str, str | bool]:
+    text = read_text(path)
+    flags: dict[str, str | bool] = {}
+    lines: dict[str, int] = {}
+    for line, key, value in _entries(text, path):
+        flag = key.strip().lstrip("-").replace("_", "-").lower()
+        if flag in flags:
+            cause = f"{shown(flag)} is already set on line {lines[flag]}; keep one, or use a [list]"
+            raise at_line(path, line, cause)
+        items = value if isinstance(value, list) else [value]
+        if any(item is None or isinstance(item, dict | list) for item in items):
+            raise at_line(path, line, f"{shown(flag)} must be text, a number or a list of those")
+        joint = "\n" if flag == "header" else ","
+        flags[flag] = value if isinstance(value, bool) else joint.join(map(_as_typed, items))
+        lines[flag] = line
+    return flags
+
+
+def _as_typed(value: object) -> str:
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _entries(text: str, path: str) -> Iterator[_Entry]:
+    """Like Locust, goes by the name; but TOML under another name is still read as TOML."""
+    suffix = Path(path).suffix.lower()
+    if suffix == ".toml" or re.search(r"^\s*\[tool\.|=\s*(\[\s*$|\"\"\"|''')", text, re.MULTILINE):
+        try:
+            return _toml_entries(parse_toml(text, path), text, path)
+        except SetupError:
+            if suffix == ".toml":
+                raise
+    return _conf_entries(text, path)
+
+
+def _toml_entries(document: dict[str, Any], text: str, path: str) -> Iterator[_Entry]:
+    tables = []
+    for names in _TABLES:
+        table: Any = document
+        for name in names:
+            found = table.items() if isinstance(table, dict) else ()
+            table = next((value for key, value in found if key.lower() == name), None)
+        if isinstance(table, dict):
+            tables.append(table)
+    if tables:
+        # Other tables belong to other tools, as in a pyproject.toml.
+        tables.insert(0, {k: v for k, v in document.items() if not isinstance(v, dict)})
+    elif sections := [key for key, value in document.items() if isinstance(value, dict)]:
+        raise at_line(
+            path,
+            _line_of(sections[0], text, 0),
+            f"{shown(sections[0])} is a table that is not read; "
+            "put the settings at the top, or under [loadtest] or [tool.locust]",
+        )
+    seen: dict[str, int] = {}
+    for table in tables or [document]:
+        for key, value in table.items():
+            seen[key] = _line_of(key, text, seen.get(key, 0))
+            yield seen[key], key, value
+
+
+def _line_of(key: str, text: str, after: int) -> int:
+    """tomllib keeps no positions, so the key is looked up again."""
+    pattern = re.compile(rf"""[\s\["']*(?:[\w-]+\.)*{re.escape(key)}["']?\s*[=.\]]""")
+    lines = enumerate(text.split("\n"), 1)
+    return next((number for number, line in lines if number > after and pattern.match(line)), 1)
+
+
+def _conf_entries(text: str, path: str) -> Iterator[_Entry]:
+    """ConfigArgParse's syntax, which Locust uses: sections are only comments."""
+    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
+        if not line or line.startswith(("#", ";", "---", "```")):
+            continue
+        if re.fullmatch(r"\[[^=]*\]\s*([#;].*)?", line):
+            continue
+        found = _CONF_LINE.fullmatch(line)
+        if not found:
+            raise at_line(path, number, "this is not a setting; write `name = value`")
+        try:
+            yield number, found["key"], _conf_value(found["value"], bool(found["sign"]))
+        except ValueError as error:
+            raise at_line(path, number, f"at {shown(found['key'])}, {error}") from None
+
+
+def _conf_value(text: str, has_sign: bool) -> Any:
+    enclosed = _QUOTED.fullmatch(text.strip())
+    if enclosed and enclosed[4] is None:
+        value = enclosed[enclosed.lastindex or 0]
+    elif enclosed:
+        value = enclosed[4]
+    else:
+        value = re.split(r"\s[#;]" if has_sign else r"(?:^|\s)[#;]", text)[0].strip()
+        if not value and not has_sign:
+            return True
+        if value.startswith(("'", '"')) and value.count(value[0]) == 1:
+            raise ValueError("the quote is never closed")
+        if value.startswith("[") and "]" not in value:
+            raise ValueError("the list is never closed; write it on one line")
+    if value.startswith("[") and value.endswith("]"):
+        try:
+            return json.loads(value)
+        except (ValueError, RecursionError):
+            items = re.findall(r"""\s*(?:"([^"]*)"|'([^']*)'|([^,]+))""", value[1:-1].strip())
+            return ["".join(item).strip() for item in items]
+    return {"true": True, "false": False}.get(value.lower(), value)

@@ -1,0 +1,171 @@
+"""`loadtest inspect FILE`: says what was understood of prompts, a trace or a set of images."""
+
+import argparse
+import os
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import ArrayLike
+
+from loadtest.files import read_records
+from loadtest.files.problems import shown
+from loadtest.files.records import BARE
+from loadtest.workload import dataset, images, trace
+from loadtest.workload.dataset import Dataset
+from loadtest.workload.images import ImageSet
+from loadtest.workload.trace import Trace
+
+_Facts = Iterator[tuple[str, str]]
+_NEEDS = (
+    "the header needs `prompt` for prompts, `path` for images, "
+    "or `time_s,input_tokens,output_tokens` for a trace"
+)
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="loadtest inspect", description="Say what was understood of a file."
+    )
+    parser.add_argument("file", metavar="FILE", help="prompts, a trace, or images")
+    parser.add_argument("--jsonl", action="store_true", help="print one JSON line a request")
+    arguments = parser.parse_args(argv)
+
+    content = _read(arguments.file)
+    notes = [f"warning: {warning}" for warning in content.warnings]
+    if isinstance(content, ImageSet):
+        notes += [f"unreadable: {fault}" for fault in content.unreadable]
+    try:
+        if arguments.jsonl:
+            for note in notes:
+                print(_printable(note), file=sys.stderr)
+            _write(map(msgspec.json.encode, _requests(content)))
+        else:
+            facts = [f"{name:<18} {text}" for name, text in _facts(content)]
+            _write(_printable(line).encode() for line in facts + notes)
+    except BrokenPipeError:
+        # `head` has what it wants. Python flushes again at exit, and would complain then.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0
+
+
+def _write(lines: Iterable[bytes]) -> None:
+    """Bytes, so that the output is UTF-8 whatever the locale."""
+    sys.stdout.buffer.writelines(line + b"\n" for line in lines)
+    sys.stdout.buffer.flush()
+
+
+def _printable(text: str) -> str:
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def _read(path: str) -> Dataset | Trace | ImageSet:
+    source = Path(path).expanduser()
+    if source.is_dir() or images.has_image_content(source) or images.named_as_image(path):
+        return images.read_images(path)
+    known = {*dataset.COLUMN_KEYS, *trace.COLUMN_KEYS, *images.COLUMN_KEYS}
+    records = read_records(path, known, _NEEDS)
+    _, first = next(records.rows, (0, {}))
+
+    def has(keys: Iterable[str]) -> bool:
+        return any(key in first for key in keys)
+
+    bare = str(first.get(BARE, ""))
+    if has(("prompt", "messages", "conversations", "body")):
+        return dataset.read_dataset(path)
+    if has(trace.TIME_KEYS) and has(trace.INPUT_KEYS) and has(trace.OUTPUT_KEYS):
+        return trace.read_trace(path)
+    if has(dataset.PROMPT_KEYS):
+        return dataset.read_dataset(path)
+    if has(images.PATH_KEYS) or (images.named_as_image(bare) and " " not in bare):
+        return images.read_images(path)
+    if has(trace.TIME_KEYS) or has(trace.INPUT_KEYS):
+        return trace.read_trace(path)
+    return dataset.read_dataset(path)
+
+
+def _requests(content: Dataset | Trace | ImageSet) -> Iterator[dict[str, Any]]:
+    if isinstance(content, Trace):
+        columns = zip(content.at_s, content.input_tokens, content.output_tokens, strict=True)
+        for at_s, inputs, outputs in columns:
+            yield {"at_s": float(at_s), "input_tokens": int(inputs), "output_tokens": int(outputs)}
+        return
+    for row in content.rows if isinstance(content, Dataset) else content.images:
+        fields = msgspec.structs.asdict(row)
+        if "groups" in fields:
+            fields["groups"] = dict(sorted(fields["groups"].items()))
+        yield {name: value for name, value in fields.items() if value}
+
+
+def _facts(content: Dataset | Trace | ImageSet) -> _Facts:
+    if isinstance(content, Trace):
+        return _trace_facts(content)
+    return _prompt_facts(content) if isinstance(content, Dataset) else _image_facts(content)
+
+
+def _trace_facts(content: Trace) -> _Facts:
+    rows, span_s = len(content.at_s), float(content.at_s[-1])
+    yield "layout", content.layout
+    yield "rows", f"{rows:,}"
+    yield "duration", f"{span_s:,.3f} s"
+    if span_s:
+        busiest = np.searchsorted(content.at_s, content.at_s + 1) - np.arange(rows)
+        mean = (rows - 1) / span_s
+        yield "rate", f"{mean:,.4g} requests/s on average, {busiest.max():,} in the busiest second"
+    yield "input tokens", _spread(content.input_tokens)
+    yield "output tokens", _spread(content.output_tokens)
+    if content.block_ids is not None:
+        repeated = 1 - len(np.unique(content.block_ids)) / len(content.block_ids)
+        yield "prefix blocks", f"{content.block_tokens} tokens each, {repeated:.1%} seen before"
+
+
+def _prompt_facts(content: Dataset) -> _Facts:
+    rows = content.rows
+    yield "layout", content.layout
+    yield "rows", f"{len(rows):,}"
+    yield "prompt characters", _spread([sum(map(_characters, row.messages)) for row in rows])
+    if any(len(row.messages) > 1 for row in rows):
+        yield "messages", _spread([len(row.messages) for row in rows])
+    if lengths := [row.output_tokens for row in rows if row.output_tokens]:
+        yield "output tokens", f"{_spread(lengths)} (set in {len(lengths):,} rows)"
+    yield from _tally("labels", (row.label for row in rows))
+    if expected := sum(row.expected is not None for row in rows):
+        yield "expected answers", f"{expected:,}"
+    yield "first prompt", shown(rows[0].messages[-1]["content"])
+
+
+def _image_facts(content: ImageSet) -> _Facts:
+    found = content.images
+    yield "layout", "images"
+    yield "rows", f"{len(found):,} usable, {len(content.unreadable):,} unreadable"
+    yield "bytes", _spread([Path(image.path).stat().st_size for image in found])
+    yield from _tally("labels", (image.label for image in found))
+    for name in sorted({name for image in found for name in image.groups}):
+        yield from _tally(name, (image.groups.get(name) for image in found))
+
+
+def _characters(message: dict[str, Any]) -> int:
+    content = message["content"] or ""
+    if isinstance(content, str):
+        return len(content)
+    return sum(len(str(part.get("text", ""))) for part in content if isinstance(part, dict))
+
+
+def _spread(values: ArrayLike) -> str:
+    low, p50, p95, p99, high = np.percentile(np.asarray(values), [0, 50, 95, 99, 100])
+    mean = np.mean(np.asarray(values))
+    return (
+        f"min {low:,.0f}  mean {mean:,.1f}  p50 {p50:,.0f}  "
+        f"p95 {p95:,.0f}  p99 {p99:,.0f}  max {high:,.0f}"
+    )
+
+
+def _tally(name: str, values: Iterable[str | None]) -> _Facts:
+    counts = Counter(filter(None, values))
+    if counts:
+        text = ", ".join(f"{value} ({number:,})" for value, number in counts.most_common(10))
+        yield name, text if len(counts) <= 10 else f"{text} and {len(counts) - 10:,} more"

@@ -1,0 +1,209 @@
+"""The user's prompts, from text, tables, JSON, ShareGPT or an OpenAI batch file."""
+
+import re
+import unicodedata
+from typing import Any
+
+import msgspec
+
+from loadtest.files import cells, read_records
+from loadtest.files.problems import at_line, lines_named, listed, shown
+from loadtest.files.records import BARE, Record, no_rows
+from loadtest.files.table import column_key
+from servers.errors import SetupError
+
+_TURN_KEYS = ("messages", "conversations", "conversation")
+# In order of preference, for a file that has several.
+PROMPT_KEYS = (*_TURN_KEYS, "prompt", "instruction", "question", "query", "input", "text")
+_SYSTEM_KEYS = ("system", "systemprompt", "instructions")
+_EXPECTED_KEYS = ("expected", "expectedanswer", "expectedoutput")
+_LENGTH_KEYS = (
+    *("maxcompletiontokens", "maxtokens", "maxoutputtokens", "maxnewtokens"),
+    *("outputtokens", "outputlength", "outputlen"),
+)
+COLUMN_KEYS = (*PROMPT_KEYS, *_SYSTEM_KEYS, *_EXPECTED_KEYS, *_LENGTH_KEYS, "label", "body")
+# Leaving these out cannot change what a request costs, so it needs no warning.
+_BOOKKEEPING = ("id", "customid", "method", "url", "model", "stream")
+_NEEDS = "prompts need a column or key named `prompt` or `messages`"
+
+_ROLES = {
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model"), "assistant"),
+    **{role: role for role in ("system", "developer", "tool", "function")},
+}
+
+Message = dict[str, Any]
+
+
+class Row(msgspec.Struct, frozen=True):
+    messages: list[dict[str, Any]]
+    label: str | None = None
+    expected: str | None = None
+    output_tokens: int | None = None
+
+
+class Dataset(msgspec.Struct, frozen=True):
+    rows: list[Row]
+    layout: str
+    warnings: list[str]
+
+
+def read_dataset(path: str) -> Dataset:
+    """One request for each row, in file order."""
+    records = read_records(path, COLUMN_KEYS, _NEEDS)
+    rows: list[Row] = []
+    layouts: dict[str, None] = {}
+    unused: dict[str, None] = {}
+    digests: set[int] = set()
+    empty: list[int] = []
+    shortened = 0
+    for line, record in records.rows:
+        try:
+            layout, turns = _take_turns(record, records.names)
+            last = max((n for n, turn in enumerate(turns, 1) if turn["role"] == "user"), default=0)
+            row = _take_row(record, turns[:last], records.separator)
+            encoded = msgspec.json.encode(row)
+        except UnicodeEncodeError:
+            raise at_line(path, line, "the text holds half an emoji (a lone \\ud8..)") from None
+        except ValueError as error:
+            raise at_line(path, line, str(error)) from None
+        if not last or _is_blank(turns[last - 1].get("content")):
+            empty.append(line)
+            continue
+        rows.append(row)
+        layouts[layout] = None
+        digests.add(hash(encoded))
+        shortened += last < len(turns)
+        unused.update((key, None) for key, value in record.items() if value not in (None, ""))
+
+    if not rows:
+        if empty:
+            raise SetupError(f"{path}: no prompt or user turn on {lines_named(empty)}")
+        raise no_rows(path)
+    warn = records.file.warn
+    if empty:
+        warn(f"skipped {lines_named(empty)}, with no prompt or user turn")
+    if shortened:
+        warn(f"the turns after the last user turn are not sent ({shortened:,} rows have some)")
+    if names := [
+        records.names[key] or f"column {key}" for key in unused if key not in _BOOKKEEPING
+    ]:
+        warn(f"not used: {listed(names, 10)}")
+    if repeats := len(rows) - len(digests):
+        warn(f"{repeats:,} of {len(rows):,} rows repeat an earlier one, and may hit a prefix cache")
+    if alike := cells.lookalike_labels(row.label for row in rows):
+        warn(f"the labels {alike}")
+    return Dataset(rows, f"{' and '.join(layouts)} ({records.format})", records.file.warnings)
+
+
+def _is_blank(content: object) -> bool:
+    return not (content.strip() if isinstance(content, str) else content)
+
+
+def _take(record: Record, keys: tuple[str, ...]) -> Any:
+    """Removes and returns the first value that is filled in; what stays behind was not used."""
+    return next((record.pop(key) for key in keys if record.get(key) not in (None, "")), None)
+
+
+def _take_turns(record: Record, names: dict[str, str]) -> tuple[str, list[Message]]:
+    batch = isinstance(record.get("body"), dict)
+    if batch:
+        for name, value in record.pop("body").items():
+            record[column_key(name)] = value
+            names.setdefault(column_key(name), name)
+    present = [key for key in (*PROMPT_KEYS, BARE) if key in record]
+    if not present:
+        raise ValueError(f"no prompt among {listed([names[key] for key in record])}; {_NEEDS}")
+    # An export may mix `messages` and `prompt` rows, but an empty prompt never falls back on
+    # some other column.
+    key = next((k for k in present if k in (*_TURN_KEYS, "prompt") and record[k]), present[0])
+    value = record.pop(key)
+    if key in _TURN_KEYS and isinstance(value, str) and value:
+        try:
+            value = msgspec.json.decode(value)
+        except (ValueError, RecursionError):
+            raise ValueError(f"{key} must be a JSON list; name plain text `prompt`") from None
+
+    if value is None or value == "":
+        layout, turns = "prompts", []
+    elif isinstance(value, list) and all(isinstance(turn, dict) for turn in value):
+        layout = "ShareGPT" if value and "from" in value[0] else "messages"
+        turns = [_message(turn) for turn in value]
+    elif isinstance(value, str) and key not in _TURN_KEYS:
+        # Alpaca keeps the task in `instruction` and its material in `input`.
+        if key == "instruction" and (material := _take(record, ("input", "context"))):
+            value = f"{value}\n\n{material}"
+        layout, turns = "prompts", [{"role": "user", "content": value}]
+    else:
+        kind = "a list of turns with `role` and `content`" if key in _TURN_KEYS else "one text"
+        raise ValueError(f"{key or 'the row'} is {shown(value)}; it must be {kind}")
+    if turns and (system := _take(record, _SYSTEM_KEYS)):
+        turns.insert(0, _message({"role": "system", "content": system}))
+    return "OpenAI batch" if batch else layout, turns
+
+
+def _message(turn: Message) -> Message:
+    fields = {name.strip().lower(): value for name, value in turn.items()}
+    speaker = fields.pop("role", None) or fields.get("from")
+    role = _ROLES.get(str(speaker).strip().lower())
+    if role is None:
+        raise ValueError(f"a turn's role is {shown(speaker)}; use system, user, assistant or tool")
+    if "from" in fields and "value" in fields:
+        fields = {"content": fields["value"]}
+    content = fields.pop("content", None)
+    if not isinstance(content, str | list) and not (content is None and role == "assistant"):
+        raise ValueError(f"a {role} turn has the content {shown(content)}; it must be text")
+    return {"role": role, "content": content, **dict(sorted(fields.items()))}
+
+
+def _take_row(record: Record, messages: list[Message], separator: str) -> Row:
+    length = _take(record, _LENGTH_KEYS)
+    if length is not None:
+        length = cells.count(length, "the output length", separator)
+        if not length:
+            raise ValueError("the output length is 0; ask for a token or more, or leave it empty")
+    label = cells.label(_take(record, ("label",)), "the label")
+    return Row(messages, label, cells.label(_take(record, _EXPECTED_KEYS), "expected"), length)
+
+
+def matches(expected: str, answer: str) -> bool:
+    """Whether the words of `expected` stand in `answer`, whole, in order and side by side.
+
+    Case, Unicode form, the script of digits and punctuation are ignored. A number is one word with
+    its sign, fraction and separators, so 4 is not in 42, 4.5, -4 or 1/4.
+    """
+    wanted, given = _words(expected), _words(answer)
+    if not wanted:
+        return bool(expected.strip()) and expected.strip() == answer.strip()
+    return f" {' '.join(wanted)} " in f" {' '.join(given)} "
+
+
+class _Folding(dict[int, str]):
+    """A translation table that marks what `\\w` misses, such as Devanagari's vowel signs."""
+
+    def __missing__(self, code: int) -> str:
+        character = chr(code)
+        category = unicodedata.category(character)
+        if category == "Nd":
+            character = str(unicodedata.decimal(character))
+        elif category == "Cf":  # Joiners change how a word is drawn, not the word.
+            character = ""
+        elif category.startswith("M"):
+            character = f"\0{character}"
+        elif unicodedata.name(character, "").startswith(("CJK", "HIRAGANA", "KATAKANA")):
+            character = f" {character} "  # These scripts put no spaces between words.
+        self[code] = character
+        return character
+
+
+_FOLDING = _Folding({ord("−"): "-", ord("⁄"): "/", ord("’"): "'", ord("_"): " ", 0: " "})
+_WORD = re.compile(
+    r"(?:(?<![\w).])(?:-\.?|\.)(?=\d))?"  # a sign or a leading decimal point
+    r"(?:\w|\0.|(?<=\d)[.,/:](?=\d)|(?<=\w)'(?=t\b))+"  # "can't" is not "can"
+    r"(?:(?:\+\+|#)(?!\w))?"  # nor is C++ C
+)
+
+
+def _words(text: str) -> list[str]:
+    folded = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", text).casefold())
+    return _WORD.findall(folded.translate(_FOLDING))
