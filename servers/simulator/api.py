@@ -1,0 +1,244 @@
+"""The simulator's HTTP face: the part of vLLM's OpenAI API that a load test uses."""
+
+import asyncio
+import contextlib
+import hmac
+import random
+import time
+import uuid
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from prometheus_client import generate_latest
+
+from servers.simulator import OWNER, tokens
+from servers.simulator.cache import block_keys
+from servers.simulator.driver import Driver
+from servers.simulator.engine import Request
+
+_EMBEDDING_SIZE = 64
+_Count = Annotated[int, msgspec.Meta(ge=1)]
+
+
+class _Body(msgspec.Struct, kw_only=True):
+    model: str | None = None
+
+
+class _StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+
+
+class _Generation(_Body, kw_only=True):
+    max_tokens: _Count | None = None
+    ignore_eos: bool = False
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+
+
+class _Chat(_Generation, kw_only=True):
+    messages: Annotated[list[tokens.Message], msgspec.Meta(min_length=1)]
+    max_completion_tokens: _Count | None = None
+
+
+class _Completion(_Generation, kw_only=True):
+    prompt: str
+
+
+class _Embedding(_Body, kw_only=True):
+    input: str | Annotated[list[str], msgspec.Meta(min_length=1, max_length=2048)]
+
+
+_BodyT = TypeVar("_BodyT", bound=_Body)
+
+
+class _UnknownModel(ValueError):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Api:
+    driver: Driver
+    model: str
+    context_tokens: int
+    prefix_caching: bool
+    api_key: str | None
+
+    def application(self) -> web.Application:
+        app = web.Application(middlewares=[self._guard], client_max_size=64 * 2**20)
+        app.router.add_get("/health", self._health)
+        app.router.add_get("/version", self._version)
+        app.router.add_get("/metrics", self._metrics)
+        app.router.add_get("/v1/models", self._models)
+        app.router.add_post("/v1/chat/completions", self._chat)
+        app.router.add_post("/v1/completions", self._completion)
+        app.router.add_post("/v1/embeddings", self._embeddings)
+        return app
+
+    @web.middleware
+    async def _guard(self, http: web.Request, handler: Handler) -> web.StreamResponse:
+        if self.api_key and http.path.startswith("/v1/"):
+            offered = http.headers.get("Authorization", "").encode(errors="replace")
+            if not hmac.compare_digest(offered, f"Bearer {self.api_key}".encode()):
+                return web.json_response({"error": "Unauthorized"}, status=401)
+        try:
+            return await handler(http)
+        except (ValueError, msgspec.DecodeError, RecursionError) as error:
+            unknown = isinstance(error, _UnknownModel)
+            kind, code = ("NotFoundError", 404) if unknown else ("BadRequestError", 400)
+            reply = {"error": {"message": str(error), "type": kind, "code": code}}
+            return web.json_response(reply, status=code)
+
+    async def _health(self, _: web.Request) -> web.Response:
+        return web.Response()
+
+    async def _version(self, _: web.Request) -> web.Response:
+        return web.json_response({"version": "simulated"})
+
+    async def _metrics(self, _: web.Request) -> web.Response:
+        kind = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
+        return web.Response(body=generate_latest(self.driver.registry), headers=kind)
+
+    async def _models(self, _: web.Request) -> web.Response:
+        card = {
+            "id": self.model,
+            "object": "model",
+            "owned_by": OWNER,
+            "max_model_len": self.context_tokens,
+        }
+        return web.json_response({"object": "list", "data": [card]})
+
+    async def _chat(self, http: web.Request) -> web.StreamResponse:
+        body = await self._read(http, _Chat)
+        limit = body.max_completion_tokens or body.max_tokens
+        return await self._generate(http, body, tokens.tokenize_chat(body.messages), limit)
+
+    async def _completion(self, http: web.Request) -> web.StreamResponse:
+        body = await self._read(http, _Completion)
+        return await self._generate(http, body, tokens.tokenize(body.prompt), body.max_tokens or 16)
+
+    async def _embeddings(self, http: web.Request) -> web.Response:
+        body = await self._read(http, _Embedding)
+        texts = [body.input] if isinstance(body.input, str) else body.input
+        prompts = [tokens.tokenize(text) for text in texts]
+        for prompt in prompts:
+            self._check_length(len(prompt), 0)
+        # To the engine an embedding is a prefill whose one output is the vector.
+        with contextlib.ExitStack() as stack:
+            for progress in [
+                stack.enter_context(self.driver.submit(Request(len(prompt), 1), "stop"))
+                for prompt in prompts
+            ]:
+                await progress.get()
+        data = [
+            {"object": "embedding", "index": index, "embedding": _vector(prompt)}
+            for index, prompt in enumerate(prompts)
+        ]
+        count = sum(map(len, prompts))
+        usage = {"prompt_tokens": count, "total_tokens": count}
+        return web.json_response(
+            {"object": "list", "model": self.model, "data": data, "usage": usage}
+        )
+
+    async def _read(self, http: web.Request, kind: type[_BodyT]) -> _BodyT:
+        body = msgspec.json.decode(await http.read(), type=kind)
+        if body.model not in (None, self.model):
+            raise _UnknownModel(f"The model `{body.model}` does not exist.")
+        return body
+
+    def _check_length(self, input_tokens: int, output_tokens: int) -> None:
+        if not input_tokens:
+            raise ValueError("The prompt cannot be empty.")
+        if input_tokens + output_tokens > self.context_tokens:
+            raise ValueError(
+                f"This model's maximum context length is {self.context_tokens} tokens. "
+                f"However, you requested {output_tokens} output tokens and your prompt "
+                f"contains {input_tokens} input tokens."
+            )
+
+    async def _generate(
+        self, http: web.Request, body: _Generation, prompt: list[str], limit: int | None
+    ) -> web.StreamResponse:
+        self._check_length(len(prompt), limit or 1)
+        limit = limit or self.context_tokens - len(prompt)
+        length = limit if body.ignore_eos else min(limit, tokens.natural_length(prompt))
+        request = Request(len(prompt), length, block_keys(prompt) if self.prefix_caching else ())
+        reply = _Reply(request, body, self.model, "length" if length == limit else "stop")
+        with self.driver.submit(request, reply.finish_reason) as progress:
+            if body.stream:
+                return await _stream(http, reply, progress)
+            while await progress.get() < length:
+                pass
+        return web.json_response(reply.whole())
+
+
+class _Reply:
+    """Spells one answer, whole or as events."""
+
+    def __init__(self, request: Request, body: _Generation, model: str, finish_reason: str) -> None:
+        self.length = request.output_tokens
+        self.finish_reason = finish_reason
+        self._request = request
+        self._chat = isinstance(body, _Chat)
+        self._with_usage = bool(body.stream_options and body.stream_options.include_usage)
+        chat_kind = "chat.completion.chunk" if body.stream else "chat.completion"
+        self._head = {
+            "id": f"simulated-{uuid.uuid4().hex[:16]}",
+            "object": chat_kind if self._chat else "text_completion",
+            "created": int(time.time()),
+            "model": model,
+        }
+
+    def whole(self) -> dict[str, Any]:
+        text = "".join(_token(number) for number in range(1, self.length + 1))
+        said = {"message": {"role": "assistant", "content": text}} if self._chat else {"text": text}
+        choice = {"index": 0, **said, "finish_reason": self.finish_reason}
+        return {**self._head, "choices": [choice], "usage": self._usage()}
+
+    def events(self, number: int) -> bytes:
+        """All that is sent with the token of that number, counting from 1."""
+        text, last = _token(number), number == self.length
+        said = {"delta": {"content": text}} if self._chat else {"text": text}
+        events = self._choice(said, self.finish_reason if last else None)
+        if number == 1 and self._chat:
+            events = self._choice({"delta": {"role": "assistant", "content": ""}}, None) + events
+        if last and self._with_usage:
+            events += self._event(choices=[], usage=self._usage())
+        return events + b"data: [DONE]\n\n" if last else events
+
+    def _choice(self, said: dict[str, Any], finish_reason: str | None) -> bytes:
+        return self._event(choices=[{"index": 0, **said, "finish_reason": finish_reason}])
+
+    def _event(self, **fields: object) -> bytes:
+        return b"data: %s\n\n" % msgspec.json.encode(self._head | fields)
+
+    def _usage(self) -> dict[str, Any]:
+        return {
+            "prompt_tokens": self._request.input_tokens,
+            "completion_tokens": self.length,
+            "total_tokens": self._request.length,
+            "prompt_tokens_details": {"cached_tokens": self._request.cached_tokens},
+        }
+
+
+async def _stream(
+    http: web.Request, reply: _Reply, progress: asyncio.Queue[int]
+) -> web.StreamResponse:
+    response = web.StreamResponse(headers={"Content-Type": "text/event-stream; charset=utf-8"})
+    with contextlib.suppress(ConnectionError):  # The client left, which aborts the request.
+        await response.prepare(http)
+        while (number := await progress.get()) < reply.length:
+            await response.write(reply.events(number))
+        await response.write_eof(reply.events(number))
+    return response
+
+
+def _token(number: int) -> str:
+    return tokens.ANSWER[(number - 1) % len(tokens.ANSWER)]
+
+
+def _vector(prompt: list[str]) -> list[float]:
+    source = random.Random(tokens.seed(prompt))
+    return [round(source.uniform(-1, 1), 4) for _ in range(_EMBEDDING_SIZE)]

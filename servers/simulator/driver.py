@@ -1,0 +1,113 @@
+"""Runs the engine in real time, and keeps its figures under vLLM's metric names."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+from servers.simulator.engine import Engine, Machine, Request, Step
+
+_TTFT_BUCKETS = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5,
+                 10, 20, 40, 80, 160, 640, 2560)  # fmt: skip
+_REQUEST_BUCKETS = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480,
+                    960, 1920, 7680)  # fmt: skip
+
+
+@dataclass
+class _Ticket:
+    finish_reason: str
+    arrived_s: float
+    queued_s: float = 0.0
+    # The count of tokens generated, once for each token.
+    progress: asyncio.Queue[int] = field(default_factory=asyncio.Queue)
+
+
+class Driver:
+    def __init__(self, machine: Machine, model: str) -> None:
+        self._engine = engine = Engine(machine)
+        self._tickets: dict[Request, _Ticket] = {}
+        self._arrival = asyncio.Event()
+        self.registry = registry = CollectorRegistry()
+        self._labels = labels = {"engine": "0", "model_name": model}
+
+        def gauge(name: str) -> Gauge:
+            return Gauge(f"vllm:{name}", "Simulated.", labels, registry=registry).labels(**labels)
+
+        def counter(name: str) -> Counter:
+            return Counter(f"vllm:{name}", "Simulated.", labels, registry=registry).labels(**labels)
+
+        def histogram(name: str, buckets: tuple[float, ...]) -> Histogram:
+            return Histogram(
+                f"vllm:{name}", "Simulated.", labels, registry=registry, buckets=buckets
+            ).labels(**labels)
+
+        gauge("num_requests_running").set_function(lambda: len(engine.running))
+        gauge("num_requests_waiting").set_function(lambda: len(engine.waiting))
+        gauge("kv_cache_usage_perc").set_function(lambda: engine.cache.fraction_used)
+        self._preemptions = counter("num_preemptions")
+        self._prefix_queries = counter("prefix_cache_queries")
+        self._prefix_hits = counter("prefix_cache_hits")
+        self._input_tokens = counter("prompt_tokens")
+        self._output_tokens = counter("generation_tokens")
+        self._ttft = histogram("time_to_first_token_seconds", _TTFT_BUCKETS)
+        self._e2e = histogram("e2e_request_latency_seconds", _REQUEST_BUCKETS)
+        self._queue_time = histogram("request_queue_time_seconds", _REQUEST_BUCKETS)
+        self._finished = Counter(
+            "vllm:request_success", "Simulated.", [*labels, "finished_reason"], registry=registry
+        )
+        for reason in ("stop", "length"):
+            self._finished.labels(**labels, finished_reason=reason)
+
+    @contextlib.contextmanager
+    def submit(self, request: Request, finish_reason: str) -> Iterator[asyncio.Queue[int]]:
+        """Gives a queue with an entry for each token. Leaving early aborts the request."""
+        ticket = self._tickets[request] = _Ticket(finish_reason, time.monotonic())
+        self._engine.add(request)
+        self._arrival.set()
+        try:
+            yield ticket.progress
+        finally:
+            del self._tickets[request]
+            if not request.finished:
+                self._engine.remove(request)
+
+    async def run(self) -> None:
+        # Each step starts when the last was due, not when it woke, so lateness does not add up.
+        due_s = 0.0
+        while True:
+            step = self._engine.plan()
+            if step is None:
+                self._arrival.clear()
+                await self._arrival.wait()
+                continue
+            due_s = self._begin(step, due_s) + step.ms / 1000
+            await asyncio.sleep(due_s - time.monotonic())
+            gained = self._engine.finish(step)
+            self._output_tokens.inc(len(gained))
+            for request in gained:
+                self._deliver(request)
+
+    def _begin(self, step: Step, free_s: float) -> float:
+        """Counts the step's admissions, and returns its start, which is never before an arrival."""
+        self._preemptions.inc(step.preemptions)
+        tickets = [self._tickets[request] for request in step.first_admitted]
+        start_s = max([free_s, *(ticket.arrived_s for ticket in tickets)])
+        for request, ticket in zip(step.first_admitted, tickets, strict=True):
+            ticket.queued_s = start_s - ticket.arrived_s
+            self._prefix_queries.inc(request.input_tokens)
+            self._prefix_hits.inc(request.cached_tokens or 0)
+        return start_s
+
+    def _deliver(self, request: Request) -> None:
+        ticket = self._tickets[request]
+        ticket.progress.put_nowait(request.generated)
+        if request.generated == 1:
+            self._input_tokens.inc(request.input_tokens)
+            self._ttft.observe(time.monotonic() - ticket.arrived_s)
+        if request.finished:
+            self._e2e.observe(time.monotonic() - ticket.arrived_s)
+            self._queue_time.observe(ticket.queued_s)
+            self._finished.labels(**self._labels, finished_reason=ticket.finish_reason).inc()
