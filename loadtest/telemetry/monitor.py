@@ -1,0 +1,91 @@
+"""`loadtest serve monitor`: memory and GPU figures for a load test run from another machine."""
+
+import argparse
+import asyncio
+import sys
+from collections.abc import Iterator
+
+from aiohttp import web
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from loadtest.telemetry.memory import Tree, read_memory
+from loadtest.telemetry.nvml import Nvml
+from loadtest.telemetry.pages import MONITOR_GPU, MONITOR_RSS
+from loadtest.telemetry.reading import Reading
+from servers.errors import SetupError
+from servers.listen import listen
+
+
+class _Readings(Collector):
+    def __init__(self, tree: Tree | None) -> None:
+        self._tree = tree
+        self._nvml = Nvml(tree)
+        self._reported: set[str] = set()
+
+    def collect(self) -> Iterator[Metric]:
+        memory = read_memory(self._tree) if self._tree else Reading()
+        nvml = self._nvml.read()
+        for problem in {*memory.problems, *nvml.problems} - self._reported:
+            self._reported.add(problem)
+            print(problem, file=sys.stderr)
+        if "rss_bytes" in memory.values:
+            yield GaugeMetricFamily(
+                MONITOR_RSS, "Resident memory of the process tree.", memory.values["rss_bytes"]
+            )
+        if nvml.failed:
+            return
+        for key, name in MONITOR_GPU.items():
+            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+            family = kind(name, "Read from NVML.", labels=["gpu_uuid", "name"])
+            for uuid, gpu in nvml.gpus.items():
+                if key in gpu.values:
+                    family.add_metric([uuid, gpu.name], gpu.values[key])
+            if family.samples:
+                yield family
+
+
+def main(argv: list[str]) -> int:
+    options = _parser().parse_args(argv)
+    try:
+        registry = _registry(options.pid)
+        listener, url = listen(options.host, options.port)
+    except SetupError as error:
+        print(error, file=sys.stderr)
+        return 2
+
+    async def metrics(_: web.Request) -> web.Response:
+        page = await asyncio.to_thread(generate_latest, registry)
+        kind = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
+        return web.Response(body=page, headers=kind)
+
+    app = web.Application()
+    app.router.add_get("/metrics", metrics)
+    print(f"Serving {url}/metrics for --gpu-metrics-url", flush=True)
+    web.run_app(app, sock=listener, print=None, access_log=None, shutdown_timeout=1)
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="loadtest serve monitor",
+        description="Serve this machine's GPU and memory figures as Prometheus metrics.",
+    )
+    add = parser.add_argument
+    add("--pid", type=int, help="the server's process: adds its memory, and keeps to its GPUs")
+    add("--host", default="127.0.0.1", help="the address to listen on (default %(default)s)")
+    add("--port", type=int, default=9401, help="the port to listen on (default %(default)s)")
+    return parser
+
+
+def _registry(pid: int | None) -> CollectorRegistry:
+    tree = None if pid is None else Tree(pid)
+    if tree and not tree.processes():
+        raise SetupError(f"No process has the id {pid}. Give --pid the server's process id.")
+    readings = _Readings(tree)
+    if not list(readings.collect()):
+        raise SetupError("There is no NVIDIA GPU to read. Give --pid to serve a process's memory.")
+    registry = CollectorRegistry()
+    registry.register(readings)
+    return registry
