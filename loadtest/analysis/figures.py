@@ -1,0 +1,249 @@
+"""summary.json, as records. A figure that was not measured is None, never 0."""
+
+from typing import Literal
+
+import msgspec
+
+from loadtest.runs.records import Burst, Server
+
+Result = Literal["pass", "fail", "inconclusive"]
+Interval = tuple[float | None, float | None]  # an end is None if the samples are too few for it
+
+
+class Spread(msgspec.Struct, kw_only=True):
+    mean: float
+    p50: float
+    p95: float
+    p99: float
+    max: float
+    count: int
+    intervals: dict[str, Interval] = {}  # for p50, p95 and p99, at the run's confidence
+
+
+class Counts(msgspec.Struct):
+    ok: int = 0
+    failed: int = 0
+    cancelled: int = 0
+
+
+class Cost(msgspec.Struct, kw_only=True):
+    """In the report's currency, with tax."""
+
+    per_million_tokens: float | None = None
+    per_million_input_tokens: float | None = None
+    per_million_output_tokens: float | None = None
+    per_thousand_images: float | None = None
+    per_request: float | None = None
+
+
+class Memory(msgspec.Struct, kw_only=True):
+    peak_rss_bytes: int | None = None
+    peak_gpu_bytes: int | None = None
+    peak_kv_cache_fraction: float | None = None
+
+
+class Telemetry(msgspec.Struct, kw_only=True):
+    """The server's own view of the window."""
+
+    peak_running: float | None = None
+    peak_waiting: float | None = None
+    mean_waiting: float | None = None
+    preemptions: float | None = None
+    prefix_hit_rate: float | None = None
+    mean_ttft_ms: float | None = None
+    mean_batch_size: float | None = None
+    phase_ms: dict[str, float] = {}  # mean a request: queue, decode, inference, postprocess
+    gpu_utilisation: float | None = None
+    gpu_power_watts: float | None = None
+    joules_per_token: float | None = None  # input plus output
+    joules_per_image: float | None = None
+
+
+class Generator(msgspec.Struct, kw_only=True):
+    """The load generator's own strain; for several workers, the worst of them."""
+
+    workers: int
+    cpu_share: float | None = None
+    loop_lag_p99_ms: float | None = None
+    loop_lag_max_ms: float | None = None
+    send_lag_ms: Spread | None = None
+    connect_ms: Spread | None = None
+    clock: str | None = None
+
+
+class LimitResult(msgspec.Struct, kw_only=True):
+    limit: str
+    metric: str
+    result: Result
+    allowed: float  # the share of samples that may miss
+    threshold_ms: float | None
+    samples: int
+    misses: int  # slow or failed
+    observed_ms: float | None = None  # the limit's percentile, over the requests that succeeded
+    interval_ms: Interval = (None, None)
+    samples_needed: int | None = None  # to pass, if the share of misses holds
+    reason: str = ""
+
+
+class Judgement(msgspec.Struct, kw_only=True):
+    result: Result
+    reason: str
+    limits: list[LimitResult]
+    backlog_growing: bool = False
+
+
+class Score(msgspec.Struct):
+    correct: int
+    graded: int
+    share: float
+
+
+class Accuracy(Score):
+    by: dict[str, dict[str, Score]] = {}  # "class", "label" or a grouping column, then its values
+
+
+class Group(msgspec.Struct, kw_only=True):
+    """The requests that share one label."""
+
+    requests: Counts
+    ttft_ms: Spread | None
+    tpot_ms: Spread | None
+    e2e_ms: Spread | None
+    input_tokens: Spread | None
+    output_tokens: Spread | None
+    cost_per_request: float | None = None
+
+
+class Slice(msgspec.Struct, kw_only=True):
+    """The requests that started in one part of the window."""
+
+    start_s: float
+    ok: int
+    failed: int
+    ttft_p50_ms: float | None
+    ttft_p95_ms: float | None
+    e2e_p50_ms: float | None
+    e2e_p95_ms: float | None
+
+
+class Recovery(msgspec.Struct, kw_only=True):
+    """After a spike. A time is None if the server had not recovered by the end."""
+
+    burst: Burst
+    normal_ms: float | None  # recovered means e2e, or TTFT where there is one, back under this
+    recovery_s: float | None
+    restarted: bool = False  # the server stopped answering at some point
+    outage_s: float | None = None  # from the first failure to the next success
+    outage_recovery_s: float | None = None  # from the first failure to normal latency
+
+
+class Drift(msgspec.Struct, kw_only=True):
+    """A straight line fitted over a soak, and its values at the window's two ends."""
+
+    start: float
+    end: float
+    per_hour: float
+    significant: bool
+
+
+class StageFigures(msgspec.Struct, kw_only=True):
+    index: int
+    role: str
+    concurrency: int | None
+    rate: float | None
+    input_length: str | None
+    output_length: str | None
+    window_start_s: float  # from the start of the run, as in telemetry.jsonl
+    seconds: float
+    valid: bool = True
+    abandoned: bool = False
+    warnings: list[str] = []
+    requests: Counts
+    errors: dict[str, int] = {}
+    error_messages: dict[str, str] = {}
+    achieved_rate: float  # requests started a second
+    achieved_concurrency: float  # mean requests in flight
+    mean_users: float | None = None  # in flight or thinking
+    requests_per_visit: float | None = None
+    requests_per_s: float | None = None
+    goodput_per_s: float | None = None
+    input_tokens_per_s: float | None = None
+    output_tokens_per_s: float | None = None
+    images_per_s: float | None = None
+    ttft_ms: Spread | None = None
+    first_answer_ms: Spread | None = None
+    itl_ms: Spread | None = None
+    tpot_ms: Spread | None = None
+    e2e_ms: Spread | None = None
+    input_tokens: Spread | None = None
+    output_tokens: Spread | None = None
+    tokens_estimated: bool = False
+    cache_hit_rate: float | None = None  # from usage, or else from the server's metrics
+    memory: Memory = msgspec.field(default_factory=Memory)
+    telemetry: Telemetry = msgspec.field(default_factory=Telemetry)
+    generator: Generator
+    cost: Cost = msgspec.field(default_factory=Cost)
+    slo: Judgement | None = None
+    accuracy: Accuracy | None = None
+    by: dict[str, dict[str, Group]] = {}  # "label", "turn", "user" or "phase", then its values
+    timeline: list[Slice] = []
+    recovery: Recovery | None = None
+    drift: dict[str, Drift] = {}  # by ttft_ms, e2e_ms, rss_bytes and gpu_memory_bytes
+
+
+class Pricing(msgspec.Struct, kw_only=True):
+    price_per_hour: float
+    currency: str | None = None
+    exchange_rate: float | None = None
+    tax: float = 0
+    hourly_cost: float
+    output_cost_ratio: float  # what an output token costs, in input tokens
+    ratio_measured: bool = False
+
+
+class Bill(msgspec.Struct, kw_only=True):
+    """A month of a fleet, in the report's currency. The lines add up exactly."""
+
+    replicas: int
+    hours: float
+    before_tax: float
+    tax: float
+    total: float
+
+
+class Verdict(msgspec.Struct, kw_only=True):
+    result: Result
+    reason: str
+    capacity_rps: float | None = None
+    capacity_upper_rps: float | None = None  # the lowest load that failed
+    capacity_stage: int | None = None
+    limiting: str | None = None  # the limit that broke first
+    hints: list[str] = []
+    replicas: int | None = None
+    monthly_cost: float | None = None
+    bill: Bill | None = None
+    planned_replicas: int | None = None  # --replicas
+    planned_bill: Bill | None = None
+    cost_at_capacity: Cost | None = None
+    cost_at_average: Cost | None = None
+
+
+class Summary(msgspec.Struct, kw_only=True):
+    format: int
+    complete: bool
+    problem: str | None  # why it is incomplete
+    name: str
+    started_at: str
+    scenario: str
+    kind: str
+    pattern: str
+    server: Server
+    flags: dict[str, str]  # with any changes made by `loadtest report`
+    command: str
+    versions: dict[str, str]
+    hardware: dict[str, str]
+    pricing: Pricing | None
+    warnings: list[str]
+    assumptions: list[str]
+    stages: list[StageFigures]
+    verdict: Verdict | None  # None without an SLO

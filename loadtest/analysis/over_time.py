@@ -1,0 +1,122 @@
+"""How a stage changed as it went: its timeline, recovery from a spike, and drift in a soak."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from loadtest.analysis.figures import Drift, Recovery, Slice
+from loadtest.analysis.statistics import Floats, fit_line, quantile_of
+from loadtest.analysis.tally import Mask, Tally
+from loadtest.analysis.telemetry import series
+from loadtest.runs.records import Burst
+from loadtest.runs.sample import Sample
+
+_MOST_SLICES = 60
+# Latency is disturbed while most of this many neighbouring requests are slow or fail.
+_NEIGHBOURS = 5
+_OUTAGE_ERRORS = ("connect", "connect_timeout", "connection_lost", "http_502", "http_504")
+
+
+def timeline(tally: Tally) -> list[Slice]:
+    count = int(np.clip(min(tally.started.sum() / 5, tally.seconds), 1, _MOST_SLICES))
+    width_s = tally.seconds / count
+    which = (tally["start_s"] - tally.start_s) // width_s
+    slices = []
+    for number in range(count):
+        inside = which == number
+        ok = tally.ok & inside
+        ttft, e2e = tally["ttft_ms"][ok], tally["e2e_ms"][ok]
+        slices.append(
+            Slice(
+                start_s=number * width_s,
+                ok=int(ok.sum()),
+                failed=int((tally.failed & inside).sum()),
+                ttft_p50_ms=quantile_of(ttft, 0.5),
+                ttft_p95_ms=quantile_of(ttft, 0.95),
+                e2e_p50_ms=quantile_of(e2e, 0.5),
+                e2e_p95_ms=quantile_of(e2e, 0.95),
+            )
+        )
+    return slices
+
+
+def recovery(tally: Tally, burst: Burst) -> Recovery:
+    """Normal is within 1.5 times the p95 from before the burst, in first response and in e2e."""
+    order = np.flatnonzero(tally.started)
+    order = order[np.argsort(tally["start_s"][order])]
+    times_s, ok = tally["start_s"][order] - tally.start_s, tally.ok[order]
+    first_ms, e2e_ms = tally.first_response_ms()[order], tally["e2e_ms"][order]
+    # Requests that the burst caught in mid-answer do not show what is normal.
+    before = ok & (times_s + e2e_ms / 1000 < burst.start_s)
+    if not before.any():
+        return Recovery(burst=burst, normal_ms=None, recovery_s=None)
+    normal_ms, normal_e2e_ms = (
+        1.5 * float(np.quantile(values[before], 0.95)) for values in (first_ms, e2e_ms)
+    )
+    bad = ~ok | (first_ms > normal_ms) | (e2e_ms > normal_e2e_ms)
+    found = Recovery(
+        burst=burst,
+        normal_ms=normal_ms,
+        recovery_s=_time_to_calm(times_s, bad, burst.start_s + burst.seconds),
+    )
+    if outage := _longest_outage(tally, times_s, ok):
+        down_s, up_s = outage
+        found.restarted = True
+        if up_s is not None:
+            found.outage_s = up_s - down_s
+            calm_s = _time_to_calm(times_s, bad, down_s)
+            found.outage_recovery_s = None if calm_s is None else max(calm_s, found.outage_s)
+    return found
+
+
+def _time_to_calm(times_s: Floats, bad: Mask, since_s: float) -> float | None:
+    """From `since_s` to the first request that starts a calm stretch."""
+    bad, times_s = bad[times_s >= since_s], times_s[times_s >= since_s]
+    if len(bad) < _NEIGHBOURS:
+        return None
+    ahead = np.convolve(bad, np.ones(_NEIGHBOURS), "valid")
+    calm = np.flatnonzero((ahead <= 1) & ~bad[: len(ahead)])
+    if not len(calm):
+        return None
+    return float(times_s[calm[0]] - since_s) if calm[0] else 0.0
+
+
+def _longest_outage(tally: Tally, times_s: Floats, ok: Mask) -> tuple[float, float | None] | None:
+    if not any(tally.errors[kind] for kind in _OUTAGE_ERRORS):
+        return None
+    edges = np.diff(np.concatenate([[1], ok.astype(int), [1]]))
+    downs, ups = np.flatnonzero(edges < 0), np.flatnonzero(edges > 0)
+    longest = int(np.argmax(ups - downs))
+    down, up = downs[longest], ups[longest]
+    if up - down < 3:
+        return None
+    return float(times_s[down]), float(times_s[up]) if up < len(ok) else None
+
+
+def drift(slices: Sequence[Slice], samples: Sequence[Sample], seconds: float) -> dict[str, Drift]:
+    """Lines through slice medians, since neighbouring requests and samples are not independent."""
+    middles_s = np.array([part.start_s for part in slices]) + seconds / len(slices) / 2
+    points = {
+        "ttft_ms": (middles_s, np.array([part.ttft_p50_ms for part in slices], float)),
+        "e2e_ms": (middles_s, np.array([part.e2e_p50_ms for part in slices], float)),
+    }
+    for name in ("rss_bytes", "gpu_memory_bytes"):
+        times_s, values = series(samples, name)
+        if len(values):
+            parts = min(len(values), 20)
+            x, y = (
+                np.array([np.median(part) for part in np.array_split(column, parts)])
+                for column in (times_s - times_s[0], values)
+            )
+            points[name] = (x, y)
+    return {
+        name: Drift(
+            start=line.intercept,
+            end=line.intercept + line.slope * seconds,
+            per_hour=line.slope * 3600,
+            significant=abs(line.slope)
+            > max(3 * line.slope_error, 0.02 * abs(line.intercept) / seconds),
+        )
+        for name, (x, y) in points.items()
+        if (line := fit_line(x, y))
+    }

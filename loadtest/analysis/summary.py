@@ -1,0 +1,184 @@
+"""A whole run folder, judged and priced."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from loadtest.analysis import cost, cost_split
+from loadtest.analysis.figures import Pricing, StageFigures, Summary
+from loadtest.analysis.stage import measure_stage
+from loadtest.analysis.verdict import sign_off
+from loadtest.runs.folder import EVENTS, Reader
+from loadtest.runs.records import FORMAT, Request, Run, RunEnded, StageBegan, StageEnded
+from loadtest.runs.sample import Sample
+from loadtest.settings import Flags, Settings, check_sign_off, parse_settings
+from servers.errors import SetupError
+
+EXIT_OK, EXIT_SETUP, EXIT_MISSED, EXIT_NO_CONCLUSION = 0, 2, 3, 4
+
+
+def summarise(folder: Path, changes: Flags | None = None) -> Summary:
+    """`changes` are sign-off flags that replace the run's own."""
+    reader = Reader(folder)
+    run = reader.run()
+    settings = parse_settings(_changed(run.flags, changes or {}))
+    check_sign_off(settings, run.kind)
+    events, samples = reader.events(), reader.samples()
+    endings = [event for event in events if isinstance(event, RunEnded)]
+    problem = endings[-1].problem if endings else "It was killed, or is still running."
+    if not problem and EVENTS in reader.damaged:
+        problem = f"Its {EVENTS} is damaged."
+
+    began = {event.stage.index: event for event in events if isinstance(event, StageBegan)}
+    ended = {event.index: event for event in events if isinstance(event, StageEnded)}
+    stages = []
+    for index, requests in _by_stage(reader.requests(), sorted(began)):
+        seconds = _window_s(folder, began[index], ended.get(index))
+        if seconds > 0:
+            stages.append(
+                measure_stage(
+                    began[index], ended.get(index), seconds, requests, samples, settings, run.pattern
+                )
+            )
+    summary = conclude(run, settings, stages, samples, problem)
+    summary.warnings += [
+        f"{name} has {count:,} damaged line(s), which were left out."
+        for name, count in reader.damaged.items()
+    ]
+    return summary
+
+
+def conclude(
+    run: Run,
+    settings: Settings,
+    stages: list[StageFigures],
+    samples: Sequence[Sample],
+    problem: str | None,
+) -> Summary:
+    """Price measured stages and draw the verdict."""
+    ratio = cost_split.output_cost_ratio(stages)
+    pricing = _pricing(settings, ratio)
+    if pricing:
+        for stage in stages:
+            cost.price_stage(stage, pricing)
+    warnings = [*run.warnings, *dict.fromkeys(p for sample in samples for p in sample.problems)]
+    if settings.measure_cost_split and not ratio and not problem:
+        warnings.append(
+            "The input:output cost ratio could not be measured: changing the lengths made too "
+            "little difference, or a stage was unsound. Try longer prompts or more load."
+        )
+    gpus = next((sample.gpus for sample in samples if sample.gpus), None)
+    return Summary(
+        format=FORMAT,
+        complete=not problem,
+        problem=problem,
+        name=run.name,
+        started_at=run.started_at,
+        scenario=run.scenario,
+        kind=run.kind,
+        pattern=run.pattern,
+        server=run.server,
+        flags=dict(settings.flags),
+        command=run.command,
+        versions=run.versions,
+        hardware=run.hardware | ({"server GPUs": ", ".join(gpus)} if gpus else {}),
+        pricing=pricing,
+        warnings=warnings,
+        assumptions=list(_assumptions(run, settings, pricing, stages)),
+        stages=stages,
+        verdict=sign_off(stages, settings, pricing, problem) if settings.slo else None,
+    )
+
+
+def exit_code(summary: Summary) -> int:
+    if not summary.complete:
+        return EXIT_NO_CONCLUSION
+    if summary.verdict:
+        codes = {"pass": EXIT_OK, "fail": EXIT_MISSED, "inconclusive": EXIT_NO_CONCLUSION}
+        return codes[summary.verdict.result]
+    measured = any(stage.requests.ok for stage in summary.stages)
+    sound = measured and all(stage.valid for stage in summary.stages)
+    return EXIT_OK if sound else EXIT_NO_CONCLUSION
+
+
+def _changed(flags: Flags, changes: Flags) -> Flags:
+    """An exchange rate belongs to its currency, so a new currency never inherits the old rate."""
+    merged = {**flags, **changes}
+    old, new = flags.get("currency", "").upper(), merged.get("currency", "").upper()
+    if old and old != new and "exchange-rate" not in changes:
+        if "price-per-hour" not in changes:
+            raise SetupError(
+                f"The run is priced in {old}. To show {new}, also give --exchange-rate (from the "
+                f"price's own currency) or a --price-per-hour in {new}."
+            )
+        merged.pop("exchange-rate", None)
+    return merged
+
+
+def _by_stage(
+    requests: Iterable[Request], indexes: list[int]
+) -> Iterator[tuple[int, Iterable[Request]]]:
+    """Each stage with its records, which the file holds in the order of the stages."""
+    waiting = list(indexes)
+    known = (request for request in requests if request.stage in indexes)
+    for index, group in itertools.groupby(known, lambda request: request.stage):
+        if index in waiting:
+            while (earlier := waiting.pop(0)) != index:
+                yield earlier, ()
+            yield index, group
+    for index in waiting:
+        yield index, ()
+
+
+def _window_s(folder: Path, began: StageBegan, ended: StageEnded | None) -> float:
+    """For a stage that was cut short, the part whose requests had the time to finish."""
+    if ended and not ended.cut_short:
+        return ended.seconds
+    last_s = longest_s = 0.0
+    for request in Reader(folder).requests():
+        if request.stage == began.stage.index:
+            last_s = max(last_s, request.start_s + request.e2e_ms / 1000)
+            longest_s = max(longest_s, request.e2e_ms / 1000)
+    return min(last_s - longest_s - began.stage.warmup_s, began.stage.seconds)
+
+
+def _pricing(settings: Settings, measured_ratio: float | None) -> Pricing | None:
+    if settings.price_per_hour is None:
+        return None
+    return Pricing(
+        price_per_hour=settings.price_per_hour,
+        currency=settings.currency,
+        exchange_rate=settings.exchange_rate,
+        tax=settings.tax,
+        hourly_cost=cost.hourly_cost(settings.price_per_hour, settings.exchange_rate, settings.tax),
+        output_cost_ratio=measured_ratio or cost.ASSUMED_OUTPUT_COST_RATIO,
+        ratio_measured=measured_ratio is not None,
+    )
+
+
+def _assumptions(
+    run: Run, settings: Settings, pricing: Pricing | None, stages: Sequence[StageFigures]
+) -> Iterator[str]:
+    if pricing:
+        if settings.currency and not settings.exchange_rate:
+            yield f"No --exchange-rate was given, so the price is taken to be in {settings.currency}."
+        if run.kind == "llm":
+            how = "as measured" if pricing.ratio_measured else "assumed (--measure-cost-split measures it)"
+            yield f"Input:output cost per token is 1:{pricing.output_cost_ratio:.3g}, {how}."
+        yield "A stage's cost is for a replica that carries that load all the time."
+    if not settings.slo:
+        return
+    yield f"Each limit is tested at {settings.confidence * 100:g}% confidence; a failure misses all."
+    if any(stage.concurrency for stage in stages if stage.slo):
+        yield (
+            "Capacity comes from a closed loop, whose users wait their turn. Real arrivals come in "
+            "bursts, so sign off with --rate or --find-capacity."
+        )
+    if any((stage.requests_per_visit or 1) > 1 for stage in stages):
+        yield "A visit makes several requests: --rate counts visits, capacity counts requests."
+    if settings.peak_rate:
+        yield (
+            f"Replicas share traffic evenly, and each carries what this one did. Headroom is "
+            f"{settings.headroom * 100:g}%, spares are {settings.spares}, and a month is "
+            f"{cost.HOURS_A_MONTH} hours."
+        )

@@ -1,0 +1,119 @@
+"""Writing and reading a run folder. Lines are appended as they happen, so a kill loses little."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from loadtest.runs.records import FORMAT, Event, Request, Run
+from loadtest.runs.sample import Sample
+from servers.errors import SetupError
+
+T = TypeVar("T")
+
+RUN, EVENTS, REQUESTS, TELEMETRY = "run.json", "stages.jsonl", "requests.jsonl", "telemetry.jsonl"
+SERVER_LOG = "server.log"
+
+
+def claim_folder(out: str | None, scenario: str) -> Path:
+    """Make the run's folder. If the name is in use, the next free of NAME-2, NAME-3, ... is taken."""
+    wanted = Path(out or f"runs/{scenario}-{datetime.now():%Y%m%d-%H%M%S}").expanduser().resolve()
+    try:
+        for attempt in itertools.count(1):
+            path = wanted.with_name(f"{wanted.name}-{attempt}") if attempt > 1 else wanted
+            path.mkdir(parents=True, exist_ok=True)
+            if not any(path.iterdir()):
+                with suppress(FileExistsError):  # another run took it just now
+                    (path / REQUESTS).touch(exist_ok=False)
+                    break
+    except OSError as error:
+        raise SetupError(
+            f"Cannot make the run folder {wanted}: {error.strerror}. Choose another with --out."
+        ) from None
+    return path
+
+
+def release_folder(path: Path) -> None:
+    """Free the name of a run that never started, unless its server left a log worth reading."""
+    with suppress(OSError):
+        if not (path / SERVER_LOG).exists():
+            (path / REQUESTS).unlink()
+            path.rmdir()
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    """Replace a file in one step, so that a full disk leaves the earlier one."""
+    draft = path.with_name(path.name + ".part")
+    try:
+        draft.write_bytes(data)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: object) -> None:
+    write_whole(path, msgspec.json.format(msgspec.json.encode(value)) + b"\n")
+
+
+def append_lines(path: Path, lines: bytes) -> None:
+    with path.open("ab") as file:
+        file.write(lines)
+
+
+def append(path: Path, record: object) -> None:
+    append_lines(path, msgspec.json.encode(record) + b"\n")
+
+
+class Reader:
+    """Reads a run folder, passing over damaged lines and counting them by file."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.damaged: dict[str, int] = {}
+
+    def run(self) -> Run:
+        try:
+            data = (self.path / RUN).read_bytes()
+            version = msgspec.json.decode(data, type=dict[str, Any]).get("format")
+            if isinstance(version, int) and version > FORMAT:
+                raise SetupError(
+                    f"{self.path} has format {version}, from a newer loadtest. Upgrade to read it."
+                )
+            return msgspec.json.decode(data, type=Run)
+        except OSError:
+            raise SetupError(
+                f"{self.path} is not a run folder: it has no readable {RUN}. "
+                "Give the folder that a run printed at its end."
+            ) from None
+        except (ValueError, RecursionError) as error:
+            raise SetupError(
+                f"{self.path / RUN} is damaged ({error}). Restore it from a copy."
+            ) from None
+
+    def events(self) -> list[Event]:
+        return list(self._lines(EVENTS, msgspec.json.Decoder(Event)))
+
+    def samples(self) -> list[Sample]:
+        return list(self._lines(TELEMETRY, msgspec.json.Decoder(Sample)))
+
+    def requests(self, offset: int = 0) -> Iterator[Request]:
+        return self._lines(REQUESTS, msgspec.json.Decoder(Request), offset)
+
+    def _lines(self, name: str, decoder: msgspec.json.Decoder[T], offset: int = 0) -> Iterator[T]:
+        try:
+            with (self.path / name).open("rb") as file:
+                file.seek(offset)
+                for line in file:
+                    try:
+                        yield decoder.decode(line)
+                    except (ValueError, RecursionError):
+                        if line.strip():
+                            self.damaged[name] = self.damaged.get(name, 0) + 1
+        except FileNotFoundError:
+            return
+        except OSError as error:
+            raise SetupError(f"Cannot read {self.path / name}: {error.strerror}.") from None

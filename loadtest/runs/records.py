@@ -1,0 +1,140 @@
+"""What a run folder holds: the seam between running and reporting.
+
+These records are a released format. Add fields with defaults; never rename or reuse one.
+"""
+
+from typing import Any, Literal
+
+import msgspec
+
+FORMAT = 1
+SETUP_STAGE = -1  # requests that check the set-up, or wait for the server to drain
+
+
+class Grade(msgspec.Struct, omit_defaults=True):
+    """One answer: to an image (`item` is its file), or to a prompt that has an expected answer."""
+
+    correct: bool | None = None
+    item: str | None = None
+    predicted: str | None = None
+    groups: dict[str, str] = {}
+
+
+class Request(msgspec.Struct, omit_defaults=True):
+    """One request. `start_s` counts from its stage's start, and the other times from `start_s`."""
+
+    stage: int
+    start_s: float
+    outcome: Literal["ok", "failed", "cancelled"]
+    e2e_ms: float
+    worker: int = 0
+    step: int = 0  # how many requests came before it in its visit
+    error: str | None = None
+    message: str | None = None
+    ttft_ms: float | None = None
+    answer_ms: float | None = None
+    gaps_us: list[int] = []
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cached_tokens: int | None = None
+    estimated: bool = False
+    asked_input_tokens: int | None = None
+    asked_output_tokens: int | None = None
+    images: int = 0
+    connect_ms: float = 0
+    # How late the generator sent it. Inside the latencies only if it was `scheduled`.
+    send_lag_ms: float = 0
+    scheduled: bool = False
+    # The most by which a late read can have lengthened the time to the first token or the reply.
+    read_lag_ms: float = 0
+    blurred_gaps: int = 0  # gaps that a late read merged
+    labels: dict[str, str] = {}
+    grades: list[Grade] = []
+    prompt: Any = None
+    answer: str | None = None
+
+
+class Burst(msgspec.Struct, frozen=True):
+    start_s: float  # from the start of the window
+    seconds: float
+    rate: float
+
+
+class Stage(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The load that one stage was to apply."""
+
+    index: int = 0
+    role: Literal["load", "scout", "proof", "cost-split"] = "load"
+    concurrency: int | None = None
+    rate: float | None = None
+    seconds: float
+    warmup_s: float
+    input_length: str | None = None
+    output_length: str | None = None
+    burst: Burst | None = None
+
+
+class Health(msgspec.Struct, kw_only=True):
+    """How one worker fared during a stage's window."""
+
+    requests: int  # records it sent, warm-up and drain included
+    cpu_share: float | None = None
+    loop_lag_p99_ms: float | None = None
+    loop_lag_max_ms: float | None = None
+    mean_users: float | None = None
+    clock: Literal["kernel", "read"] = "kernel"
+
+
+class StageBegan(msgspec.Struct, tag="began", tag_field="event"):
+    stage: Stage
+    at_s: float  # from the start of the run, as in telemetry.jsonl
+    workers: int
+
+
+class StageEnded(msgspec.Struct, tag="ended", tag_field="event"):
+    index: int
+    at_s: float
+    seconds: float  # the window, shorter than planned if the stage was abandoned
+    health: list[Health]
+    abandoned: bool = False
+    cut_short: bool = False
+
+
+class RunEnded(msgspec.Struct, tag="finished", tag_field="event"):
+    at_s: float
+    problem: str | None = None  # why it is incomplete
+
+
+Event = StageBegan | StageEnded | RunEnded
+
+
+class Server(msgspec.Struct, kw_only=True):
+    adapter: str
+    model: str
+    version: str | None = None
+    provider: str | None = None
+    simulated: bool = False
+    cold_start_s: float | None = None
+    warm_start_s: float | None = None
+    precision: str | None = None
+    context_tokens: int | None = None
+    url: str | None = None
+    first_request_ms: float | None = None
+
+
+class Run(msgspec.Struct, kw_only=True):
+    """run.json: what was run, on what, and with which flags. It holds no key."""
+
+    format: int
+    name: str
+    started_at: str
+    scenario: str
+    kind: Literal["llm", "embeddings", "vision"]
+    pattern: Literal["steady", "spike", "soak", "replay"]
+    flags: dict[str, str]
+    seed: int
+    command: str
+    server: Server
+    versions: dict[str, str]
+    hardware: dict[str, str]  # of the machine that ran the master
+    warnings: list[str] = []
