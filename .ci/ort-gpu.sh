@@ -4,7 +4,7 @@
 set -eu
 
 environment="${LOADTEST_TOOLS:-$HOME/.cache/loadtest-tools}/ort-gpu"
-packages="onnxruntime-gpu>=1.32 onnx aiohttp msgspec pillow prometheus-client"
+packages="onnxruntime-gpu>=1.32 onnx aiohttp msgspec nvidia-ml-py pillow prometheus-client"
 
 [ "$(cat "$environment/installed" 2>/dev/null)" = "$packages" ] && exit 0
 python3 -m venv --clear "$environment"

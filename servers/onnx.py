@@ -7,7 +7,6 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from urllib.parse import quote
 
 from servers.adapter import Adapter, Command, Facts, Get, Launch, Metric
 from servers.errors import SetupError
@@ -48,10 +47,10 @@ def _command(launch: Launch) -> Command:
 
 
 def _describe(get: Get, model: str) -> Facts:
-    metadata = get(f"/v2/models/{quote(model, safe='')}")
-    parameters = metadata.get("parameters", {}) if isinstance(metadata, dict) else {}
+    metadata = server_metadata(get)
+    parameters = metadata.get("parameters") or {}
     return Facts(
-        version=server_metadata(get).get("version"),
+        version=metadata.get("version"),
         provider=parameters.get("provider"),
         precision=parameters.get("precision"),
     )

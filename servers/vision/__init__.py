@@ -1,0 +1,1 @@
+"""An HTTP server for image models, around ONNX Runtime."""

@@ -1,0 +1,78 @@
+"""Folders that are slow to make and made once: downloads, converted models.
+
+Each is made by a child process, so that the memory the work takes never counts as the server's,
+and appears by a rename, so that an interrupted or concurrent start leaves nothing half-written.
+"""
+
+import hashlib
+import os
+import pickle
+import pkgutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from servers.errors import SetupError
+
+_MESSAGE_FILE = "message"
+
+
+def folder(kind: str, key: object) -> Path:
+    """Where the thing of this kind with this key is kept."""
+    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "loadtest" / "vision"
+    return root / f"{kind}-{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}"
+
+
+def fingerprint(model: Path) -> str:
+    """A digest of an ONNX file and of the weights kept beside it, such as model.onnx.data."""
+    digest = hashlib.sha256()
+    for path in sorted(model.parent.iterdir()):
+        if path.name.startswith(model.name) and path.is_file():
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
+
+
+def made(target: Path, task: str, *arguments: object) -> Path:
+    """`target`, filled first if need be by `task`: a "module:function" that takes a folder."""
+    if target.is_dir():
+        return target
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        scratch = tempfile.TemporaryDirectory(prefix="partial-", dir=target.parent)
+    except OSError as error:
+        raise SetupError(
+            f"Cannot write the model cache: {error}. Set XDG_CACHE_HOME to a writable folder."
+        ) from None
+    with scratch:
+        result, message = Path(scratch.name, "result"), Path(scratch.name, _MESSAGE_FILE)
+        result.mkdir()
+        job = pickle.dumps((task, result, arguments))
+        code = subprocess.run([sys.executable, "-P", "-m", __name__], input=job).returncode
+        if message.exists():
+            raise SetupError(message.read_text())
+        if code:
+            raise SetupError(
+                f"Preparing the model ended with code {code}. Check free memory and disk space."
+            )
+        try:
+            result.rename(target)
+        except OSError:
+            if not target.is_dir():  # otherwise another server got there first
+                raise
+    return target
+
+
+def _work() -> None:
+    task, result, arguments = pickle.load(sys.stdin.buffer)
+    try:
+        pkgutil.resolve_name(task)(result, *arguments)
+    except SetupError as error:
+        result.with_name(_MESSAGE_FILE).write_text(str(error))
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    _work()

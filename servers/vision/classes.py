@@ -1,0 +1,70 @@
+"""Classifiers: which output holds the scores, what the classes are called, and the best few."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from servers.errors import SetupError
+from servers.protocols.oip import Array
+
+TOP_CLASS = "top_class"  # the output in which the bundled server gives its best classes
+_EMBEDDING_WORDS = ("embed", "feat", "pool", "hidden")
+
+
+def is_flat(array: Array, images: int) -> bool:
+    """Whether the output is one list of values an image, as against boxes or a mask."""
+    if images > 1 and array.shape[:1] != (images,):
+        return False
+    return sum(side != 1 for side in array.shape[images > 1 :]) <= 1 and array.size > 0
+
+
+def scores_output(outputs: Mapping[str, Array], images: int) -> str | None:
+    """The name of the output with a score a class; None when this is no classifier."""
+    rows = [
+        name
+        for name, array in outputs.items()
+        if is_flat(array, images) and array.dtype.kind == "f" and array.size > images
+        if not any(word in name.lower() for word in _EMBEDDING_WORDS)
+    ]
+    if "logits" in rows:
+        return "logits"
+    all_flat = all(is_flat(array, images) for array in outputs.values())
+    return rows[0] if len(rows) == 1 and all_flat else None
+
+
+def top_k(scores: Array, k: int) -> tuple[Array, Array]:
+    """The best classes of each row, and their probabilities. Logits go through softmax."""
+    scores = scores.astype(np.float32)
+    if scores.min() < 0 or not np.allclose(scores.sum(axis=1), 1, atol=0.02):
+        scores = np.exp(scores - scores.max(axis=1, keepdims=True))
+        scores /= scores.sum(axis=1, keepdims=True)
+    best = np.argsort(-scores, axis=1, kind="stable")[:, :k].astype(np.int64)
+    return best, np.take_along_axis(scores, best, axis=1)
+
+
+def names_in(document: Any) -> list[str]:
+    """Class names from parsed JSON: a list, a table by index, or a model's config."""
+    if isinstance(document, dict):
+        document = document.get("id2label") or document.get("label_names") or document
+    if isinstance(document, dict):
+        document = [document.get(str(index)) for index in range(len(document))]
+    if not isinstance(document, list) or None in document:
+        return []
+    return [", ".join(map(str, n)) if isinstance(n, list) else str(n) for n in document]
+
+
+def read_names(path: str) -> list[str]:
+    """The file behind `--class-names`: one name a line in the model's order, or JSON."""
+    try:
+        text = Path(path).read_text(encoding="utf-8-sig")
+        names: Sequence[str] = (
+            names_in(json.loads(text)) if path.endswith(".json") else text.rstrip().splitlines()
+        )
+    except (OSError, ValueError) as error:
+        raise SetupError(f"Cannot read --class-names {path}: {error}") from None
+    if not names:
+        raise SetupError(f"--class-names {path} has no names. Give one a line, in class order.")
+    return [name.strip() for name in names]

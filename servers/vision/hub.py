@@ -1,0 +1,56 @@
+"""Downloads from Hugging Face. Run through `cache.made`, once a model."""
+
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+
+import onnx
+from huggingface_hub import hf_hub_download, list_repo_files
+from safetensors.numpy import load_file
+
+from servers.errors import SetupError
+from servers.vision import resnet
+from servers.vision.source import CONFIGS, DEFAULT_MODEL, choose
+
+# timm's repositories leave out ImageNet's class names; this one has them, in the same order.
+CLASS_NAMES_FROM = "microsoft/resnet-50"
+
+
+def fetch_default(folder: Path) -> None:
+    """Build the default classifier from its published weights."""
+    print(f"Fetching {DEFAULT_MODEL} from Hugging Face; this happens once.", file=sys.stderr)
+    with _downloading(DEFAULT_MODEL):
+        weights = hf_hub_download(DEFAULT_MODEL, "model.safetensors")
+        config = json.loads(Path(hf_hub_download(DEFAULT_MODEL, "config.json")).read_bytes())
+        names = json.loads(Path(hf_hub_download(CLASS_NAMES_FROM, "config.json")).read_bytes())
+    onnx.save(resnet.build(load_file(weights)), folder / "model.onnx")
+    (folder / "config.json").write_text(json.dumps(config | {"id2label": names["id2label"]}))
+
+
+def fetch(folder: Path, repository: str, file: str | None) -> None:
+    """Download one ONNX file, any weights kept beside it, and its configs."""
+    print(f"Fetching {repository} from Hugging Face; this happens once.", file=sys.stderr)
+    with _downloading(repository):
+        files = list_repo_files(repository)
+    file = file or choose([name for name in files if name.endswith(".onnx")], repository)
+    if file not in files:
+        raise SetupError(f"{repository} has no file {file}. Check the path in --model.")
+    configs = {*CONFIGS, *(str(PurePosixPath(file).with_name(name)) for name in CONFIGS)}
+    with _downloading(repository):
+        for name in files:
+            if name.startswith(file) or name in configs:
+                hf_hub_download(repository, name, local_dir=folder)
+
+
+@contextmanager
+def _downloading(repository: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the kinds differ with the hub's version and its HTTP library
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise SetupError(
+            f"Cannot fetch {repository} from Hugging Face ({cause}). Check the name and the "
+            "network, set HF_TOKEN for a private repository, or give --model a local ONNX file."
+        ) from None

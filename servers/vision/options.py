@@ -1,0 +1,68 @@
+"""The server's flags."""
+
+import argparse
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from servers.errors import SetupError
+from servers.vision.source import DEFAULT_MODEL
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    model: str = DEFAULT_MODEL
+    host: str = "127.0.0.1"
+    port: int = 8000
+    provider: str = "cpu"
+    precision: str | None = None
+    calibration: str | None = None
+    preprocess: str | None = None
+    class_names: str | None = None
+    top_k: int = 5
+    max_batch: int = 8
+    max_wait_ms: float = 2.0
+    max_queue: int = 256
+    threads: int | None = None
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise SetupError(f"{message}. `{self.prog} --help` lists the flags.")
+
+
+def _between(kind: Callable[[str], float], least: int, most: int) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not least <= kind(text) <= most:
+            raise argparse.ArgumentTypeError(f"{text} is not between {least} and {most}")
+        return kind(text)
+
+    return number
+
+
+def parse(argv: list[str]) -> Options:
+    parser = _Parser(
+        prog="loadtest serve onnx",
+        description="Serve an ONNX image model over the Open Inference Protocol.",
+        allow_abbrev=False,
+    )
+
+    def flag(name: str, value: str | None, text: str, **more: Any) -> None:
+        default = getattr(Options, name.replace("-", "_"))
+        text += "" if default is None else f" (default: {default})"
+        parser.add_argument(f"--{name}", metavar=value, default=default, help=text, **more)
+
+    flag("model", "MODEL", "an ONNX file, a folder, or a Hugging Face repository")
+    flag("host", "ADDRESS", "the address to listen on")
+    flag("port", "N", "the port to listen on", type=_between(int, 1, 65535))
+    flag("provider", None, "what runs the model", choices=("cpu", "cuda", "tensorrt"))
+    flag("precision", None, "what to convert the model to", choices=("fp32", "fp16", "int8"))
+    flag("calibration", "PATH", "images for INT8: a folder, or a file with one path a line")
+    flag("preprocess", "TEXT", "changes to the model's config, such as size=256,mean=0.5,std=0.5")
+    flag("class-names", "PATH", "a file with one class name a line")
+    flag("top-k", "N", "classes in an answer; 0 returns tensors", type=_between(int, 0, 100_000))
+    flag("max-batch", "N", "the most images in a batch", type=_between(int, 1, 1024))
+    flag("max-wait-ms", "MS", "the longest wait to fill a batch", type=_between(float, 0, 60_000))
+    flag("max-queue", "N", "images held before answering 503", type=_between(int, 1, 100_000))
+    flag("threads", "N", "cores to use (default: all allowed)", type=_between(int, 1, 1024))
+    return Options(**vars(parser.parse_args(argv)))

@@ -1,0 +1,73 @@
+"""Encoded image in, tensor out. The server and the client share it, so their tensors agree."""
+
+import io
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from servers.protocols.oip import DTYPES, Array
+from servers.vision.preprocess import FILTERS, Preprocess
+
+FORMATS = ("JPEG", "PNG", "WEBP")
+MAX_PIXELS = 64_000_000
+
+
+class BadImage(ValueError):
+    """The bytes are not an image that can be decoded."""
+
+
+class OversizedImage(BadImage):
+    """Decoding the image would take too much memory."""
+
+
+def to_tensor(data: bytes, recipe: Preprocess) -> Array:
+    """One image's tensor, of shape `recipe.shape`."""
+    pixels = np.atleast_3d(np.asarray(_fit(_decode(data, recipe), recipe))).transpose(2, 0, 1)
+    if recipe.color == "bgr":
+        pixels = pixels[::-1]
+    # Channels first, because numpy is several times faster along whole planes.
+    tensor = pixels.astype(np.float32, order="C")
+    mean, std = (np.array(v, np.float32).reshape(-1, 1, 1) for v in (recipe.mean, recipe.std))
+    tensor -= mean * recipe.divide
+    tensor /= std * recipe.divide
+    if recipe.layout == "nhwc":
+        tensor = tensor.transpose(1, 2, 0)
+    return np.ascontiguousarray(tensor, DTYPES[recipe.datatype])
+
+
+def _decode(data: bytes, recipe: Preprocess) -> Image.Image:
+    try:
+        image = Image.open(io.BytesIO(data), formats=FORMATS)
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        # JPEG decodes much faster at 1/2, 1/4 or 1/8 scale. Twice the detail needed is kept.
+        side = round(2 * max(recipe.size) / (recipe.crop or 1))
+        image.draft(None, (side, side))
+        image.load()
+        ImageOps.exif_transpose(image, in_place=True)
+        return _flatten(image, "L" if recipe.color == "grey" else "RGB")
+    except Image.DecompressionBombError:
+        raise OversizedImage(f"it has over {MAX_PIXELS // 10**6} megapixels") from None
+    except UnidentifiedImageError:
+        raise BadImage("it is not a JPEG, PNG or WebP image") from None
+    except Exception as error:  # Pillow's decoders raise many kinds for a damaged file
+        raise BadImage(f"it is damaged: {error}") from None
+
+
+def _flatten(image: Image.Image, mode: str) -> Image.Image:
+    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == mode else image.convert(mode)
+
+
+def _fit(image: Image.Image, recipe: Preprocess) -> Image.Image:
+    height, width = recipe.size
+    box = None
+    if recipe.crop:
+        scale = recipe.crop * min(image.width / width, image.height / height)
+        left = max(0.0, (image.width - width * scale) / 2)
+        top = max(0.0, (image.height - height * scale) / 2)
+        box = (left, top, image.width - left, image.height - top)
+    return image.resize((width, height), FILTERS.index(recipe.resample), box)

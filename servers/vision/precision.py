@@ -1,0 +1,109 @@
+"""Which file to load for the precision asked for, converting the model where that is needed."""
+
+import os
+import platform
+import random
+import sys
+from pathlib import Path
+
+import msgspec
+import onnxruntime
+
+from servers.errors import SetupError
+from servers.protocols.oip import TensorSpec
+from servers.vision import cache
+from servers.vision.preprocess import Preprocess
+
+MODEL_FILE = "model.onnx"
+SUMMARY_FILE = "summary.json"
+PHOTOS = Path(__file__).with_name("photos")
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp")
+CALIBRATION_IMAGES = 200
+
+
+class Summary(msgspec.Struct, frozen=True):
+    """What must be known of a model before it is converted or loaded."""
+
+    input: TensorSpec
+    precision: str
+
+
+def summarise(path: Path, fingerprint: str) -> Summary:
+    kept = cache.made(cache.folder("summary", fingerprint), "servers.vision.graph:summarise", path)
+    return msgspec.json.decode((kept / SUMMARY_FILE).read_bytes(), type=Summary)
+
+
+def check(stored: str, wanted: str, provider: str) -> None:
+    """Refuse a run whose figures would bear the name of a precision that was not used."""
+    if stored not in (wanted, "fp32"):
+        raise SetupError(
+            f"The model is already {stored} and cannot become {wanted}. "
+            "Leave out --precision, or give the FP32 model."
+        )
+    if (wanted, provider) == ("int8", "cuda"):
+        raise SetupError(
+            "The CUDA provider only imitates INT8 in floating point. "
+            "Use --provider tensorrt, or --precision fp16."
+        )
+    if (wanted, provider) == ("fp16", "cpu"):
+        _say("Most CPUs compute FP16 models in FP32: this shows FP16's answers, not its speed.")
+
+
+def fp16_file(path: Path, fingerprint: str) -> Path:
+    target = cache.folder("fp16", (fingerprint, onnxruntime.__version__))
+    return cache.made(target, "servers.vision.graph:to_fp16", path) / MODEL_FILE
+
+
+def int8_file(
+    path: Path,
+    fingerprint: str,
+    spec: TensorSpec,
+    recipe: Preprocess,
+    provider: str,
+    calibration: str | None,
+) -> Path:
+    images = _calibration_images(Path(calibration) if calibration else PHOTOS)
+    if all(image.resolve().parent == PHOTOS.resolve() for image in images):
+        _say(
+            f"INT8 is calibrated on the {len(images)} bundled photos. For accuracy that holds on "
+            "your images, give them with --dataset (or --calibration, to the server)."
+        )
+    else:
+        _say(f"INT8 is calibrated on {len(images)} of your images.")
+    tensorrt = provider == "tensorrt"
+    options = (tensorrt, not tensorrt and _int8_sums_saturate())
+    files = [(str(image), image.stat().st_size, image.stat().st_mtime_ns) for image in images]
+    key = (fingerprint, str(recipe), files, options, onnxruntime.__version__)
+    task = "servers.vision.graph:to_int8"
+    kept = cache.made(cache.folder("int8", key), task, path, spec, recipe, images, *options)
+    return kept / MODEL_FILE
+
+
+def _calibration_images(where: Path) -> list[Path]:
+    """A seeded sample of a folder's images, or of those that a text file lists."""
+    try:
+        if where.is_dir():
+            listed = [path for path in where.rglob("*") if path.suffix.lower() in IMAGE_SUFFIXES]
+        else:
+            lines = where.read_bytes().splitlines()
+            listed = [where.parent / os.fsdecode(line) for line in lines]
+        images = sorted({path.absolute() for path in listed if path.is_file()})
+    except OSError as error:
+        raise SetupError(f"Cannot read --calibration {where}: {error.strerror}.") from None
+    if not images:
+        raise SetupError(
+            f"--calibration {where} has no images. Give a folder, or a file with one path a line."
+        )
+    return random.Random(0).sample(images, min(len(images), CALIBRATION_IMAGES))
+
+
+def _int8_sums_saturate() -> bool:
+    """On x86 without VNNI, sums of 8-bit products overflow unless the weights keep to 7 bits."""
+    if platform.machine().lower() not in ("x86_64", "amd64"):
+        return False
+    processor = Path("/proc/cpuinfo")
+    return not (processor.exists() and "vnni" in processor.read_text())
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr)

@@ -1,0 +1,128 @@
+"""Opening an ONNX Runtime session on the provider that was asked for, and on no other.
+
+Left alone, the runtime logs a warning and carries on with the CPU, and a run would then report
+a CPU's speed at a GPU's price.
+"""
+
+import contextlib
+import importlib
+import importlib.metadata
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import onnxruntime
+
+from servers.errors import SetupError
+from servers.vision import cache
+
+NAMES = {
+    "cpu": "CPUExecutionProvider",
+    "cuda": "CUDAExecutionProvider",
+    "tensorrt": "TensorrtExecutionProvider",
+}
+_EXTRAS = {"cuda": "vision-gpu", "tensorrt": "tensorrt"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Engine:
+    """Everything about a model that shapes its TensorRT engine."""
+
+    fingerprint: str
+    precision: str
+    input_name: str
+    smallest_shape: tuple[int, ...]
+    largest_shape: tuple[int, ...]
+
+
+def check_installed(provider: str) -> None:
+    """Fail before any download when the installed wheel cannot have the provider."""
+    if NAMES[provider] not in onnxruntime.get_available_providers():
+        raise SetupError(
+            f"--provider {provider} needs onnxruntime-gpu, and this ONNX Runtime is built without "
+            f"it. Run: pip uninstall -y onnxruntime onnxruntime-gpu; "
+            f'pip install ".[{_EXTRAS[provider]}]". Or use --provider cpu.'
+        )
+
+
+def tensorrt_options(engine: Engine, platform: tuple[str, ...]) -> dict[str, Any]:
+    """One shape profile for every batch size, so that no request triggers a rebuild."""
+    smallest, largest = (
+        f"{engine.input_name}:{'x'.join(map(str, shape))}"
+        for shape in (engine.smallest_shape, engine.largest_shape)
+    )
+    # The runtime's own cache key ignores the weights and most of the platform.
+    engines = str(cache.folder("tensorrt", (engine, platform)))
+    return {
+        "trt_fp16_enable": engine.precision != "fp32",  # with INT8, for the layers left in float
+        "trt_int8_enable": engine.precision == "int8",
+        "trt_profile_min_shapes": smallest,
+        "trt_profile_opt_shapes": largest,
+        "trt_profile_max_shapes": largest,
+        "trt_engine_cache_enable": True,
+        "trt_engine_cache_path": engines,
+        "trt_timing_cache_enable": True,
+        "trt_timing_cache_path": engines,
+    }
+
+
+def open_session(path: Path, provider: str, engine: Engine, threads: int) -> Any:
+    """A session that runs on `provider`, or SetupError."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    # Threads that spin while idle take the cores that decode the next batch.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    chain: list[Any] = [NAMES["cpu"]]
+    if provider != "cpu":
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        onnxruntime.preload_dlls()
+        chain.insert(0, NAMES["cuda"])
+    if provider == "tensorrt":
+        with contextlib.suppress(ImportError, OSError):
+            importlib.import_module("tensorrt_libs")  # loads what `preload_dlls` leaves out
+        chain.insert(0, (NAMES["tensorrt"], tensorrt_options(engine, _platform())))
+    try:
+        session = onnxruntime.InferenceSession(path, options, chain, enable_fallback=False)
+    except Exception as error:  # the runtime's exceptions share no base class
+        if provider == "cpu":
+            raise SetupError(f"Cannot load {path}: {error} Export the model again.") from None
+        raise _not_active(provider, str(error)[-300:]) from None
+    if (active := session.get_providers()[0]) != NAMES[provider]:
+        raise _not_active(provider, f"ONNX Runtime fell back to {active}")
+    if provider != "cpu" and NAMES[provider] not in providers_with_work(session):
+        raise SetupError(
+            f"--provider {provider} is active but supports no part of this model. "
+            "Use another provider, or export the model with another opset."
+        )
+    return session
+
+
+def providers_with_work(session: Any) -> set[str]:
+    return {part.ep_name for part in session.get_provider_graph_assignment_info()}
+
+
+def _not_active(provider: str, cause: str) -> SetupError:
+    return SetupError(
+        f"--provider {provider} is not active ({cause}). Check that nvidia-smi shows a GPU and a "
+        f'driver for CUDA 13, and install the libraries: pip install ".[{_EXTRAS[provider]}]". '
+        "Or use --provider cpu."
+    )
+
+
+def _platform() -> tuple[str, ...]:
+    """The GPUs and library versions, for an engine is valid only where it was built."""
+    import pynvml
+
+    found = [onnxruntime.__version__, os.environ.get("CUDA_VISIBLE_DEVICES", "")]
+    found += sorted(
+        f"{package.name} {package.version}"
+        for package in importlib.metadata.distributions()
+        if (package.name or "").lower().startswith("tensorrt")
+    )
+    with contextlib.suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        found.append(pynvml.nvmlSystemGetDriverVersion())
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            found.append(pynvml.nvmlDeviceGetName(pynvml.nvmlDeviceGetHandleByIndex(index)))
+    return tuple(found)

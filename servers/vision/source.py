@@ -1,0 +1,74 @@
+"""From what `--model` says to an ONNX file on disk and the configs that go with it."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from servers.errors import SetupError
+from servers.vision import cache
+
+DEFAULT_MODEL = "timm/resnet18.a1_in1k"
+CONFIGS = ("config.json", "preprocessor_config.json")
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model as its author made it."""
+
+    name: str
+    path: Path
+    config: dict[str, Any]
+    processor_config: dict[str, Any]
+
+
+def find(model: str) -> Source:
+    """`model` is a file, a folder, `owner/repository` or `owner/repository/path/file.onnx`."""
+    path = Path(model).expanduser().absolute()
+    if path.exists():
+        name = path.stem if path.is_file() else path.name
+    elif model == DEFAULT_MODEL:
+        name = "resnet18"
+        path = cache.made(cache.folder(name, model), "servers.vision.hub:fetch_default")
+    elif match := re.fullmatch(r"(\w[\w.-]*/([\w.-]+)(?<!\.onnx))(?:/(.+\.onnx))?", model):
+        repository, name, file = match.groups()
+        path = cache.made(cache.folder("hub", model), "servers.vision.hub:fetch", repository, file)
+    else:
+        raise SetupError(
+            f"No such file: {model}. Give --model an ONNX file, a folder that holds one, "
+            "or a Hugging Face repository as owner/name."
+        )
+    if path.is_dir():
+        files = [file.relative_to(path).as_posix() for file in path.rglob("*.onnx")]
+        root, path = path, path / choose(files, model)
+        folders = [path.parent, root]
+    else:
+        # Exports for Transformers.js keep the graph in onnx/ and the configs above it.
+        folders = [path.parent, path.parent.parent] if path.parent.name == "onnx" else [path.parent]
+    config, processor_config = (_read_config(folders, file) for file in CONFIGS)
+    return Source(re.sub(r"[^\w.-]", "_", name), path, config, processor_config)
+
+
+def choose(files: Sequence[str], model: str) -> str:
+    """The one ONNX file meant, of those in a folder or repository."""
+    usual = [file for file in ("model.onnx", "onnx/model.onnx") if file in files]
+    if usual or len(files) == 1:
+        return (usual or files)[0]
+    if not files:
+        raise SetupError(f"{model} has no ONNX file. Export the model to ONNX, and give that file.")
+    raise SetupError(
+        f"{model} has several ONNX files: {', '.join(sorted(files)[:8])}. "
+        f"Name one, as in --model {model}/{min(files)}"
+    )
+
+
+def _read_config(folders: Sequence[Path], name: str) -> dict[str, Any]:
+    for path in (folder / name for folder in folders if (folder / name).is_file()):
+        try:
+            config = json.loads(path.read_bytes())
+        except (OSError, ValueError) as error:
+            raise SetupError(f"Cannot read {path}: {error}. Mend it or move it away.") from None
+        return config if isinstance(config, dict) else {}
+    return {}
