@@ -65,9 +65,10 @@ def read_server_page(page: str, adapter: Adapter, model: str) -> Reading:
 def read_gpu_page(page: str) -> Reading:
     """A page of the DCGM exporter, Triton or our own monitor."""
     rows = _rows(page, [MONITOR_RSS, *_GPU_METRICS])
-    reading = Reading(
-        {"rss_bytes": row.value for row in rows if row.name == MONITOR_RSS}, _gpus(rows)
-    )
+    reading = Reading(gpus=_gpus(rows))
+    for row in rows:
+        if row.name == MONITOR_RSS:
+            reading.values["rss_bytes"] = row.value
     if not reading.gpus:
         reading.problems.append("has no GPU metrics")
         reading.failed = not reading.values

@@ -78,13 +78,13 @@ class Api:
         return app
 
     @web.middleware
-    async def _guard(self, http: web.Request, handler: Handler) -> web.StreamResponse:
-        if self.api_key and http.path.startswith("/v1/"):
-            offered = http.headers.get("Authorization", "").encode(errors="replace")
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if self.api_key and request.path.startswith("/v1/"):
+            offered = request.headers.get("Authorization", "").encode(errors="replace")
             if not hmac.compare_digest(offered, f"Bearer {self.api_key}".encode()):
                 return web.json_response({"error": "Unauthorized"}, status=401)
         try:
-            return await handler(http)
+            return await handler(request)
         except (ValueError, msgspec.DecodeError, RecursionError) as error:
             unknown = isinstance(error, _UnknownModel)
             kind, code = ("NotFoundError", 404) if unknown else ("BadRequestError", 400)

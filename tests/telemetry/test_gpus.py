@@ -1,0 +1,123 @@
+import contextlib
+import json
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from loadtest.telemetry import monitor, nvml
+from loadtest.telemetry.combine import Combiner
+from loadtest.telemetry.memory import Tree
+from tests.servers.tools import sample_where
+
+FAKE = Path(__file__).with_name("fake_nvml")
+OURS, THEIRS = os.getpid(), os.getppid()
+THREE_GPUS = [
+    {"processes": [[OURS, 1000], [THEIRS, 8000]]},
+    {"processes": [[THEIRS, 9000]]},
+    {"processes": [[OURS, 500]]},
+]
+OUR_SHARE = {
+    "gpu_memory_bytes": 1500,
+    "gpu_memory_total_bytes": 20000,
+    "gpu_utilisation": 0.5,
+    "gpu_power_watts": 300,
+    "gpu_energy_joules": 0,
+}
+
+
+@pytest.fixture
+def gpus(monkeypatch):
+    """Sets the GPUs that this process and its children see."""
+    monkeypatch.setattr(nvml, "pynvml", SimpleNamespace(**runpy.run_path(FAKE / "pynvml.py")))
+    monkeypatch.setenv("PYTHONPATH", str(FAKE), prepend=os.pathsep)
+    return lambda listed: monkeypatch.setenv("FAKE_GPUS", json.dumps(listed))
+
+
+def look(pid=OURS):
+    return Combiner().sample(0, None, nvml.Nvml(pid and Tree(pid)).read(), None, [])
+
+
+@contextlib.contextmanager
+def monitoring(*args):
+    code = "import sys; from loadtest.telemetry.monitor import main; sys.exit(main(sys.argv[1:]))"
+    argv = [sys.executable, "-c", code, "--port", "0", *args]
+    with subprocess.Popen(argv, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield process.stdout.readline().split()[1]
+        finally:
+            process.terminate()
+
+
+def test_the_sampler_counts_only_the_servers_gpus_and_its_memory_on_them(gpus):
+    gpus(THREE_GPUS)
+    sample = sample_where(lambda sample: not sample.problems, pid=OURS)
+    assert sample.values.pop("rss_bytes") > 0
+    assert (sample.values, sample.gpus) == (OUR_SHARE, ["Fake 0", "Fake 2"])
+
+
+def test_no_gpu_is_no_problem(gpus):
+    assert (look().values, look().problems) == ({}, [])
+
+
+def test_process_ids_from_outside_a_container_give_a_problem_and_no_figure(gpus):
+    gpus([{"processes": [[THEIRS, 9000]]}])
+    assert look().values == {} and "container" in look().problems[0]
+
+
+@pytest.mark.parametrize(
+    ("gpu", "missing"),
+    [
+        ({"processes": [[OURS, None]]}, "gpu_memory_bytes"),
+        ({"processes": [[OURS, 0]]}, "gpu_memory_bytes"),
+        ({"processes": [[OURS, 1]], "fails": ["utilisation"]}, "gpu_utilisation"),
+        ({"processes": [[OURS, 1]], "fails": ["energy"]}, "gpu_energy_joules"),
+    ],
+)
+def test_a_call_that_fails_loses_only_its_own_figure(gpus, gpu, missing):
+    gpus([gpu])
+    assert set(OUR_SHARE) - set(look().values) == {missing}
+    assert len(look().problems) == 1
+
+
+def test_a_lost_gpu_gives_no_partial_total(gpus):
+    gpus([{"processes": [[OURS, 1]]}, {"fails": ["handle"]}])
+    assert look().values == {} and "GPU 1" in look().problems[0]
+
+
+def test_without_a_process_every_gpu_counts_whole(gpus):
+    gpus(THREE_GPUS)
+    assert look(None).values["gpu_memory_bytes"] == 27000
+
+
+def test_the_monitors_page_is_read_back(gpus):
+    gpus(THREE_GPUS)
+    with monitoring("--pid", str(OURS)) as url:
+        sample = sample_where(lambda sample: sample.values, gpu_urls=[url])
+    assert sample.values.pop("rss_bytes") > 10e6
+    assert (sample.values, sample.gpus) == (OUR_SHARE, ["Fake 0", "Fake 2"])
+
+
+def test_the_monitor_serves_memory_on_a_machine_without_a_gpu(gpus):
+    with monitoring("--pid", str(OURS)) as url:
+        assert list(sample_where(lambda s: s.values, gpu_urls=[url]).values) == ["rss_bytes"]
+
+
+@pytest.mark.parametrize(("args", "text"), [([], "no NVIDIA GPU"), (["--pid=-5"], "No process")])
+def test_a_monitor_with_nothing_to_read_exits_2(gpus, capsys, args, text):
+    assert monitor.main(args) == 2
+    assert text in capsys.readouterr().err
+
+
+def test_a_real_gpu_agrees_with_nvidia_smi():
+    sample = look(None)
+    if not sample.gpus:
+        pytest.skip("needs an NVIDIA GPU")
+    query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+    total_mib = sum(map(float, subprocess.check_output(query, text=True).split()))
+    assert sample.values["gpu_memory_total_bytes"] == pytest.approx(total_mib * 2**20, rel=0.01)
+    assert 0 <= sample.values["gpu_utilisation"] <= 1

@@ -1,0 +1,120 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from loadtest.telemetry.combine import Combiner
+from loadtest.telemetry.pages import read_gpu_page, read_server_page
+from loadtest.telemetry.reading import failure
+from servers import registry
+from tests.servers.tools import DATA
+
+VLLM = registry.find("vllm")
+MIB = 2**20
+
+
+def page(name):
+    return (DATA / f"{name}.prom").read_text()
+
+
+DCGM, TRITON_GPU = page("documented-dcgm"), page("documented-triton-gpu")
+
+
+def remote(combiner, *pages):
+    readings = [failure("down") if each is None else read_gpu_page(each) for each in pages]
+    return combiner.sample(0, None, None, None, readings)
+
+
+def test_a_recorded_vllm_page_gives_every_current_reading():
+    reading = read_server_page(page("vllm-0.32.0"), VLLM, "HuggingFaceTB/SmolLM2-135M-Instruct")
+    idle = dict.fromkeys(["kv_cache_fraction", "running", "waiting", "preemptions"], 0)
+    tokens = {"input_tokens": 375, "output_tokens": 181, "prefix_queries": 375, "prefix_hits": 0}
+    times = {"ttft_seconds": 2.74878, "ttft_count": 9, "requests": 9, "queue_seconds": 0.00036258}
+    assert reading.values == pytest.approx(idle | tokens | times)
+
+
+@pytest.mark.parametrize(
+    ("name", "adapter", "model", "expected"),
+    [
+        ("documented-vllm-old", "vllm", "m", {"kv_cache_fraction": 0.25, "prefix_hits": 40}),
+        ("documented-vllm-old", "vllm", "an-alias", {"prefix_hit_rate": 0.4}),
+        ("documented-sglang", "sglang", "m", {"kv_cache_fraction": 0.3, "input_tokens": 2.5e6}),
+        ("llama.cpp-b9222", "llama.cpp", "m", {"output_tokens": 337, "kv_cache_fraction": None}),
+        ("triton-2.51", "triton", "resnet18", {"images": 4, "inference_seconds": 0.336092}),
+        ("triton-2.51", "triton", "another", {"images": None}),
+    ],
+)
+def test_other_servers_and_older_names_are_read(name, adapter, model, expected):
+    values = read_server_page(page(name), registry.find(adapter), model).values
+    assert {key: values.get(key) for key in expected} == pytest.approx(expected)
+
+
+def test_engines_are_combined_and_other_models_and_old_twins_are_left_out():
+    text = """vllm:num_requests_running{engine="0",model_name="m"} 2
+vllm:num_requests_running{engine="1",model_name="m"} 3 1700000000000\r
+vllm:num_requests_running{engine="0",model_name="o, \\"x\\"}"} 50
+vllm:kv_cache_usage_perc{engine="0",model_name="m"} 0.5
+vllm:kv_cache_usage_perc{engine="1",model_name="m"} 0.7
+vllm:gpu_cache_usage_perc{model_name="m"} 0.9
+vllm:num_requests_waiting{model_name="m"} NaN
+"""
+    assert read_server_page(text, VLLM, "m").values == {"running": 5, "kv_cache_fraction": 0.7}
+    unknown = read_server_page(text, VLLM, "third")
+    assert unknown.values == {} and unknown.problems
+
+
+@settings(derandomize=True, deadline=None, max_examples=300)
+@given(st.text('{}",= \\\t#ae1.-\n', max_size=20))
+def test_a_mangled_line_spoils_no_other(junk):
+    text = f"vllm:num_requests_waiting{junk}\nvllm:num_requests_running 4\n"
+    assert read_server_page(text, VLLM, "m").values["running"] == 4
+
+
+def test_dcgm_gpus_are_totalled_in_our_units_and_counted_once():
+    sample = remote(Combiner(), DCGM + DCGM.replace("hostname", "pod"), TRITON_GPU)
+    assert sample.gpus == ["NVIDIA H100"] * 2
+    assert sample.values == {
+        "gpu_memory_bytes": 30000 * MIB,
+        "gpu_memory_total_bytes": 161000 * MIB,
+        "gpu_utilisation": pytest.approx(0.7),
+        "gpu_power_watts": 501,
+        "gpu_energy_joules": 0,
+    }
+
+
+def test_mig_slices_add_their_memory_but_not_their_power():
+    text = "".join(
+        f'DCGM_FI_DEV_{name}{{UUID="GPU-0",GPU_I_ID="{part}"}} 100\n'
+        for name in ("FB_USED", "POWER_USAGE")
+        for part in (1, 2)
+    )
+    assert remote(Combiner(), text).values == {
+        "gpu_memory_bytes": 200 * MIB,
+        "gpu_power_watts": 100,
+    }
+
+
+def test_energy_carries_over_a_gap_and_ignores_the_past_of_a_new_gpu():
+    combiner = Combiner()
+    later = DCGM.replace("} 7000000", "} 7250000")
+    joined = later + later.replace("GPU-", "GPU-new-")
+    joules = [remote(combiner, p).values.get("gpu_energy_joules") for p in (DCGM, None, joined)]
+    assert joules == [0, None, 250]
+
+
+def test_a_total_with_a_part_missing_is_a_gap():
+    assert remote(Combiner(), DCGM, None).values == {}
+    assert remote(Combiner(), DCGM, "<html>").values == {}
+    without_one_power = DCGM.replace('POWER_USAGE{gpu="1"', 'OTHER{gpu="1"')
+    assert "gpu_power_watts" not in remote(Combiner(), without_one_power).values
+    combiner = Combiner()
+    remote(combiner, DCGM)
+    one_gpu = remote(combiner, TRITON_GPU)
+    assert one_gpu.values == {} and one_gpu.problems
+
+
+def test_tritons_own_page_gives_gpus_unless_the_user_named_another():
+    server = read_server_page(page("triton-2.51") + TRITON_GPU, registry.find("triton"), "resnet18")
+    values = Combiner().sample(0, None, None, server, []).values
+    assert (values["gpu_memory_bytes"], values["gpu_utilisation"]) == (3e9, 0.75)
+    values = Combiner().sample(0, None, None, server, [failure("down")]).values
+    assert values["images"] == 4 and "gpu_memory_bytes" not in values
