@@ -45,7 +45,9 @@ def _as_typed(value: object) -> str:
 def _entries(text: str, path: str) -> Iterator[_Entry]:
     """Like Locust, goes by the name; but TOML under another name is still read as TOML."""
     suffix = Path(path).suffix.lower()
-    if suffix == ".toml" or re.search(r"^\s*\[tool\.|=\s*(\[\s*$|\"\"\"|''')", text, re.MULTILINE):
+    if suffix == ".toml" or re.search(
+        r"^[ \t]*\[tool\.|=\s*(\[\s*$|\"\"\"|''')", text, re.MULTILINE
+    ):
         try:
             return _toml_entries(parse_toml(text, path), text, path)
         except SetupError:

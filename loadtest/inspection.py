@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 
 from loadtest.files import read_records
 from loadtest.files.problems import shown
-from loadtest.files.records import BARE
+from loadtest.files.records import BARE, no_rows
 from loadtest.workload import dataset, images, trace
 from loadtest.workload.dataset import Dataset
 from loadtest.workload.images import ImageSet
@@ -70,6 +70,8 @@ def _read(path: str) -> Dataset | Trace | ImageSet:
     known = {*dataset.COLUMN_KEYS, *trace.COLUMN_KEYS, *images.COLUMN_KEYS}
     records = read_records(path, known, _NEEDS)
     _, first = next(records.rows, (0, {}))
+    if not first and not next(records.rows, None):
+        raise no_rows(path)
 
     def has(keys: Iterable[str]) -> bool:
         return any(key in first for key in keys)

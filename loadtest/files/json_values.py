@@ -68,9 +68,11 @@ def _values(path: str, chunks: Iterator[str], line: int) -> Iterator[tuple[int, 
         except json.JSONDecodeError as error:
             # An error well before the end of the text in hand will not go away with more text.
             certain = error.pos < len(text) - 16 and not error.msg.startswith("Unterminated")
-            if ended or certain:
+            if certain or (ended and len(text) - start <= MAX_RECORD_CHARACTERS):
                 here += text.count("\n", start, error.pos)
                 cause = error.msg.removesuffix(" at").removesuffix(" starting").lower()
+                if cause.startswith("expecting property name"):
+                    cause = "a comma too many, or a key without double quotes"
                 raise at_line(path, here, f"not valid JSON ({cause}); mend or remove it") from None
         except ValueError:
             raise at_line(path, here, "a number has too many digits") from None

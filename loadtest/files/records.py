@@ -31,7 +31,7 @@ BARE = ""
 """The key of a value that has no name: a line of text, or a string in a JSON array."""
 
 _JSON_START = re.compile(r'(?:\[\s*)*+(?:\{\s*(?:"[^"\n]*"\s*:|\}|$)|(?<=[\[\s])["\]]|$)|\[{9}')
-_JSON_LINE = re.compile(r"""\s*(?:[\[\]{},\s]+$|[\[{\s]*(["'])[^"']*\1\s*:|\{\s*\w+\s*:)""")
+_JSON_LINE = re.compile(r"""\s*+(?:[\[\]{},\s]++$|[\[{\s]*+(["'])[^"']*\1\s*:|\{\s*\w+\s*:)""")
 
 
 class Records(msgspec.Struct, frozen=True):
@@ -67,6 +67,9 @@ def read_records(path: str, known: Collection[str], needs: str) -> Records:
         raise at_line(path, filled[0][0], cause)
     if first_row := unknown_header(path, head):
         raise at_line(path, filled[0][0], f"no known column among {listed(first_row)}; {needs}")
+    for line, text in filled:
+        if column_key(text) in known:
+            file.warn(f"line {line} is read as a row; if it is a header, name the file .csv")
     return Records(file, "text", _text_lines(file), {})
 
 
@@ -144,6 +147,8 @@ def _table(file: TextFile, header: Header, head: list[str], known: Collection[st
     ]
     if above:
         file.warn(f"skipped {lines_named(above)}, above the header on line {header.line}")
+    if len(header.names) == 1 and not named_as_table(file.path):
+        file.warn(f"{shown(header.names[0])} on line {header.line} is read as a header")
     names: dict[str, str] = {}
     keys = _keys(file.path, header.line, header.names, known, names)
     rows = (

@@ -46,24 +46,26 @@ def find_header(path: str, head: list[str], known: Collection[str]) -> Header | 
                 continue
             header = Header(index + 1, separator if len(names) > 1 else ONE_COLUMN, names)
             first = all(not line.strip() or FENCE.match(line) for line in head[:index])
-            if _is_header(header, count, first, head[index + 1 :], named_as_table(path)):
+            if _is_header(header, count, first, head[index:], named_as_table(path)):
                 best, best_count = header, count
                 if first and (len(names) == 1 or count > 1):
                     return best
     return best
 
 
-def _is_header(header: Header, known: int, first: bool, below: list[str], as_table: bool) -> bool:
+def _is_header(header: Header, known: int, first: bool, lines: list[str], as_table: bool) -> bool:
     width = len(header.names)
     if width == 1:
         return first or as_table
+    terse = all(_NAME.fullmatch(name) for name in header.names)
+    # Prose puts a space after its commas.
+    if first and (as_table or (terse and f"{header.separator} " not in lines[0])):
+        return True
     if known == sum(map(bool, header.names)) and (first or as_table):
         return True
-    rows = _split(below, header.separator)
+    rows = _split(lines[1:], header.separator)
     mostly_fit = 2 * sum(len(row) == width for row in rows) > len(rows)
-    if as_table:
-        return mostly_fit or first
-    return mostly_fit and (known > 1 or all(_NAME.fullmatch(name) for name in header.names))
+    return mostly_fit and (as_table or known > 1 or terse)
 
 
 def unknown_header(path: str, head: list[str]) -> list[str] | None:
@@ -75,7 +77,6 @@ def unknown_header(path: str, head: list[str]) -> list[str] | None:
         if len(body) < 2 or len(body[0]) < 2 or any(len(row) != len(body[0]) for row in body):
             continue
         first = next(row for row in rows if len(row) == len(body[0]))
-        # Prose puts a space after its commas, and has more words.
         terse = all(_NAME.fullmatch(cell) or cell[-1].isdigit() for cell in first)
         if named_as_table(path) or (terse and not any(f"{separator} " in t for t in head[:3])):
             return first

@@ -54,6 +54,8 @@ class TimeColumn:
         if usual is None:
             self._usual = None
         elif self._usual is not None:
+            if kind == CLOCK and self._usual and abs(usual - self._usual[-1]) > _DAY_S / 2:
+                raise ValueError(f"{self._name} may have passed midnight; write it as {_ISO}")
             self._usual.append(usual)
         if other is None:
             self._other = None
@@ -67,27 +69,23 @@ class TimeColumn:
     def values(self) -> NDArray[np.float64]:
         """Numbers as written; dates and clock times in seconds."""
         readings = [np.frombuffer(one) for one in (self._usual, self._other) if one is not None]
-        if len(readings) == 2 and self._first_doubt:
-            self._settle(readings[0], readings[1], *self._first_doubt)
-        if self.kind == CLOCK and (np.diff(readings[0]) < -_DAY_S / 2).any():
-            self._file.warn("the clock times go back by over 12 hours, read as passing midnight")
-            days = np.cumsum(np.diff(readings[0], prepend=readings[0][0]) < -_DAY_S / 2)
-            return readings[0] + days * float(_DAY_S)
-        return readings[0]
-
-    def _settle(
-        self, usual: NDArray[np.float64], other: NDArray[np.float64], line: int, value: object
-    ) -> None:
-        if np.ptp(usual - other) < 1e-5:
-            return  # The same gaps either way, as when every row is on one day.
+        # Both readings may give the same gaps, as when every row is on one day.
+        if len(readings) == 1 or not self._first_doubt or np.ptp(readings[0] - readings[1]) < 1e-5:
+            return readings[0]
+        line, value = self._first_doubt
         if self.kind != NUMBER:
             cause = f"may have the day or the month first; write dates as {_ISO}"
-        elif "," in str(value):
-            cause = "may hold a decimal or a thousands comma; write it with a decimal point only"
+        elif "," not in str(value) and self._separator != ";":
+            return readings[0]
+        elif len(rising := [one for one in readings if (np.diff(one) >= 0).all()]) == 1:
+            mark = "point" if rising[0] is readings[0] else "comma"
+            self._file.warn(
+                f"{shown(value)} on line {line} is read with the {mark} as the decimal mark, "
+                "because only then are the times in order"
+            )
+            return rising[0]
         else:
-            if self._separator == ";":
-                self._file.warn(f"the point in {shown(value)} on line {line} is read as decimal")
-            return
+            cause = "may hold a decimal or a thousands mark; write whole milliseconds as `time_ms`"
         raise at_line(self._file.path, line, f"{self._name} is {shown(value)}, which {cause}")
 
     def _read(self, value: object) -> _Readings:

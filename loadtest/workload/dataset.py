@@ -31,6 +31,9 @@ _ROLES = {
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model"), "assistant"),
     **{role: role for role in ("system", "developer", "tool", "function")},
 }
+_TURN_EXTRAS = ("name", "tool_calls", "tool_call_id", "function_call", "reasoning_content")
+# What is left of Hindi once Excel has saved it as plain "CSV".
+_LOST_TEXT = re.compile(rb"\?\? \?{2,}+ \?\?")
 
 Message = dict[str, Any]
 
@@ -56,6 +59,7 @@ def read_dataset(path: str) -> Dataset:
     unused: dict[str, None] = {}
     digests: set[int] = set()
     empty: list[int] = []
+    lost: list[int] = []
     shortened = 0
     for line, record in records.rows:
         try:
@@ -70,6 +74,8 @@ def read_dataset(path: str) -> Dataset:
         if not last or _is_blank(turns[last - 1].get("content")):
             empty.append(line)
             continue
+        if _LOST_TEXT.search(encoded):
+            lost.append(line)
         rows.append(row)
         layouts[layout] = None
         digests.add(hash(encoded))
@@ -81,6 +87,11 @@ def read_dataset(path: str) -> Dataset:
             raise SetupError(f"{path}: no prompt or user turn on {lines_named(empty)}")
         raise no_rows(path)
     warn = records.file.warn
+    if records.format in ("CSV", "TSV") and len(rows) > 1 and _is_total(rows[-1]):
+        del rows[-1]
+        warn("skipped the last row, which holds a spreadsheet's totals")
+    if lost:
+        warn(f"question marks stand for words on {lines_named(lost)}; save the original as UTF-8")
     if empty:
         warn(f"skipped {lines_named(empty)}, with no prompt or user turn")
     if shortened:
@@ -89,11 +100,15 @@ def read_dataset(path: str) -> Dataset:
         records.names[key] or f"column {key}" for key in unused if key not in _BOOKKEEPING
     ]:
         warn(f"not used: {listed(names, 10)}")
-    if repeats := len(rows) - len(digests):
+    if (repeats := len(rows) - len(digests)) > 0:
         warn(f"{repeats:,} of {len(rows):,} rows repeat an earlier one, and may hit a prefix cache")
     if alike := cells.lookalike_labels(row.label for row in rows):
         warn(f"the labels {alike}")
     return Dataset(rows, f"{' and '.join(layouts)} ({records.format})", records.file.warnings)
+
+
+def _is_total(row: Row) -> bool:
+    return column_key(str(row.messages[-1]["content"])) in ("total", "totals", "grandtotal")
 
 
 def _is_blank(content: object) -> bool:
@@ -128,7 +143,7 @@ def _take_turns(record: Record, names: dict[str, str]) -> tuple[str, list[Messag
         layout, turns = "prompts", []
     elif isinstance(value, list) and all(isinstance(turn, dict) for turn in value):
         layout = "ShareGPT" if value and "from" in value[0] else "messages"
-        turns = [_message(turn) for turn in value]
+        turns = [_message(turn, record, names) for turn in value]
     elif isinstance(value, str) and key not in _TURN_KEYS:
         # Alpaca keeps the task in `instruction` and its material in `input`.
         if key == "instruction" and (material := _take(record, ("input", "context"))):
@@ -138,22 +153,24 @@ def _take_turns(record: Record, names: dict[str, str]) -> tuple[str, list[Messag
         kind = "a list of turns with `role` and `content`" if key in _TURN_KEYS else "one text"
         raise ValueError(f"{key or 'the row'} is {shown(value)}; it must be {kind}")
     if turns and (system := _take(record, _SYSTEM_KEYS)):
-        turns.insert(0, _message({"role": "system", "content": system}))
+        turns.insert(0, _message({"role": "system", "content": system}, record, names))
     return "OpenAI batch" if batch else layout, turns
 
 
-def _message(turn: Message) -> Message:
+def _message(turn: Message, record: Record, names: dict[str, str]) -> Message:
+    """Keys that a server would refuse go to `record`, to be reported as not used."""
     fields = {name.strip().lower(): value for name, value in turn.items()}
-    speaker = fields.pop("role", None) or fields.get("from")
+    speaker = fields.pop("role", None) or fields.pop("from", None)
     role = _ROLES.get(str(speaker).strip().lower())
     if role is None:
         raise ValueError(f"a turn's role is {shown(speaker)}; use system, user, assistant or tool")
-    if "from" in fields and "value" in fields:
-        fields = {"content": fields["value"]}
-    content = fields.pop("content", None)
+    content = fields.pop("content" if "content" in fields else "value", None)
     if not isinstance(content, str | list) and not (content is None and role == "assistant"):
         raise ValueError(f"a {role} turn has the content {shown(content)}; it must be text")
-    return {"role": role, "content": content, **dict(sorted(fields.items()))}
+    extras = {name: fields.pop(name) for name in _TURN_EXTRAS if fields.get(name) is not None}
+    for name, value in fields.items():
+        record[f"turn.{name}"], names[f"turn.{name}"] = value, name
+    return {"role": role, "content": content, **extras}
 
 
 def _take_row(record: Record, messages: list[Message], separator: str) -> Row:

@@ -121,7 +121,7 @@ def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
 
 def _from_table(path: str, folder: Path, notes: list[str]) -> list[Image]:
     records = read_records(path, COLUMN_KEYS, _NEEDS)
-    images = []
+    images: list[Image] = []
     for line, record in records.rows:
         path_key = next((key for key in (*PATH_KEYS, BARE) if key in record), None)
         if path_key is None or (

@@ -1,0 +1,68 @@
+import gzip
+
+import pytest
+
+from loadtest.files import read_text, read_toml
+from servers.errors import SetupError
+
+TEXT = "नमस्ते दुनिया\ncafé, 你好 👩‍🔧\n"
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+)
+def test_every_unicode_encoding_and_line_end_reads_the_same(save, encoding, end):
+    assert read_text(save(TEXT.replace("\n", end).encode(encoding))) == TEXT
+
+
+def test_western_text_in_windows_1252_is_read_however_late_its_first_accent(save):
+    text = "plain\n" * 100_000 + "“Ação” costs 5 €"
+    assert read_text(save(text.encode("cp1252"))) == text
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "one\nПривет\n".encode("cp1251"),
+        "one\n你好世界\n".encode("gbk"),
+        "café\n".encode() + "café\n".encode("cp1252"),
+        "one\ntwo".encode("utf-16")[:-1],
+        b"the first line\nthe second\0\n",
+    ],
+)
+def test_text_that_would_be_misread_is_refused_by_line(save, content):
+    with pytest.raises(SetupError, match=r"line 2: .* UTF-8"):
+        read_text(save(content))
+
+
+def test_what_is_not_a_text_file_is_named(save, tmp_path):
+    for path, cause in [
+        (save(gzip.compress(b"a"), "a.csv"), "gzip"),
+        (save(b"PK\x03\x04", "b.csv"), "Excel"),
+        (str(tmp_path), "a folder"),
+        (str(tmp_path / "absent"), "No such file"),
+    ]:
+        with pytest.raises(SetupError, match=cause):
+            read_text(path)
+
+
+def test_toml_allows_capital_booleans_but_leaves_strings_alone(save):
+    text = "a\xa0= True # True\nb = 'True\xa0'\n".encode("utf-16")
+    assert read_toml(save(text)) == {"a": True, "b": "True\xa0"}
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("a = 1\nb = 30s\n", "line 2: at 'b', .*quotes"),
+        ("a = 1\na = 2", "line 2: .*set twice"),
+        ('a = "C:\\data"', "line 1: .*single quotes"),
+        ("a = " + "[" * 5000, "limit of 64 levels"),
+        ("a." * 50_000 + "a = 1", "limit of 64 levels"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_bad_toml_names_the_cause(save, text, cause):
+    with pytest.raises(SetupError, match=cause):
+        read_toml(save(text))
