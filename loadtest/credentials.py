@@ -39,7 +39,9 @@ def read_credentials(settings: Settings) -> Credentials:
         )
     headers = {"authorization": f"Bearer {key}"} if key else {}
     secrets = [key, os.environ.get("HF_TOKEN", ""), *_argument_secrets(settings.server_args)]
-    for url in filter(None, [settings.host, settings.server_metrics_url, *settings.gpu_metrics_url]):
+    for url in filter(
+        None, [settings.host, settings.server_metrics_url, *settings.gpu_metrics_url]
+    ):
         secrets += _url_secrets(url)
     if (parts := urlsplit(full_url(settings.host or ""))).username:
         pair = unquote(f"{parts.username}:{parts.password or ''}")
@@ -83,7 +85,9 @@ def public_flags(flags: Flags, credentials: Credentials) -> dict[str, str]:
         field = rf'("{_SECRET_NAME}"\s*:\s*)"(?:[^"\\]|\\.)*"'
         shown["extra-body"] = re.sub(field, rf'\1"{HIDDEN}"', shown["extra-body"], flags=re.I)
     may_hold_keys = {"host", "header", "extra-body", "server-args"}
-    return {n: credentials.redact(text) if n in may_hold_keys else text for n, text in shown.items()}
+    return {
+        n: credentials.redact(text) if n in may_hold_keys else text for n, text in shown.items()
+    }
 
 
 def _variable(match: re.Match[str]) -> str:

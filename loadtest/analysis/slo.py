@@ -80,7 +80,9 @@ def _test(tally: Tally, limit: Limit, confidence: float, queued: bool) -> LimitR
             found.observed_ms = quantile(values, 1 - limit.allowed)
             found.interval_ms = interval(values, 1 - limit.allowed, confidence)
     if run_length > 1:
-        fewer = binomial.decide(misses / run_length, samples / run_length, limit.allowed, confidence)
+        fewer = binomial.decide(
+            misses / run_length, samples / run_length, limit.allowed, confidence
+        )
         found.result = "pass" if fewer == "pass" else "inconclusive"
 
     unit = "gaps" if limit.metric == "itl" else "requests"

@@ -142,7 +142,9 @@ def _groups(tally: Tally) -> dict[str, dict[str, Group]]:
         ok = rows[tally.ok[rows]]
         names = ("ttft_ms", "tpot_ms", "e2e_ms", "input_tokens", "output_tokens")
         found.setdefault(dimension, {})[value] = Group(
-            requests=Counts(len(ok), int(tally.failed[rows].sum()), int(tally.cancelled[rows].sum())),
+            requests=Counts(
+                len(ok), int(tally.failed[rows].sum()), int(tally.cancelled[rows].sum())
+            ),
             cost_per_request=None,
             **{name: spread(ranked(tally[name][ok])) for name in names},
         )

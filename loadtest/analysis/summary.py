@@ -17,15 +17,15 @@ from servers.errors import SetupError
 EXIT_OK, EXIT_SETUP, EXIT_MISSED, EXIT_NO_CONCLUSION = 0, 2, 3, 4
 
 
-def summarise(folder: Path, changes: Flags | None = None) -> Summary:
-    """`changes` are sign-off flags that replace the run's own."""
+def summarise(folder: Path, changes: Flags | None = None, problem: str | None = None) -> Summary:
+    """`changes` replace the run's own sign-off flags; `problem` is one that a full disk lost."""
     reader = Reader(folder)
     run = reader.run()
     settings = parse_settings(_changed(run.flags, changes or {}))
     check_sign_off(settings, run.kind)
     events, samples = reader.events(), reader.samples()
     endings = [event for event in events if isinstance(event, RunEnded)]
-    problem = endings[-1].problem if endings else "It was killed, or is still running."
+    problem = problem or (endings[-1].problem if endings else "It was killed, or is still running.")
     if not problem and EVENTS in reader.damaged:
         problem = f"Its {EVENTS} is damaged."
 
@@ -37,7 +37,13 @@ def summarise(folder: Path, changes: Flags | None = None) -> Summary:
         if seconds > 0:
             stages.append(
                 measure_stage(
-                    began[index], ended.get(index), seconds, requests, samples, settings, run.pattern
+                    began[index],
+                    ended.get(index),
+                    seconds,
+                    requests,
+                    samples,
+                    settings,
+                    run.pattern,
                 )
             )
     summary = conclude(run, settings, stages, samples, problem)
@@ -161,14 +167,18 @@ def _assumptions(
 ) -> Iterator[str]:
     if pricing:
         if settings.currency and not settings.exchange_rate:
-            yield f"No --exchange-rate was given, so the price is taken to be in {settings.currency}."
+            yield f"With no --exchange-rate, the price is taken to be in {settings.currency}."
         if run.kind == "llm":
-            how = "as measured" if pricing.ratio_measured else "assumed (--measure-cost-split measures it)"
+            how = (
+                "as measured"
+                if pricing.ratio_measured
+                else "assumed (--measure-cost-split measures it)"
+            )
             yield f"Input:output cost per token is 1:{pricing.output_cost_ratio:.3g}, {how}."
         yield "A stage's cost is for a replica that carries that load all the time."
     if not settings.slo:
         return
-    yield f"Each limit is tested at {settings.confidence * 100:g}% confidence; a failure misses all."
+    yield f"Each limit is tested at {settings.confidence * 100:g}% confidence."
     if any(stage.concurrency for stage in stages if stage.slo):
         yield (
             "Capacity comes from a closed loop, whose users wait their turn. Real arrivals come in "

@@ -25,6 +25,7 @@ _COPIED = (
     "asked_input_tokens",
     "asked_output_tokens",
     "estimated",
+    "repeat",
     "images",
     "step",
     "connect_ms",
@@ -110,7 +111,9 @@ class Tally:
         first_s = table["start_s"] + first_ms / 1000
         last_s = first_s + streaming_ms / 1000
         delivered = (self._inside(first_s) & self._inside(last_s)).astype(float)
-        for row in np.flatnonzero((first_s < self.end_s) & (last_s >= self.start_s) & (delivered == 0)):
+        for row in np.flatnonzero(
+            (first_s < self.end_s) & (last_s >= self.start_s) & (delivered == 0)
+        ):
             chunks_s = first_s[row] + np.cumsum([0, *batch[row].gaps_us], dtype=float) / 1e6
             delivered[row] = self._inside(chunks_s).mean()
         table["delivered"] = delivered * table["ok"]

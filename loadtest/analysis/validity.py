@@ -78,6 +78,11 @@ def cautions(tally: Tally, stage: StageFigures) -> Iterator[str]:
             "Tokens arrived in lumps, so a proxy seems to buffer the stream, and TTFT and ITL are "
             "not the server's. Turn buffering off (in nginx, 'proxy_buffering off')."
         )
+    if repeats := int(tally["repeat"][tally.ok].sum()):
+        yield (
+            f"The dataset is too short: {repeats:,} prompts were repeats, and a prefix cache makes "
+            "those look faster and cheaper than real ones. Use a longer file."
+        )
     for side in ("input", "output"):
         asked, real = tally[f"asked_{side}_tokens"], tally[f"{side}_tokens"]
         known = tally.ok & np.isfinite(asked) & np.isfinite(real)

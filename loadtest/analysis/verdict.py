@@ -24,7 +24,9 @@ def sign_off(
     verdicts = {length: _verdict(group, settings, pricing) for length, group in sweep.items()}
     if not verdicts:
         return Verdict(result="inconclusive", reason="No stage was measured.")
-    length = min(verdicts, key=lambda n: (verdicts[n].capacity_rps or 0, verdicts[n].result != "fail"))
+    length = min(
+        verdicts, key=lambda n: (verdicts[n].capacity_rps or 0, verdicts[n].result != "fail")
+    )
     verdict = verdicts[length]
     if len(verdicts) > 1:
         each = ", ".join(
@@ -133,7 +135,9 @@ def _limiting(stage: StageFigures) -> str:
             (other.observed_ms or 0) <= (other.threshold_ms or 0) for other in failed
         ):
             return limit.limit
-    return max((limit for limit in failed), key=lambda limit: (limit.metric != "errors", share_used(limit))).limit
+    return max(
+        (limit for limit in failed), key=lambda limit: (limit.metric != "errors", share_used(limit))
+    ).limit
 
 
 def _hints(stage: StageFigures) -> Iterator[str]:

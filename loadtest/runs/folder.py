@@ -20,7 +20,7 @@ SERVER_LOG = "server.log"
 
 
 def claim_folder(out: str | None, scenario: str) -> Path:
-    """Make the run's folder. If the name is in use, the next free of NAME-2, NAME-3, ... is taken."""
+    """Make the run's folder. If its name is in use, it becomes NAME-2, NAME-3 and so on."""
     wanted = Path(out or f"runs/{scenario}-{datetime.now():%Y%m%d-%H%M%S}").expanduser().resolve()
     try:
         for attempt in itertools.count(1):

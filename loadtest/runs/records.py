@@ -40,6 +40,7 @@ class Request(msgspec.Struct, omit_defaults=True):
     estimated: bool = False
     asked_input_tokens: int | None = None
     asked_output_tokens: int | None = None
+    repeat: bool = False  # its row of the dataset had been sent before
     images: int = 0
     connect_ms: float = 0
     # How late the generator sent it. Inside the latencies only if it was `scheduled`.
@@ -52,6 +53,13 @@ class Request(msgspec.Struct, omit_defaults=True):
     grades: list[Grade] = []
     prompt: Any = None
     answer: str | None = None
+
+    @property
+    def tpot_ms(self) -> float | None:
+        """Absent for one token, and for an answer that came in one chunk."""
+        if not self.gaps_us or not self.output_tokens or self.output_tokens < 2:
+            return None
+        return sum(self.gaps_us) / 1000 / (self.output_tokens - 1)
 
 
 class Burst(msgspec.Struct, frozen=True):

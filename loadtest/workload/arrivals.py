@@ -43,7 +43,10 @@ def _parts(stage: Stage) -> Iterator[tuple[float, float, float]]:
     else:
         yield stage.warmup_s, stage.seconds, stage.rate
     # The load stays on until the window's last request has ended.
-    start_s, seconds = stage.warmup_s + stage.seconds, math.ceil(stage.seconds * stage.rate) / stage.rate
+    start_s, seconds = (
+        stage.warmup_s + stage.seconds,
+        math.ceil(stage.seconds * stage.rate) / stage.rate,
+    )
     while True:
         yield start_s, seconds, stage.rate
         start_s += seconds

@@ -1,0 +1,62 @@
+"""Figures as text, the same way in every report."""
+
+from babel.numbers import format_currency, format_decimal
+
+from loadtest.analysis.figures import StageFigures, Summary
+
+MISSING = "–"
+# Currencies whose readers group digits in lakhs and crores.
+_LAKH_CURRENCIES = ("INR", "NPR", "BDT", "PKR")
+
+
+def number(value: float | None) -> str:
+    """Three significant digits, and every digit before the point."""
+    if value is None:
+        return MISSING
+    if abs(value) >= 99.95:
+        return f"{value:,.0f}"
+    return f"{value:.{_decimals(value, 3)}f}" if value else "0"
+
+
+def money(amount: float | None, currency: str | None, *, exact: bool = False) -> str:
+    """Small amounts keep three significant digits. With `exact`, large ones keep their cents."""
+    if amount is None:
+        return MISSING
+    whole = abs(amount) >= 1000 and (not exact or amount == round(amount))
+    decimals = 0 if whole else 2 if exact or not amount else max(_decimals(amount, 3), 2)
+    lakhs = currency in _LAKH_CURRENCIES
+    pattern = ("#,##,##0" if lakhs else "#,##0") + ("." + "0" * decimals if decimals else "")
+    locale = "en_IN" if lakhs else "en_US"
+    if not currency:
+        return format_decimal(amount, pattern, locale)
+    text = format_currency(amount, currency, "¤" + pattern, locale, currency_digits=False)
+    return text.replace(currency, f"{currency} ")
+
+
+def size(count: float | None) -> str:
+    if count is None:
+        return MISSING
+    return f"{count / 2**30:.2f} GiB" if abs(count) >= 2**30 else f"{number(count / 2**20)} MiB"
+
+
+def percent(share: float | None) -> str:
+    return MISSING if share is None else f"{share * 100:.3g}%"
+
+
+def load(stage: StageFigures, summary: Summary) -> str:
+    """A stage's name: its load, and its lengths where those differ between stages."""
+    users = f"{stage.concurrency} user{'' if stage.concurrency == 1 else 's'}"
+    name = f"{stage.rate:.4g}/s" if stage.rate else users
+    if stage.role == "cost-split":
+        return f"{name}, {stage.input_length}:{stage.output_length}"
+    lengths = {other.input_length for other in summary.stages if other.role != "cost-split"}
+    return f"{name}, {stage.input_length} in" if len(lengths) > 1 else name
+
+
+def plain(text: str) -> str:
+    """Someone else's text, without the control characters that a terminal would obey."""
+    return "".join(c if c.isprintable() or c in "\n\u200c\u200d" else " " for c in text)
+
+
+def _decimals(value: float, digits: int) -> int:
+    return min(max(digits - 1 - int(f"{value:.{digits - 1}e}".partition("e")[2]), 0), 10)

@@ -1,0 +1,196 @@
+"""One socket to the server, read by an event-loop callback with no greenlet switch a token."""
+
+import _socket
+import errno
+import math
+import os
+import socket
+import ssl
+import struct
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import gevent
+from gevent.socket import wait_read, wait_write
+
+from loadtest.swarm.clock import LoopClock
+from servers.protocols.http import Response
+
+_SO_TIMESTAMPNS = 35  # Linux only, and not named in the socket module
+_STAMP = struct.Struct("ll")
+_STAMP_SPACE = socket.CMSG_SPACE(_STAMP.size)
+_READ_BYTES = 65536
+# Merged chunks count as blurred only if the loop was away for longer than this.
+_BLUR_S = 0.005
+
+
+class Connection:
+    """Carries one reply at a time. `on_settled` and `on_free` are called from the event loop."""
+
+    def __init__(self, family: int, clock: LoopClock, on_free: Callable[["Connection"], None]):
+        self._socket = _socket.socket(family, socket.SOCK_STREAM)
+        self._socket.setblocking(False)
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if sys.platform == "linux":
+            self._socket.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
+        self._clock, self._on_free = clock, on_free
+        self._watcher: Any = None
+        self._tls: ssl.SSLObject | None = None
+        self._incoming: ssl.MemoryBIO | None = None
+        self._outgoing: ssl.MemoryBIO | None = None
+        self._response: Response | None = None
+        self._on_settled: Callable[[], None] | None = None
+        self.open = True
+        self.idle_since = 0.0
+        self.read_lag_s = 0.0
+        self.blurred_gaps = 0
+
+    def connect(self, address: Any, tls: ssl.SSLContext | None, host: str) -> None:
+        if (code := self._socket.connect_ex(address)) == errno.EINPROGRESS:
+            wait_write(self._socket.fileno())
+            code = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        if code:
+            raise OSError(code, os.strerror(code))
+        if tls:
+            self._shake_hands(tls, host)
+        self._watcher = gevent.get_hub().loop.io(self._socket.fileno(), 1)
+        self._watcher.start(self._read)
+
+    def expect(self, response: Response, on_settled: Callable[[], None]) -> None:
+        self._response, self._on_settled = response, on_settled
+        self.read_lag_s, self.blurred_gaps = 0.0, 0
+
+    def seal(self, data: bytes) -> bytes:
+        """The bytes to put on the wire, encrypted before the request's clock starts."""
+        if self._tls and self._outgoing:
+            self._tls.write(data)
+            return self._outgoing.read()
+        return data
+
+    def send(self, data: bytes | memoryview, stalled_s: float = math.inf) -> bool:
+        """False if the server took nothing for `stalled_s`."""
+        give_up = time.monotonic() + stalled_s
+        while self.open:
+            try:
+                sent = self._socket.send(data)
+            except BlockingIOError:
+                if time.monotonic() > give_up:
+                    return False
+            else:
+                if sent == len(data):
+                    break
+                data, give_up = memoryview(data)[sent:], time.monotonic() + stalled_s
+            with suppress(TimeoutError):
+                wait_write(self._socket.fileno(), timeout=1)
+        return True
+
+    def close(self) -> None:
+        if self.open:
+            self.open = False
+            if self._watcher:
+                self._watcher.stop()
+                self._watcher.close()
+            # The loop must forget the descriptor before its number can be used again.
+            gevent.get_hub().loop.closing_fd(self._socket.fileno())
+            gevent.get_hub().loop.run_callback(self._socket.close)
+        if self._response:
+            self._response.release()
+        self._response = self._on_settled = None
+
+    def _shake_hands(self, context: ssl.SSLContext, host: str) -> None:
+        # TLS runs over memory, so that the socket is still read with its timestamps.
+        incoming, outgoing = self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._tls = context.wrap_bio(incoming, outgoing, server_hostname=host)
+        while True:
+            try:
+                self._tls.do_handshake()
+            except ssl.SSLWantReadError:
+                self.send(outgoing.read())
+                wait_read(self._socket.fileno())
+                if not (data := self._socket.recv(_READ_BYTES)):
+                    raise ssl.SSLError("the server closed the connection") from None
+                incoming.write(data)
+            else:
+                self.send(outgoing.read())
+                return
+
+    def _decrypt(self, data: bytes) -> tuple[bytes, bool]:
+        """The plain text, and whether the server has said goodbye."""
+        assert self._tls and self._incoming
+        self._incoming.write(data)
+        plain = b""
+        try:
+            while piece := self._tls.read(16384):
+                plain += piece
+                if not self._incoming.pending:
+                    return plain, False
+        except ssl.SSLWantReadError:
+            return plain, False
+        except ssl.SSLZeroReturnError:
+            pass
+        return plain, True
+
+    def _read(self) -> None:
+        """The hot path: it runs once a token."""
+        response, clock = self._response, self._clock
+        try:
+            data, stamps, _, _ = self._socket.recvmsg(_READ_BYTES, _STAMP_SPACE)
+            ended = not data
+            if self._tls and data:
+                data, ended = self._decrypt(data)
+        except BlockingIOError:
+            return
+        except OSError as error:
+            self._lost(error)
+            return
+        if response is None:
+            if data or ended:  # an idle connection that the server closed, or wrote to unasked
+                self.close()
+            return
+        if stamps:
+            seconds, nanoseconds = _STAMP.unpack(stamps[0][2])
+            at = seconds - clock.wall_offset + nanoseconds * 1e-9
+        else:
+            at = time.monotonic()
+            clock.stamps_missing += bool(data)
+        times = response.times
+        before = len(times)
+        response.feed(data, at)
+        if ended:
+            response.closed(at)
+        if len(times) - before > 1 or response.settled or not stamps:
+            self._after_unusual_read(response, before, exact=bool(stamps))
+
+    def _after_unusual_read(self, response: Response, before: int, exact: bool) -> None:
+        """A stamp is the last packet's, so it is late for any chunk that waited to be read."""
+        added = len(response.times) - before
+        unwatched_s = max(response.at - self._clock.watched_until, 0)
+        if not before and (added or (response.settled and not exact)):
+            self.read_lag_s = unwatched_s
+        if unwatched_s > _BLUR_S and added:
+            self.blurred_gaps += added - exact
+        if response.settled:
+            self._wake()
+            if response.complete and response.keep_alive:
+                response.release()
+                self._response = None
+                self._on_free(self)
+            elif response.fault or response.status > 299 or not response.keep_alive:
+                self.close()
+
+    def _lost(self, error: OSError) -> None:
+        if response := self._response:
+            response.at = time.monotonic()
+            if response.status > 299 or response.ended_at is not None:
+                response.closed(response.at)
+            response.fail("connection_lost", f"The connection broke: {error.strerror or error}.")
+            self._wake()
+        self.close()
+
+    def _wake(self) -> None:
+        if self._on_settled:
+            self._on_settled()
+            self._on_settled = None

@@ -1,0 +1,1 @@
+"""The verbs of the `loadtest` command: arguments in, exit code out."""

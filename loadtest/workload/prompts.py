@@ -1,0 +1,126 @@
+"""Prompts: synthetic ones of a known length, or the rows of the user's file."""
+
+import itertools
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from loadtest.workload.dataset import Row
+from loadtest.workload.words import WORDS
+
+_WORDS = np.array(WORDS, object)
+# Four words tell billions of prompts apart.
+_FEWEST_WORDS = 4
+_CHARACTERS_A_TOKEN = 4
+# Parts of a seed, so that no two uses of randomness draw the same words.
+_OWN, _PREFIX, _BLOCK = 1, 2, 3
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """One request's input. `messages` is public; the rest tells the recorder what was asked for."""
+
+    messages: list[dict[str, Any]]
+    output_tokens: int | None = None
+    input_tokens: int | None = None  # set only for synthetic prompts, whose lengths are exact
+    labels: dict[str, str] = field(default_factory=dict)
+    expected: str | None = None
+    repeat: bool = False
+
+
+class Calibration(msgspec.Struct, frozen=True):
+    """The server counts `overhead + words × tokens_a_word` tokens; the overhead is its template."""
+
+    overhead: float = 0
+    tokens_a_word: float = 1
+
+    def words_for(self, tokens: int) -> int:
+        return max(round((tokens - self.overhead) / self.tokens_a_word), _FEWEST_WORDS)
+
+
+def calibrate(counts: Sequence[tuple[int, int]]) -> Calibration:
+    """From (words sent, tokens counted), by the shortest and the longest prompt."""
+    if counts:
+        (few, few_tokens), (many, many_tokens) = min(counts), max(counts)
+        if many > few and 0.2 < (slope := (many_tokens - few_tokens) / (many - few)) < 20:
+            return Calibration(few_tokens - few * slope, slope)
+    return Calibration()
+
+
+class Writer:
+    """Random words. Every run, stage and worker draws its own, so no two prompts start alike."""
+
+    def __init__(self, seed: int, stage: int, worker: int, calibration: Calibration) -> None:
+        self._seed, self._calibration = seed, calibration
+        self._rng = np.random.default_rng([seed, _OWN, stage + 1, worker])
+        self._prefix: list[str] = []
+
+    def words(self, count: int) -> list[str]:
+        return _draw(self._rng, count)
+
+    def text(self, tokens: int, shared: float = 0) -> str:
+        """The share `shared` of the tokens, the template's among them, are common to the run."""
+        count = self._calibration.words_for(tokens)
+        common = max(count - round(tokens * (1 - shared) / self._calibration.tokens_a_word), 0)
+        common = common if shared else 0
+        if common > len(self._prefix):
+            self._prefix = _draw(np.random.default_rng([self._seed, _PREFIX]), 2 * common)
+        return " ".join(self._prefix[:common] + self.words(count - common))
+
+    def text_of_blocks(self, tokens: int, blocks: Sequence[int], block_tokens: int) -> str:
+        """Equal block numbers give equal words, as they stood for equal text in the trace."""
+        count = self._calibration.words_for(tokens)
+        size = max(round(block_tokens / self._calibration.tokens_a_word), 1)
+        words: list[str] = []
+        for block in blocks[: count // size + 1]:
+            words += _draw(np.random.default_rng([self._seed, _BLOCK, block % 2**64]), size)
+        return " ".join(words[:count] + self.words(max(count - len(words), 0)))
+
+
+def _draw(rng: np.random.Generator, count: int) -> list[str]:
+    """Whole shuffles of the list, so that a word which costs more tokens weighs alike in all."""
+    rounds = [rng.permutation(len(_WORDS)) for _ in range(count // len(_WORDS) + 1)]
+    words: list[str] = _WORDS[np.concatenate(rounds)[:count]].tolist()
+    return words
+
+
+def user_says(text: str) -> list[dict[str, Any]]:
+    return [{"role": "user", "content": text}]
+
+
+def text_of(messages: Sequence[dict[str, Any]]) -> str:
+    """The messages as one text, for the routes that take no messages."""
+    texts = []
+    for content in (message.get("content") for message in messages):
+        parts = content if isinstance(content, list) else [{"text": content}]
+        texts += [part["text"] for part in parts if isinstance(part, dict) and part.get("text")]
+    return "\n".join(map(str, texts))
+
+
+def estimate_tokens(messages: Sequence[dict[str, Any]]) -> int:
+    return max(round(len(text_of(messages)) / _CHARACTERS_A_TOKEN), 1)
+
+
+class Deck:
+    """One worker's share of the user's rows, in a seeded order. None repeats until all are sent."""
+
+    def __init__(self, rows: Sequence[Row], seed: int, worker: int, workers: int) -> None:
+        shuffled = random.Random(seed).sample(rows, len(rows))
+        self._rows = shuffled[worker::workers] or shuffled
+        self._turns = itertools.count()
+
+    def deal(self, output_tokens: int, override: bool) -> Prompt:
+        """`output_tokens` caps an answer whose row sets no cap, or with `override` every answer."""
+        lap, place = divmod(next(self._turns), len(self._rows))
+        row = self._rows[place]
+        return Prompt(
+            list(row.messages),
+            output_tokens if override else row.output_tokens or output_tokens,
+            labels={"label": row.label} if row.label else {},
+            expected=row.expected,
+            repeat=lap > 0,
+        )

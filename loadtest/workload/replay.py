@@ -1,0 +1,82 @@
+"""A trace made ready to replay: the rows that fit, packed to travel to the workers."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import msgspec
+import numpy as np
+
+from loadtest.workload.trace import Trace
+from servers.errors import SetupError
+
+_ROW = np.dtype([("at_s", "<f8"), ("input", "<i4"), ("output", "<i4")])
+_SPAN = np.dtype([("first", "<i8"), ("end", "<i8")])
+
+
+@dataclass(frozen=True)
+class TraceRow:
+    at_s: float
+    input_tokens: int
+    output_tokens: int
+    blocks: list[int]
+    block_tokens: int
+
+
+class Replay(msgspec.Struct, frozen=True):
+    count: int
+    seconds: float
+    longest_input: int
+    rows: bytes
+    spans: bytes = b""  # each row's part of `blocks`
+    blocks: bytes = b""
+    block_tokens: int = 0
+
+    def share(self, worker: int, workers: int) -> Iterator[TraceRow]:
+        rows, spans = np.frombuffer(self.rows, _ROW), np.frombuffer(self.spans, _SPAN)
+        blocks = np.frombuffer(self.blocks, "<i8")
+        for index in range(worker, len(rows), workers):
+            at_s, inputs, outputs = rows[index].item()
+            own = blocks[slice(*spans[index].item())].tolist() if len(spans) else []
+            yield TraceRow(at_s, inputs, outputs, own, self.block_tokens)
+
+
+def prepare_replay(
+    trace: Trace, speed_up: float, most_s: float | None, context_tokens: int | None
+) -> tuple[Replay, list[str]]:
+    """The rows to send, and a warning about each kind of row that is left out."""
+    at_s, outputs = trace.at_s / speed_up, np.maximum(trace.output_tokens, 1)
+    # The last row is followed by a mean gap, as every other row is.
+    whole_s = max(float(at_s[-1]) * (1 + 1 / max(len(at_s) - 1, 1)), 1.0)
+    seconds = min(whole_s, most_s or whole_s)
+    in_time = at_s < seconds
+    fits = trace.input_tokens.astype(np.int64) + outputs <= (context_tokens or np.inf)
+    keep = np.flatnonzero(in_time & fits)
+    if not len(keep):
+        raise SetupError(
+            f"No row of the trace fits the model's context of {context_tokens:,} tokens. "
+            "Serve the model with a longer context, or use another trace."
+        )
+    warnings = []
+    if too_long := int((in_time & ~fits).sum()):
+        warnings.append(
+            f"{too_long:,} of the trace's {int(in_time.sum()):,} rows are beyond the model's "
+            f"context of {context_tokens:,} tokens, and were not sent."
+        )
+    if late := int((~in_time).sum()):
+        warnings.append(f"--stage-time ends the replay before the trace's last {late:,} rows.")
+
+    rows = np.empty(len(keep), _ROW)
+    rows["at_s"], rows["input"], rows["output"] = (
+        at_s[keep],
+        trace.input_tokens[keep],
+        outputs[keep],
+    )
+    replay = Replay(len(keep), seconds, int(rows["input"].max()), rows.tobytes())
+    if trace.block_ids is not None and trace.block_offsets is not None:
+        spans = np.empty(len(keep), _SPAN)
+        spans["first"], spans["end"] = trace.block_offsets[keep], trace.block_offsets[keep + 1]
+        blocks = trace.block_ids[: spans["end"][-1]].astype("<i8").tobytes()
+        replay = msgspec.structs.replace(
+            replay, spans=spans.tobytes(), blocks=blocks, block_tokens=trace.block_tokens or 0
+        )
+    return replay, warnings

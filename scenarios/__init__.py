@@ -1,0 +1,1 @@
+"""Locustfiles to run, copy and change."""
