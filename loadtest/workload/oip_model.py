@@ -58,7 +58,7 @@ def find_model(http: Http, wanted: str | None) -> tuple[str, Metadata]:
     served = _served(http)
     names = sorted({model.name for model in served})
     if wanted is None and len(names) != 1:
-        found = f"has several models: {', '.join(names)}" if names else "lists no ready model"
+        found = f"has several models: {', '.join(names)}" if names else "does not list a model"
         raise SetupError(f"The server {found}. Name the one to test with --model.")
     name = next((m.name for m in served if wanted in (None, m.source)), wanted or "")
     status, _, body = call(http, "GET", model_path(name), {}, b"")

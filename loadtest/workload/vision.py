@@ -257,6 +257,8 @@ def _probe(http: Http, plan: VisionPlan, images: Sequence[Image]) -> tuple[Visio
 
 def _answer_output(outputs: oip.Outputs, images: int) -> tuple[str | None, int | None]:
     """The output that tells the class, and the number of classes where it shows."""
+    if any("box" in name.lower() for name in outputs):  # one detection looks like one answer
+        return None, None
     flat = all(classes.is_flat(array, images) for array in outputs.values())
     named = [name for name, array in outputs.items() if array.dtype.kind in "Oiu"]
     scores = classes.scores_output(outputs, images)

@@ -70,6 +70,9 @@ def _work() -> None:
         pkgutil.resolve_name(task)(result, *arguments)
     except SetupError as error:
         result.with_name(_MESSAGE_FILE).write_text(str(error))
+    except ModuleNotFoundError as error:
+        cure = f'{error}. In the loadtest checkout, run: pip install ".[vision]"'
+        result.with_name(_MESSAGE_FILE).write_text(cure)
     except KeyboardInterrupt:
         sys.exit(130)
 

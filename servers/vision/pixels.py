@@ -3,13 +3,24 @@
 import io
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from servers.protocols.oip import DTYPES, Array
 from servers.vision.preprocess import FILTERS, Preprocess
 
 FORMATS = ("JPEG", "PNG", "WEBP")
 MAX_PIXELS = 64_000_000
+
+# What undoes each EXIF orientation.
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 class BadImage(ValueError):
@@ -44,14 +55,22 @@ def _decode(data: bytes, recipe: Preprocess) -> Image.Image:
         side = round(2 * max(recipe.size) / (recipe.crop or 1))
         image.draft(None, (side, side))
         image.load()
-        ImageOps.exif_transpose(image, in_place=True)
-        return _flatten(image, "L" if recipe.color == "grey" else "RGB")
+        return _flatten(_upright(image), "L" if recipe.color == "grey" else "RGB")
     except Image.DecompressionBombError:
         raise OversizedImage(f"it has over {MAX_PIXELS // 10**6} megapixels") from None
     except UnidentifiedImageError:
         raise BadImage("it is not a JPEG, PNG or WebP image") from None
     except Exception as error:  # Pillow's decoders raise many kinds for a damaged file
         raise BadImage(f"it is damaged: {error}") from None
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Pillow's `exif_transpose` also rewrites the tags, and fails on those of some cameras."""
+    try:
+        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # unreadable tags do not spoil the picture
+        return image
+    return image if turn is None else image.transpose(turn)
 
 
 def _flatten(image: Image.Image, mode: str) -> Image.Image:

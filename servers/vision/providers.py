@@ -8,6 +8,7 @@ import contextlib
 import importlib
 import importlib.metadata
 import os
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -71,8 +72,9 @@ def open_session(path: Path, provider: str, engine: Engine, threads: int) -> Any
     """A session that runs on `provider`, or SetupError."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    # Threads that spin while idle take the cores that decode the next batch.
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    # A brief spin saves waking the threads for each operator; a long one starves the decoders.
+    options.add_session_config_entry("session.intra_op.spin_duration_us", "100")
+    options.add_session_config_entry("session.force_spinning_stop", "1")
     chain: list[Any] = [NAMES["cpu"]]
     if provider != "cpu":
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
@@ -87,7 +89,8 @@ def open_session(path: Path, provider: str, engine: Engine, threads: int) -> Any
     except Exception as error:  # the runtime's exceptions share no base class
         if provider == "cpu":
             raise SetupError(f"Cannot load {path}: {error} Export the model again.") from None
-        raise _not_active(provider, str(error)[-300:]) from None
+        print(error, file=sys.stderr)
+        raise _not_active(provider, "ONNX Runtime gives its reason above") from None
     if (active := session.get_providers()[0]) != NAMES[provider]:
         raise _not_active(provider, f"ONNX Runtime fell back to {active}")
     if provider != "cpu" and NAMES[provider] not in providers_with_work(session):

@@ -1,5 +1,8 @@
+import io
+
 import numpy as np
 import PIL.Image
+import PIL.ImageOps
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -49,6 +52,27 @@ def test_a_photo_taken_sideways_is_turned_upright(format):
     tensor = pixels(encoded(halves(), format, exif=exif), "crop=none")
     assert tensor[0].argmax(axis=1).tolist() == [0] * 8
     assert tensor[-1].argmax(axis=1).tolist() == [2] * 8
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_agrees_with_pillow(orientation):
+    exif = PIL.Image.Exif()
+    exif[0x0112] = orientation
+    noise = np.random.default_rng(0).integers(0, 256, (8, 8, 3), np.uint8)
+    data = encoded(PIL.Image.fromarray(noise), exif=exif)
+    truth = PIL.ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(data)))
+    np.testing.assert_array_equal(pixels(data, "crop=none"), truth)
+
+
+def test_unreadable_exif_does_not_spoil_the_picture():
+    data = encoded(halves(), exif=b"Exif\0\0nonsense")
+    np.testing.assert_array_equal(pixels(data), pixels(encoded(halves())))
+
+
+def test_a_large_jpeg_decoded_at_reduced_scale_looks_the_same():
+    data = encoded(PIL.Image.open(PHOTOS / "cat.jpg").resize((1804, 1200)), "JPEG")
+    in_full = encoded(PIL.Image.open(io.BytesIO(data)), compress_level=0)
+    assert np.abs(pixels(data, "size=224") - pixels(in_full, "size=224")).mean() < 1
 
 
 def test_cropping_keeps_the_centre_and_stretching_keeps_the_edges():
