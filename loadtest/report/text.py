@@ -40,13 +40,27 @@ def size(count: float | None) -> str:
 
 
 def percent(share: float | None) -> str:
-    return MISSING if share is None else f"{share * 100:.3g}%"
+    """Only a whole reads as 100%, and only nothing as 0%."""
+    if share is None:
+        return MISSING
+    shown = min(share * 100, 99.9) if share < 1 else share * 100
+    return f"{_trimmed(shown, 3)}%"
+
+
+def rate(value: float | None) -> str:
+    """Four significant digits, as in the verdict, so that the fleet's working can be checked."""
+    return MISSING if value is None else _trimmed(value, 4)
+
+
+def given(value: float) -> str:
+    """A figure that the user typed, unrounded."""
+    return _trimmed(value, 12)
 
 
 def load(stage: StageFigures, summary: Summary) -> str:
     """A stage's name: its load, and its lengths where those differ between stages."""
     users = f"{stage.concurrency} user{'' if stage.concurrency == 1 else 's'}"
-    name = f"{stage.rate:.4g}/s" if stage.rate else users
+    name = f"{rate(stage.rate)}/s" if stage.rate else users if stage.concurrency else "trace"
     if stage.role == "cost-split":
         return f"{name}, {stage.input_length}:{stage.output_length}"
     lengths = {other.input_length for other in summary.stages if other.role != "cost-split"}
@@ -56,6 +70,11 @@ def load(stage: StageFigures, summary: Summary) -> str:
 def plain(text: str) -> str:
     """Someone else's text, without the control characters that a terminal would obey."""
     return "".join(c if c.isprintable() or c in "\n\u200c\u200d" else " " for c in text)
+
+
+def _trimmed(value: float, digits: int) -> str:
+    text = f"{value:,.{_decimals(value, digits)}f}"
+    return text.rstrip("0").rstrip(".") if "." in text else text
 
 
 def _decimals(value: float, digits: int) -> int:

@@ -1,0 +1,187 @@
+"""A closer look at single stages: groups, accuracy, recovery, drift and each limit."""
+
+from collections.abc import Iterator, Sequence
+
+from loadtest.analysis.capacity import find_capacity, load_of
+from loadtest.analysis.figures import Group, LimitResult, Score, StageFigures, Summary
+from loadtest.report.stages import (
+    LATENCIES,
+    NOT_A_QUOTE,
+    percentiles,
+    quotable,
+    result_of,
+    stage_money,
+    stage_name,
+)
+from loadtest.report.table import Column, Table, measured
+from loadtest.report.text import MISSING, number, percent, rate, size
+
+_DRIFTING = {
+    "ttft_ms": "TTFT p50",
+    "e2e_ms": "End to end p50",
+    "rss_bytes": "RAM",
+    "gpu_memory_bytes": "GPU memory",
+}
+
+
+def is_search(summary: Summary) -> bool:
+    return any(stage.role in ("scout", "proof") for stage in summary.stages)
+
+
+def main_stage(summary: Summary) -> StageFigures | None:
+    """The stage that is signed for, or else the heaviest sound one."""
+    signed = summary.verdict.capacity_stage if summary.verdict else None
+    return max(
+        (stage for stage in summary.stages if stage.role != "cost-split"),
+        key=lambda s: (s.index == signed, s.valid, s.requests.ok > 0, load_of(s)),
+        default=None,
+    )
+
+
+def breakdowns(summary: Summary, *, every_stage: bool) -> Iterator[Table]:
+    """Groups come from the main stage alone, unless `every_stage` of a fixed plan is wanted."""
+    main = main_stage(summary)
+    for stage in summary.stages:
+        where = f"stage {stage_name(stage, summary)}" + ("" if stage.valid else " (invalid)")
+        if stage is main or (every_stage and stage.role == "load"):
+            for dimension, groups in stage.by.items():
+                yield _groups(f"By {dimension}, {where}", dimension, groups, stage, summary)
+            word = "Accuracy" if summary.kind == "vision" else "Match rate"
+            for dimension, scores in stage.accuracy.by.items() if stage.accuracy else ():
+                yield _scores(f"{word} by {dimension}, {where}", dimension, scores)
+        if stage.recovery:
+            yield _pairs(f"Recovery, {where}", list(_recovery(stage)))
+        if stage.drift:
+            yield _drift(f"Drift, {where}", stage)
+
+
+def limit_tables(summary: Summary) -> Iterator[Table]:
+    """Each limit at the two stages that bound the capacity."""
+    if not (main := main_stage(summary)):
+        return
+    peers = [stage for stage in summary.stages if stage.input_length == main.input_length]
+    broke = find_capacity(peers, confirm=False).broke
+    signed = summary.verdict and summary.verdict.capacity_stage is not None
+    shown = [("The load signed for", main)] if signed else []
+    shown += [("The lowest load that failed", broke)] if broke else []
+    for title, stage in shown or [("Limits", main)]:
+        if stage.slo:
+            limits = stage.slo.limits
+            columns = [
+                Column("Limit", [limit.limit for limit in limits], words=True),
+                Column("Measured", [_observed(limit) for limit in limits]),
+                Column("Interval", [_interval(limit) for limit in limits]),
+                Column("Missed", [f"{x.misses:,} of {x.samples:,}" for x in limits]),
+                Column("Result", [limit.result for limit in limits], words=True),
+            ]
+            note = "The backlog was still growing." if stage.slo.backlog_growing else ""
+            yield Table(f"{title}, stage {stage_name(stage, summary)}", columns, note)
+
+
+def reasons_table(summary: Summary) -> Table | None:
+    stages = [s for s in summary.stages if s.valid and s.slo and s.slo.result != "pass"]
+    if not stages:
+        return None
+    return Table(
+        "Stages that did not pass",
+        [
+            Column("Stage", [stage_name(stage, summary) for stage in stages], words=True),
+            Column("SLO", [result_of(stage) for stage in stages], words=True),
+            Column("Why", [stage.slo.reason for stage in stages if stage.slo], words=True),
+        ],
+    )
+
+
+def _observed(limit: LimitResult) -> str:
+    if limit.threshold_ms is None:
+        return percent(limit.misses / limit.samples if limit.samples else None)
+    return MISSING if limit.observed_ms is None else f"{number(limit.observed_ms)} ms"
+
+
+def _interval(limit: LimitResult) -> str:
+    low, high = limit.interval_ms
+    if high is None:
+        return MISSING if low is None else f"{number(low)} ms or more"
+    return f"up to {number(high)} ms" if low is None else f"{number(low)} to {number(high)} ms"
+
+
+def _groups(
+    title: str, dimension: str, by_name: dict[str, Group], stage: StageFigures, summary: Summary
+) -> Table:
+    groups = list(by_name.values())
+    columns = [
+        Column("ok", [f"{group.requests.ok:,}" for group in groups], "Requests"),
+        Column("failed", [f"{group.requests.failed:,}" for group in groups], "Requests"),
+    ]
+    for metric in ("ttft", "e2e"):
+        spreads = [getattr(group, f"{metric}_ms") for group in groups]
+        columns += percentiles(LATENCIES[metric], spreads, ("p50", "p95"))
+    tokens = "Est. tokens" if stage.tokens_estimated else "Mean tokens"
+    for name, field in (("in", "input_tokens"), ("out", "output_tokens")):
+        spreads = [getattr(group, field) for group in groups]
+        columns.append(Column(name, [number(s and s.mean) for s in spreads], tokens))
+    costs = [stage_money(group.cost_per_request, stage, summary) for group in groups]
+    columns.append(Column("request", costs, "Cost per"))
+    names = Column(dimension.capitalize(), list(by_name), words=True)
+    starred = not quotable(stage) and any(cost != MISSING for cost in costs)
+    return Table(title, [names, *measured(columns)], NOT_A_QUOTE if starred else "")
+
+
+def _scores(title: str, dimension: str, scores: dict[str, Score]) -> Table:
+    """Worst first, since a long list is cut short on the screen."""
+    names = sorted(scores, key=lambda name: scores[name].share)
+    return Table(
+        title,
+        [
+            Column(dimension.capitalize(), names, words=True),
+            Column("Correct", [f"{scores[name].correct:,}" for name in names]),
+            Column("Graded", [f"{scores[name].graded:,}" for name in names]),
+            Column("Share", [percent(scores[name].share) for name in names]),
+        ],
+    )
+
+
+def _pairs(title: str, pairs: Sequence[tuple[str, str]]) -> Table:
+    names, values = map(list, zip(*pairs, strict=True))
+    return Table(title, [Column("", names, words=True), Column("", values, words=True)])
+
+
+def _recovery(stage: StageFigures) -> Iterator[tuple[str, str]]:
+    def took(seconds: float | None) -> str:
+        return "not seen by the end of the stage" if seconds is None else f"{number(seconds)} s"
+
+    if not (found := stage.recovery):
+        return
+    burst = found.burst
+    yield "Burst", f"{rate(burst.rate)}/s for {rate(burst.seconds)} s, from {rate(burst.start_s)} s"
+    if found.normal_ms is None:
+        yield "Time to recover", "unknown: no request ended before the burst to show what is normal"
+    else:
+        metric = "TTFT" if stage.ttft_ms else "end to end"
+        yield "Normal latency", f"{metric} under {number(found.normal_ms)} ms"
+        yield "Time to recover", took(found.recovery_s)
+    if found.restarted:
+        yield "Outage, until the next answer", took(found.outage_s)
+        yield "Outage, until normal latency", took(found.outage_recovery_s)
+
+
+def _drift(title: str, stage: StageFigures) -> Table:
+    def cells(field: str) -> list[str]:
+        values = {name: getattr(drift, field) for name, drift in stage.drift.items()}
+        return [size(v) if "bytes" in name else f"{number(v)} ms" for name, v in values.items()]
+
+    trends = [
+        ("rising" if drift.per_hour > 0 else "falling") if drift.significant else "within noise"
+        for drift in stage.drift.values()
+    ]
+    return Table(
+        title,
+        [
+            Column("Figure", [_DRIFTING.get(name, name) for name in stage.drift], words=True),
+            Column("Start", cells("start")),
+            Column("End", cells("end")),
+            Column("Per hour", cells("per_hour")),
+            Column("Trend", trends, words=True),
+        ],
+        "Per hour extends the line fitted to a shorter window." if stage.seconds < 3600 else "",
+    )

@@ -1,0 +1,39 @@
+"""A table as plain text cells, which the terminal, Markdown and HTML each lay out."""
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from loadtest.report.text import MISSING
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    cells: list[str]
+    group: str = ""  # a heading shared with its neighbours
+    words: bool = False  # set to the left and free to wrap, which figures never are
+
+
+@dataclass(frozen=True)
+class Table:
+    """The first column names the rows."""
+
+    title: str
+    columns: list[Column]
+    note: str = ""
+    marked_row: int | None = None  # the stage that is signed for, or a total
+
+    @property
+    def rows(self) -> list[tuple[str, ...]]:
+        return list(zip(*(column.cells for column in self.columns), strict=True))
+
+    @property
+    def groups(self) -> list[list[Column]]:
+        runs = itertools.groupby(self.columns, lambda column: column.group or id(column))
+        return [list(columns) for _, columns in runs]
+
+
+def measured(columns: Iterable[Column]) -> list[Column]:
+    """Without the columns that hold no figure at all."""
+    return [column for column in columns if any(cell != MISSING for cell in column.cells)]
