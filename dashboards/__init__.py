@@ -1,0 +1,1 @@
+"""The source of grafana/dashboards/. `python -m dashboards` writes the JSON again."""

@@ -1,0 +1,240 @@
+"""The three dashboards. Each row's widths add up to a multiple of Grafana's 24 columns."""
+
+import json
+
+from grafana_foundation_sdk.cog.encoder import JSONEncoder
+from grafana_foundation_sdk.models.dashboard import Dashboard
+
+from dashboards import shared
+from dashboards.panels import Line, Panel, bars, board, figure, graph, latency_heatmap
+from dashboards.promql import cost, last, of_valid_stages, rate, ratio
+
+_RESULTS = {1: ("Pass", "green"), 0: ("Inconclusive", "yellow"), -1: ("Fail", "red")}
+_STAGE = "{{stage}}: {{load}}"
+_UNITS = 'per=~"million_tokens|thousand_images"'
+
+
+def files() -> dict[str, str]:
+    boards = {"llm.json": llm(), "vision.json": vision(), "capacity.json": capacity()}
+    return {
+        name: json.dumps(built, cls=JSONEncoder, indent=2, sort_keys=True, ensure_ascii=False)
+        + "\n"
+        for name, built in boards.items()
+    }
+
+
+def llm() -> Dashboard:
+    latency = [
+        shared.latency("Time to first token", "From the send to the first text.", "ttft"),
+        shared.latency("Time per output token", "Each request's mean after its first.", "tpot"),
+        shared.latency("Inter-token latency", "Every gap between chunks, so stalls show.", "itl"),
+        latency_heatmap(
+            "Time to first token: spread",
+            "Requests a second at each latency. Two bands are two populations, such as cache hits "
+            "and misses.",
+            "ttft",
+        ),
+        shared.latency("End-to-end latency", "From the send to the end of the reply.", "e2e"),
+        shared.attainment(),
+    ]
+    tokens = graph(
+        "Tokens a second",
+        "The client counts a request's tokens when it ends, and the server as it works.",
+        "short",
+        Line("output", rate("output_tokens_total")),
+        Line("input", rate("input_tokens_total")),
+        Line("output, by the server", rate("server_output_tokens_total")),
+    )
+    two_clocks = graph(
+        "Mean TTFT: client and server",
+        "A lasting distance between the two is time in the network, a gateway or the front end. "
+        "The client's line follows by one request's length.",
+        "s",
+        Line("client", ratio("ttft_seconds_sum", "ttft_seconds_count")),
+        Line("server", ratio("server_ttft_seconds_total", "server_first_tokens_total")),
+        width=6,
+    )
+    preemptions = graph(
+        "Preemptions",
+        "Requests that the server paused because its KV cache was full.",
+        "reqps",
+        Line("preempted", rate("server_preemptions_total")),
+        width=6,
+    )
+    rows = {
+        "Run": [shared.origin(16), shared.stage(8)],
+        "Latency at the client": latency,
+        "Load": [shared.requests(), shared.in_flight(), tokens],
+        "Server": [two_clocks, shared.queue(6), shared.kv_cache(6), preemptions],
+        "GPU and memory": shared.hardware(),
+        "Load generator": shared.generator(),
+    }
+    return board("loadtest-llm", "Load test: LLM latency", "llm|embeddings", rows)
+
+
+def vision() -> Dashboard:
+    latency = [
+        shared.latency("End-to-end latency", "From the send to the end of the reply.", "e2e"),
+        latency_heatmap(
+            "End-to-end latency: spread",
+            "Requests a second at each latency. Bands often mark batch sizes.",
+            "e2e",
+        ),
+        shared.attainment(),
+    ]
+    images = graph(
+        "Images a second",
+        "In successful requests, beside the server's own count.",
+        "short",
+        Line("client", rate("images_total")),
+        Line("server", rate("server_images_total")),
+    )
+    phases = graph(
+        "Where a request's time goes",
+        "Mean time in each of the server's phases. What they leave of the client's mean is spent "
+        "outside them, as in the network.",
+        "s",
+        *(
+            Line(phase, ratio(f"server_{phase}_seconds_total", "server_requests_total"))
+            for phase in ("queue", "decode", "inference", "postprocess")
+        ),
+        Line("client's mean", ratio("e2e_seconds_sum", "e2e_seconds_count"), dashed="text"),
+    )
+    batches = graph(
+        "Batch size",
+        "Mean images in a batch. If it stays at 1 under load, the server is not batching.",
+        "short",
+        Line("mean", ratio("server_images_total", "server_batches_total")),
+    )
+    rows = {
+        "Run": [shared.origin(16), shared.stage(8)],
+        "Latency at the client": latency,
+        "Load": [shared.requests(), shared.in_flight(), images],
+        "Server": [phases, batches, shared.queue()],
+        "GPU and memory": shared.hardware(),
+        "Load generator": shared.generator(),
+    }
+    return board("loadtest-vision", "Load test: vision latency", "vision", rows)
+
+
+def capacity() -> Dashboard:
+    rows = {
+        "Sign-off so far": _sign_off(),
+        "Finished stages": _stages(),
+        "Live, at the client": _live(),
+        "Server and GPU": [shared.queue(), shared.kv_cache(), shared.gpu_utilisation()],
+    }
+    return board("loadtest-capacity", "Load test: capacity and cost", ".+", rows)
+
+
+def _sign_off() -> list[Panel]:
+    return [
+        shared.origin(12),
+        figure(
+            "Verdict",
+            "As it would be if the run ended now. Needs --slo.",
+            "none",
+            Line("{{run}}", last("verdict")),
+            6,
+            _RESULTS,
+        ),
+        figure(
+            "Capacity of one replica",
+            "The highest load shown so far to meet the SLO.",
+            "reqps",
+            Line("{{run}}", last("capacity_requests_per_second")),
+            6,
+        ),
+        figure(
+            "Replicas",
+            "For --peak-rate, with headroom and spares; without it, --replicas.",
+            "none",
+            Line("{{run}}", last("fleet_replicas")),
+            4,
+        ),
+        figure(
+            "Replica cost an hour",
+            "--price-per-hour, in the report's currency and with tax.",
+            "locale",
+            Line("{{currency}} {{run}}", last("replica_cost_per_hour")),
+            5,
+        ),
+        figure(
+            "Fleet cost a month",
+            "Those replicas for 730 hours, with tax.",
+            "locale",
+            Line("{{currency}} {{run}}", last("fleet_cost_per_month")),
+            5,
+        ),
+        figure(
+            "Unit cost at capacity",
+            "For a replica that is kept at its capacity all the time.",
+            "none",
+            Line("{{currency}} per {{per}} · {{run}}", last("capacity_cost", _UNITS)),
+            10,
+        ),
+    ]
+
+
+def _stages() -> list[Panel]:
+    left_out = "Invalid stages are left out."
+    # An invalid stage is -2, whether or not there is an SLO to judge it by.
+    outcome = f"({last('stage_valid')} == 0) - 2 or {last('stage_result')}"
+    return [
+        figure(
+            "Stage results",
+            "Each stage against the SLO. Invalid means that the generator shaped its figures.",
+            "none",
+            Line(_STAGE + " · {{run}}", outcome),
+            24,
+            _RESULTS | {-2: ("Invalid", "purple")},
+        ),
+        bars(
+            "Throughput by stage",
+            f"Successful requests a second in the measured window. {left_out}",
+            "reqps",
+            Line(_STAGE + " · {{run}}", of_valid_stages("stage_requests_per_second")),
+            8,
+        ),
+        bars(
+            "End-to-end p95 by stage",
+            f"From raw samples, as in the report. {left_out}",
+            "s",
+            Line(_STAGE + " · {{run}}", of_valid_stages("stage_p95_seconds", 'metric="e2e"')),
+            8,
+        ),
+        bars(
+            "Unit cost by stage",
+            f"For a replica that carries that load all the time. {left_out}",
+            "none",
+            Line(
+                _STAGE + " · {{currency}} per {{per}} · {{run}}",
+                of_valid_stages("stage_cost", _UNITS),
+            ),
+            8,
+        ),
+    ]
+
+
+def _live() -> list[Panel]:
+    inputs = rate("input_tokens_total")
+    outputs = f"({rate('output_tokens_total')} or {inputs} * 0)"  # embeddings have none
+    return [
+        shared.requests(),
+        shared.latency("End-to-end latency", "From the send to the end of the reply.", "e2e"),
+        shared.attainment(),
+        latency_heatmap("End-to-end latency: spread", "Requests a second at each latency.", "e2e"),
+        graph(
+            "Cost per million tokens",
+            "The hourly cost over recent input plus output tokens. It reads high until a stage's "
+            "first requests have ended. Needs --price-per-hour.",
+            "none",
+            Line("{{currency}}", cost(1_000_000, inputs, outputs)),
+        ),
+        graph(
+            "Cost per thousand images",
+            "The hourly cost over recent images. Needs --price-per-hour.",
+            "none",
+            Line("{{currency}}", cost(1000, rate("images_total"))),
+        ),
+    ]
