@@ -119,11 +119,11 @@ def _groups(
     tokens = "Est. tokens" if stage.tokens_estimated else "Mean tokens"
     for name, field in (("in", "input_tokens"), ("out", "output_tokens")):
         spreads = [getattr(group, field) for group in groups]
-        columns.append(Column(name, [number(s and s.mean) for s in spreads], tokens))
+        columns.append(Column(name, [number(s.mean if s else None) for s in spreads], tokens))
     costs = [stage_money(group.cost_per_request, stage, summary) for group in groups]
     columns.append(Column("request", costs, "Cost per"))
     names = Column(dimension.capitalize(), list(by_name), words=True)
-    starred = not quotable(stage) and any(cost != MISSING for cost in costs)
+    starred = not quotable(stage, summary) and any(cost != MISSING for cost in costs)
     return Table(title, [names, *measured(columns)], NOT_A_QUOTE if starred else "")
 
 

@@ -52,13 +52,13 @@ class Screen:
             self._grid([names, *part], depth, table.marked_row)
         if hidden:
             self.say(f"and {hidden:,} more, in report.html")
-        if table.note:
-            self.say(table.note)
+        for line in table.note.splitlines():
+            self.say(line)
 
     def _block(self, group: list[Column], depth: int, most_rows: int | None) -> Column:
         """Columns under one heading, as one column whose first `depth` cells are headings."""
         columns = [[self._fit(t) for t in (c.name, *c.cells[:most_rows])] for c in group]
-        if group[0].words:
+        if len(group) == 1:
             lines = columns[0]
         else:
             widths = [max(map(cell_len, cells)) for cells in columns]
@@ -71,16 +71,18 @@ class Screen:
     def _grid(self, blocks: list[Column], depth: int, marked_row: int | None) -> None:
         grid = Grid.grid(padding=(0, _GAP, 0, 0))
         for block in blocks:
-            short = max(map(cell_len, block.cells)) <= _WORDS_ROOM
             grid.add_column(
                 justify="left" if block.words else "right",
-                no_wrap=short or not block.words,
+                no_wrap=max(map(cell_len, block.cells)) == _room(block),
                 overflow="fold",
             )
         for row, cells in enumerate(zip(*(block.cells for block in blocks), strict=True), -depth):
             style = "dim" if row < 0 else "bold" if row == marked_row else ""
             grid.add_row(*(Text(cell, STYLES.get(cell, "")) for cell in cells), style=style)
-        self._console.print(grid)
+        for segments in self._console.render_lines(grid, pad=False):
+            line = Text.assemble(*((part.text, part.style or "") for part in segments))
+            line.rstrip()
+            self._console.print(line)
 
     def _fit(self, text: str) -> str:
         text = plain(text).replace("\n", " ")
@@ -98,7 +100,7 @@ class Screen:
 
 def _room(block: Column) -> int:
     width = max(map(cell_len, block.cells))
-    return min(width, _WORDS_ROOM) if block.words else width
+    return min(width, _WORDS_ROOM if block.words else _NARROWEST - _WORDS_ROOM - _GAP)
 
 
 def _fitting(blocks: list[Column], width: int) -> Iterator[list[Column]]:

@@ -110,13 +110,24 @@ def headline(summary: Summary) -> list[Fact]:
     ]
 
 
+def hints(summary: Summary) -> str:
+    found = summary.verdict.hints if summary.verdict else []
+    return f"Where it first failed: {' '.join(found)}" if found else ""
+
+
 def best_figures(summary: Summary) -> list[Fact]:
     """What leads the page of a run with no SLO."""
     if not (stage := main_stage(summary)) or not stage.valid or not stage.requests.ok:
         return []
-    where = f"at {load(stage, summary)}"
+    where = "over the whole stage"
+    if summary.pattern in ("steady", "soak"):
+        where = f"at {load(stage, summary)}"
     facts = [Fact("Requests/s", number(stage.requests_per_s), where)]
-    if stage.output_tokens_per_s:
+    if stage.recovery and stage.recovery.normal_ms is not None:
+        seconds = stage.recovery.recovery_s
+        took = "not seen" if seconds is None else f"{number(seconds)} s"
+        facts.append(Fact("Time to recover", took, "from the end of the burst"))
+    elif stage.output_tokens_per_s:
         facts.append(Fact("Output tokens/s", number(stage.output_tokens_per_s), where))
     elif stage.accuracy:
         facts.append(Fact("Accuracy", percent(stage.accuracy.share), where))
@@ -141,9 +152,9 @@ def fleet_working(summary: Summary) -> str:
     if not (verdict and verdict.capacity_rps and verdict.replicas and settings.peak_rate):
         return ""
     return (
-        f"Replicas: {given(settings.peak_rate)}/s at the peak ÷ ({rate(verdict.capacity_rps)}/s "
+        f"The fleet is {given(settings.peak_rate)}/s at the peak ÷ ({rate(verdict.capacity_rps)}/s "
         f"less {percent(settings.headroom)} headroom), rounded up, plus {settings.spares:,} spare "
-        f"= {verdict.replicas:,}."
+        f"= {verdict.replicas:,} replica{'' if verdict.replicas == 1 else 's'}."
     )
 
 
@@ -170,6 +181,8 @@ def money_tables(summary: Summary) -> Iterator[Table]:
 
 
 def _bill(needed: Bill, planned: Bill | None, pricing: Pricing) -> Table:
+    price = given(pricing.price_per_hour)
+
     def lines(bill: Bill) -> dict[str, str]:
         amounts = [
             money(amount, pricing.currency, exact=True)
@@ -180,7 +193,9 @@ def _bill(needed: Bill, planned: Bill | None, pricing: Pricing) -> Table:
         found = {
             "Replicas": f"{bill.replicas:,}",
             "× hours a month": given(bill.hours),
-            "× price an hour": given(pricing.price_per_hour),
+            "× price an hour": price
+            if len(price.partition(".")[2]) > 1
+            else f"{pricing.price_per_hour:,.2f}",
         }
         if pricing.exchange_rate:
             found[f"× exchange rate to {pricing.currency}"] = given(pricing.exchange_rate)

@@ -9,7 +9,7 @@ from loadtest.report.table import Column, Table, measured
 from loadtest.report.text import MISSING, load, money, number, percent, size
 
 LATENCIES = {"ttft": "TTFT", "itl": "ITL", "tpot": "TPOT", "e2e": "End to end"}
-NOT_A_QUOTE = "* Not a quote: this load was not shown to meet the SLO, or its stage is invalid."
+NOT_A_QUOTE = "* Not a quote: the stage is invalid, or was not shown to meet the SLO."
 
 
 def stage_tables(summary: Summary) -> list[Table]:
@@ -20,7 +20,7 @@ def stage_tables(summary: Summary) -> list[Table]:
     signed = summary.verdict.capacity_stage if summary.verdict else None
     marked = next((row for row, stage in enumerate(stages) if stage.index == signed), None)
     costs = _costs(summary)
-    unquotable = costs and not all(map(quotable, stages))
+    unquotable = costs and not all(quotable(stage, summary) for stage in stages)
     tables = [
         ("Throughput", _throughput(summary), ""),
         ("Latency", _latency(summary), ""),
@@ -29,7 +29,7 @@ def stage_tables(summary: Summary) -> list[Table]:
         (
             "Memory and cost" if costs else "Memory",
             _memory(stages) + costs,
-            " ".join([cost_basis(summary) if costs else "", NOT_A_QUOTE if unquotable else ""]),
+            "\n".join([cost_basis(summary) if costs else "", NOT_A_QUOTE if unquotable else ""]),
         ),
     ]
     return [
@@ -70,15 +70,13 @@ def result_of(stage: StageFigures) -> str:
     return "invalid" if not stage.valid else stage.slo.result if stage.slo else MISSING
 
 
-def quotable(stage: StageFigures) -> bool:
-    if not stage.valid or stage.role == "cost-split":
-        return False
-    return stage.slo is None or stage.slo.result == "pass"
+def quotable(stage: StageFigures, summary: Summary) -> bool:
+    return result_of(stage) == "pass" if summary.verdict else stage.valid
 
 
 def stage_money(amount: float | None, stage: StageFigures, summary: Summary) -> str:
     text = money(amount, summary.pricing.currency if summary.pricing else None)
-    return text if amount is None or quotable(stage) else f"{text}*"
+    return text if amount is None or quotable(stage, summary) else f"{text}*"
 
 
 def cost_basis(summary: Summary) -> str:
@@ -119,7 +117,7 @@ def percentiles(
     title: str, spreads: Sequence[Spread | None], names: Sequence[str] = ("p50", "p95", "p99")
 ) -> list[Column]:
     return [
-        Column(name, [number(s and getattr(s, name)) for s in spreads], f"{title} ms")
+        Column(name, [number(getattr(s, name, None)) for s in spreads], f"{title} ms")
         for name in names
     ]
 
@@ -162,7 +160,7 @@ def _throughput(summary: Summary) -> list[Column]:
     if "shared-prefix" in summary.flags or any(stage.cache_hit_rate for stage in stages):
         columns.append(_column(stages, "Cache", "hits", "cache_hit_rate", percent))
     if any(stage.accuracy for stage in stages):
-        shares = [percent(stage.accuracy and stage.accuracy.share) for stage in stages]
+        shares = [percent(s.accuracy.share if s.accuracy else None) for s in stages]
         columns.append(Column("Accuracy" if summary.kind == "vision" else "Match", shares))
     if summary.verdict:
         columns.append(Column("SLO", [result_of(stage) for stage in stages], words=True))

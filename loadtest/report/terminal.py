@@ -46,12 +46,12 @@ def _print_verdict(screen: Screen, summary: Summary) -> None:
     simulated = " (simulated)" if summary.server.simulated else ""
     screen.say(reason, f"{result.upper()}{simulated}:", STYLES[result])
     for fact in sign_off.headline(summary):
-        if fact.value != MISSING or fact.detail:
+        if fact.value != MISSING or (fact.detail and summary.complete):
             detail = f" ({fact.detail})" if fact.detail else ""
             screen.say(f"{fact.name + ':':14}{fact.value}{detail}")
-    for hint in summary.verdict.hints if summary.verdict else ():
-        screen.say(hint)
-    for table in sign_off.money_tables(summary):
-        screen.table(table)
+    if hints := sign_off.hints(summary):
+        screen.say(hints)
     if working := sign_off.fleet_working(summary):
         screen.say(working)
+    for table in sign_off.money_tables(summary):
+        screen.table(table)

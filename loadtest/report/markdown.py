@@ -1,0 +1,71 @@
+"""report.md: the report without its charts, for a pull request or a wiki."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from loadtest.analysis.figures import Summary
+from loadtest.report import details, record, sign_off, stages
+from loadtest.report.table import Table
+from loadtest.report.text import plain
+
+
+def markdown_report(summary: Summary, commands: list[str]) -> str:
+    return "\n\n".join(filter(None, _blocks(summary, commands))) + "\n"
+
+
+def escaped(text: str) -> str:
+    """On one line, with nothing left that Markdown would read as markup."""
+    text = re.sub(r"[\\`*_\[\]<>|&~#$@]", r"\\\g<0>", " ".join(plain(text).split()))
+    return re.sub(r"^([-+=])(?=[-+= ])", r"\\\1", text)
+
+
+def bullets(texts: Iterable[str]) -> str:
+    return "\n".join(f"- {escaped(text)}" for text in texts)
+
+
+def markdown_table(table: Table) -> str:
+    def line(cells: Iterable[str]) -> str:
+        return f"| {' | '.join(cells)} |"
+
+    lines = [
+        f"### {escaped(table.title)}\n",
+        line(escaped(f"{column.group} {column.name}") for column in table.columns),
+        line("---" if column.words else "--:" for column in table.columns),
+        *(line(map(escaped, row)) for row in table.rows),
+    ]
+    return "\n".join(lines) + (f"\n\n{escaped(table.note)}" if table.note else "")
+
+
+def _blocks(summary: Summary, commands: list[str]) -> Iterator[str]:
+    title = "Capacity sign-off" if summary.verdict else "Load test"
+    yield f"# {title}: {escaped(sign_off.subject(summary))}"
+    for word, text in sign_off.notices(summary):
+        yield f"> **{word}.** {escaped(text)}"
+    result, reason = sign_off.outcome(summary)
+    yield f"**{result.upper()}.** {escaped(reason)}"
+    yield _facts(sign_off.headline(summary))
+    yield escaped(sign_off.hints(summary))
+    yield escaped(sign_off.fleet_working(summary))
+
+    yield "## Figures"
+    tables = [
+        *sign_off.money_tables(summary),
+        *details.limit_tables(summary),
+        *stages.stage_tables(summary),
+        *details.breakdowns(summary, every_stage=True),
+        details.reasons_table(summary),
+        stages.error_table(summary),
+    ]
+    yield "\n\n".join(markdown_table(t) for t in tables if t) or "No stage was measured."
+    yield f"## Warnings\n\n{bullets(sign_off.warnings(summary)) or 'None.'}"
+    yield f"## Assumptions\n\n{bullets(summary.assumptions) or 'None.'}"
+    yield "## Server, hardware and versions"
+    run = sign_off.Fact("Run", f"{summary.name}, {record.started(summary)}")
+    yield _facts([run, *record.tested(summary), *record.tested_with(summary)])
+    yield "## To repeat it"
+    # Indented, since a fence could be closed by the command's own text.
+    yield "\n".join(f"    {line}" for line in plain("\n".join(commands)).split("\n"))
+
+
+def _facts(facts: Iterable[sign_off.Fact]) -> str:
+    return bullets(f"{f.name}: {f.value}" + (f" ({f.detail})" if f.detail else "") for f in facts)

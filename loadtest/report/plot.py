@@ -1,0 +1,91 @@
+"""Where a chart's marks go. It knows nothing of load tests; templates/chart.html draws the SVG.
+
+Plain SVG rather than matplotlib: every run writes a report, so it must not wait for a heavy import,
+or for a font cache that is built by a subprocess.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from loadtest.report.text import given
+
+WIDTH, HEIGHT = 340, 190
+_LEFT, _RIGHT, _TOP, _BOTTOM = 44, 14, 12, 34
+_WIDE_RANGE = 40  # beyond this ratio, a linear axis would flatten all but the largest values
+
+
+@dataclass(frozen=True)
+class Point:
+    x: float
+    y: float
+    mark: str = ""  # "solid", "hollow", "cross", or none
+    # An end that is unknown is drawn as a dotted stub.
+    interval: tuple[float | None, float | None] | None = None
+
+
+@dataclass(frozen=True)
+class Series:
+    name: str
+    points: Sequence[Point]
+    faint: bool = False
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    x_label: str
+    series: Sequence[Series]
+    limit: tuple[float, str] | None = None  # a level line and its label
+    uprights: Sequence[tuple[float, str]] = ()
+    may_be_logarithmic: bool = False
+
+
+@dataclass(frozen=True)
+class Axis:
+    ticks: list[float]
+    start_px: float
+    end_px: float
+    logarithmic: bool = False
+
+    def __call__(self, value: float) -> float:
+        low, high = self.ticks[0], self.ticks[-1]
+        value = min(max(value, low), high)
+        if self.logarithmic:
+            low, high, value = math.log(low), math.log(high), math.log(value)
+        return round(
+            self.start_px + (self.end_px - self.start_px) * (value - low) / (high - low), 1
+        )
+
+    @property
+    def labels(self) -> list[tuple[float, str]]:
+        return [(self(tick), _short(tick)) for tick in self.ticks]
+
+
+def axes(chart: Chart) -> tuple[Axis, Axis]:
+    points = [point for series in chart.series for point in series.points]
+    xs = [point.x for point in points] + [x for x, _ in chart.uprights]
+    ys = [point.y for point in points] + ([chart.limit[0] * 1.1] if chart.limit else [])
+    ys += [end for point in points for end in point.interval or () if end is not None]
+    return (
+        _axis(xs, _LEFT, WIDTH - _RIGHT, chart.may_be_logarithmic),
+        _axis(ys, HEIGHT - _BOTTOM, _TOP, chart.may_be_logarithmic),
+    )
+
+
+def _axis(values: list[float], start_px: float, end_px: float, may_be_logarithmic: bool) -> Axis:
+    """From zero to a round number, or between powers of ten."""
+    low, high = min(values), max(*values, 0) or 1
+    if may_be_logarithmic and low > 0 and high / low > _WIDE_RANGE:
+        powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
+        return Axis([10.0**power for power in powers], start_px, end_px, logarithmic=True)
+    unit = 10.0 ** math.floor(math.log10(high / 5))
+    step = next(unit * size for size in (1, 2, 2.5, 5, 10, 20) if unit * size * 5 >= high)
+    return Axis([step * n for n in range(math.ceil(high / step) + 1)], start_px, end_px)
+
+
+def _short(value: float) -> str:
+    for amount, suffix, least in ((1e6, "M", 1e6), (1e3, "k", 1e5)):
+        if value >= least:
+            return given(value / amount) + suffix
+    return given(value)

@@ -1,0 +1,65 @@
+"""stages.csv: a row a stage, unrounded. A figure that was not measured is an empty cell."""
+
+import csv
+import io
+from collections.abc import Iterator
+
+import msgspec
+
+from loadtest.analysis.figures import StageFigures, Summary
+from loadtest.report.stages import quotable
+from loadtest.report.text import plain
+
+# Every run has the same columns, so that files can be stacked. Each is a path into the stage.
+_SPREADS = ("ttft_ms", "first_answer_ms", "itl_ms", "tpot_ms", "e2e_ms")
+# fmt: off
+_FIGURES = (
+    "role", "concurrency", "rate", "input_length", "output_length", "seconds", "valid", "abandoned",
+    "slo.result", "requests.ok", "requests.failed", "requests.cancelled", "achieved_rate",
+    "achieved_concurrency", "requests_per_s", "goodput_per_s", "input_tokens_per_s",
+    "output_tokens_per_s", "images_per_s", "tokens_estimated", "input_tokens.mean",
+    "output_tokens.mean",
+    *(f"{name}.{part}" for name in _SPREADS for part in ("mean", "p50", "p95", "p99", "max")),
+    "cache_hit_rate", "accuracy.share", "memory.peak_rss_bytes", "memory.peak_gpu_bytes",
+    "memory.peak_kv_cache_fraction", "telemetry.preemptions", "telemetry.mean_batch_size",
+    "telemetry.joules_per_token", "telemetry.joules_per_image", "cost.per_million_tokens",
+    "cost.per_million_input_tokens", "cost.per_million_output_tokens", "cost.per_thousand_images",
+    "cost.per_request",
+)
+_BEFORE = ("run", "model", "simulated", "complete", "stage")
+_AFTER = ("currency", "tax", "cost_is_a_quote", "errors", "warnings")
+# fmt: on
+
+
+def stages_csv(summary: Summary) -> str:
+    file = io.StringIO()
+    writer = csv.writer(file)
+    writer.writerow([*_BEFORE, *(path.replace(".", "_") for path in _FIGURES), *_AFTER])
+    writer.writerows(map(_cell, _row(stage, summary)) for stage in summary.stages)
+    return file.getvalue()
+
+
+def _row(stage: StageFigures, summary: Summary) -> Iterator[object]:
+    server, pricing = summary.server, summary.pricing
+    yield from (summary.name, server.model, server.simulated, summary.complete, stage.index + 1)
+    for path in _FIGURES:
+        value: object = stage
+        for name in path.split("."):
+            value = getattr(value, name) if isinstance(value, msgspec.Struct) else None
+        yield value
+    if pricing:
+        yield from (pricing.currency, pricing.tax, summary.complete and quotable(stage, summary))
+    else:
+        yield from (None, None, None)
+    yield "; ".join(f"{kind}: {count}" for kind, count in stage.errors.items())
+    yield " ".join(stage.warnings)
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if not isinstance(value, str):
+        return value
+    text = " ".join(plain(value).split())
+    # A spreadsheet would run such a cell as a formula.
+    return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text
