@@ -179,7 +179,7 @@ def _sign_off() -> list[Panel]:
 def _stages() -> list[Panel]:
     left_out = "Invalid stages are left out."
     # An invalid stage is -2, whether or not there is an SLO to judge it by.
-    outcome = f"({last('stage_valid')} == 0) - 2 or {last('stage_result')}"
+    outcome = f"sort_desc(({last('stage_valid')} == 0) - 2 or {last('stage_result')})"
     return [
         figure(
             "Stage results",
@@ -226,8 +226,8 @@ def _live() -> list[Panel]:
         latency_heatmap("End-to-end latency: spread", "Requests a second at each latency.", "e2e"),
         graph(
             "Cost per million tokens",
-            "The hourly cost over recent input plus output tokens. It reads high until a stage's "
-            "first requests have ended. Needs --price-per-hour.",
+            "The hourly cost over recent input plus output tokens. It lags in a stage's first "
+            "seconds; the cost by stage is exact. Needs --price-per-hour.",
             "none",
             Line("{{currency}}", cost(1_000_000, inputs, outputs)),
         ),

@@ -45,7 +45,13 @@ def _last_value() -> common.ReduceDataOptions:
 
 
 def graph(
-    title: str, help_text: str, unit: str, *lines: Line, width: int = 8, top: float | None = None
+    title: str,
+    help_text: str,
+    unit: str,
+    *lines: Line,
+    width: int = 8,
+    top: float | None = None,
+    log: bool = False,
 ) -> Panel:
     legend = common.VizLegendOptions().show_legend(True).placement(kinds.LegendPlacement.BOTTOM)
     tooltip = common.VizTooltipOptions().mode(kinds.TooltipDisplayMode.MULTI)
@@ -57,12 +63,16 @@ def graph(
         .span(width)
         .height(8)
         .unit(unit)
-        .min(0)
         .no_value("Not measured")
         .span_nulls(False)
         .legend(legend.display_mode(kinds.LegendDisplayMode.LIST))
         .tooltip(tooltip.sort(kinds.SortOrder.DESCENDING))
     )
+    if log:  # so that one overloaded stage does not flatten the others
+        scale = common.ScaleDistributionConfig().type(kinds.ScaleDistribution.LOG).log(2)
+        panel.scale_distribution(scale)
+    else:
+        panel.min(0)
     if top:
         panel.max(top)
     for number, line in enumerate(lines):
@@ -77,7 +87,7 @@ def graph(
     return panel
 
 
-def latency_heatmap(title: str, help_text: str, metric: str, width: int = 8) -> Panel:
+def latency_heatmap(title: str, help_text: str, metric: str) -> Panel:
     query = _query(rate(f"{metric}_seconds_bucket", by="le"), "{{le}}")
     colours = heatmap.HeatmapColorOptions().mode(HeatmapColorMode.SCHEME).scheme("Oranges")
     return (
@@ -85,7 +95,7 @@ def latency_heatmap(title: str, help_text: str, metric: str, width: int = 8) -> 
         .title(title)
         .description(help_text)
         .datasource(SOURCE)
-        .span(width)
+        .span(8)
         .height(8)
         .max_data_points(120)  # times 140 buckets
         .with_target(query.format(PromQueryFormat.HEATMAP).range())

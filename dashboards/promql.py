@@ -26,7 +26,8 @@ def last(name: str, *matchers: str) -> str:
 
 
 def of_valid_stages(name: str, *matchers: str) -> str:
-    return f"{last(name, *matchers)} and on (run, stage) {last('stage_valid')} == 1"
+    """Sorted, as Prometheus would otherwise return them in any order."""
+    return f"sort({last(name, *matchers)} and on (run, stage) {last('stage_valid')} == 1)"
 
 
 def cost(units: int, *counters: str) -> str:

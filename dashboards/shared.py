@@ -35,14 +35,14 @@ def stage(width: int) -> Panel:
     )
 
 
-def latency(title: str, help_text: str, metric: str, width: int = 8) -> Panel:
+def latency(title: str, help_text: str, metric: str) -> Panel:
     return graph(
         title,
-        f"{help_text} Successful requests only; a dashed line is a limit of the SLO.",
+        f"{help_text} Successful requests, on a log scale. A dashed line is an SLO limit.",
         "s",
         *(Line(f"p{percent}", quantile(metric, percent)) for percent in (50, 95, 99)),
         Line("{{limit}}", now("slo_limit_seconds", f'metric="{metric}"'), dashed="red"),
-        width=width,
+        log=True,
     )
 
 

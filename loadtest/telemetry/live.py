@@ -78,9 +78,10 @@ def _load(stage: Stage, pulses: list[Pulse]) -> _Values:
     phase = "warmup" if at_s < 0 else "window" if at_s < stage.seconds else "drain"
     yield series("stage"), stage.index + 1
     yield series("stage_info", **stage_labels(stage), role=stage.role, phase=phase), 1
-    if stage.concurrency:
+    # A drain stops the load once the window's requests have ended, so it has no target.
+    if stage.concurrency and phase != "drain":
         yield series("target_users"), stage.concurrency
-    if rate := stage.rate:
+    if (rate := stage.rate) and phase != "drain":
         if stage.burst and 0 <= at_s - stage.burst.start_s < stage.burst.seconds:
             rate = stage.burst.rate
         yield series("target_arrivals_per_second"), rate
