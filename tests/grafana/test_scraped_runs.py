@@ -1,0 +1,194 @@
+"""Real runs, scraped by a real Prometheus, and read through the dashboards' own queries."""
+
+import functools
+import json
+import math
+import re
+import subprocess
+import sys
+import threading
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from loadtest.runs.folder import Reader
+from tests.grafana.tools import BOARDS, PAGES, filled, panel_query, panels, prometheus
+from tests.support import free_port
+
+pytestmark = pytest.mark.xdist_group("prometheus")
+
+WINDOW_S = 6
+PRICED = ["--price-per-hour=2", "--currency=INR", "--exchange-rate=80", "--tax=18%"]
+RUNS = {
+    # Evenly spaced, so that windows which differ by a scrape hold the same load.
+    "chat": [
+        *["chat", "--rate=25", "--arrivals=constant", "--output-tokens=16", "--peak-rate=60"],
+        *["--slo=ttft_p50<5s,tpot_p50<1s,itl_p50<1s,e2e_p50<20s,errors<50%", *PRICED],
+        *[f"--stage-time={WINDOW_S}s", "--warmup-time=1s"],
+    ],
+    "vision": [
+        *["vision", "--rate=5", "--arrivals=constant", "--peak-rate=12", *PRICED],
+        *["--slo=e2e_p50<20s,errors<50%", f"--stage-time={WINDOW_S}s", "--warmup-time=1s"],
+    ],
+    "workers": [
+        *["chat", "--concurrency=4", "--processes=2", "--output-tokens=16"],
+        *["--stage-time=2s", "--warmup-time=0s", "--server-metrics-url=PAGES/vllm-0.32.0.prom"],
+    ],
+}
+
+
+@pytest.fixture(scope="module")
+def scraped(tmp_path_factory):
+    folder, port = tmp_path_factory.mktemp("scraped"), free_port()
+    handler = functools.partial(SimpleHTTPRequestHandler, directory=PAGES)
+    with (
+        ThreadingHTTPServer(("127.0.0.1", 0), handler) as pages,
+        prometheus(folder / "prometheus", [port]) as server,
+    ):
+        threading.Thread(target=pages.serve_forever, daemon=True).start()
+        summaries = {}
+        for name, flags in RUNS.items():
+            flags = [*flags, "--gpu-metrics-url=PAGES/documented-dcgm.prom"]
+            flags = [f.replace("PAGES", f"http://127.0.0.1:{pages.server_port}") for f in flags]
+            argv = [sys.executable, "-m", "loadtest", "run", *flags, f"--metrics-port={port}"]
+            done = subprocess.run(
+                [*argv, f"--out={folder / name}"], capture_output=True, text=True, timeout=200
+            )
+            assert done.returncode in (0, 4), done.stdout + done.stderr  # 4: a busy machine
+            assert "Traceback" not in done.stderr
+            summaries[name] = json.loads((folder / name / "summary.json").read_text())
+        pages.shutdown()
+        yield SimpleNamespace(server=server, summaries=summaries, folder=folder)
+
+
+def last(scraped, run, name, matchers=""):
+    return scraped.server.one(f'last_over_time(loadtest_{name}{{run="{run}",{matchers}}}[15m])')
+
+
+def over_the_window(scraped, run, *panel):
+    """A panel's value at the end of the measured window, with a rate window of its length."""
+    ((_, points),) = scraped.server.over_time(f'loadtest_stage_info{{run="{run}",phase="window"}}')
+    return scraped.server.one(filled(panel_query(*panel), run, WINDOW_S), points[-1][0])
+
+
+@pytest.mark.parametrize(
+    ("board", "runs"),
+    [("llm", "chat|workers"), ("vision", "vision"), ("capacity", "chat|vision")],
+)
+def test_every_query_of_every_panel_returns_data(scraped, board, runs):
+    queries = [(p["title"], t["expr"]) for p in panels(board) for t in p["targets"]]
+    queries += [(note["name"], note["expr"]) for note in BOARDS[board]["annotations"]["list"]]
+    empty = []
+    for title, query in queries:
+        # The vision run is open-loop; the closed loop's line is the same query on the LLM board.
+        chosen = "workers" if "target_users" in query else runs
+        found = scraped.server.over_time(filled(query, chosen))
+        if not any(math.isfinite(value) for _, points in found for _, value in points):
+            empty.append(title)
+    # A machine too busy for a valid stage has no capacity, and its stages are rightly left out.
+    if not any(scraped.summaries[run]["verdict"]["capacity_rps"] for run in ("chat", "vision")):
+        empty = [
+            title for title in empty if not re.search("apacity|Replicas|Fleet|by stage", title)
+        ]
+    assert empty == []
+
+
+@pytest.mark.parametrize(
+    ("board", "runs"),
+    [("llm", ["chat", "workers"]), ("vision", ["vision"]), ("capacity", sorted(RUNS))],
+)
+def test_each_dashboard_offers_its_own_kind_of_run(scraped, board, runs):
+    offered = {}
+    for variable in BOARDS[board]["templating"]["list"][1:]:
+        selector, label = re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"]).groups()
+        match = {"match[]": filled(selector, ".+")}
+        offered[label] = scraped.server.ask(f"label/{label}/values", **match)
+    assert offered["run"] == runs
+    assert set(offered["model"]) == {scraped.summaries[run]["server"]["model"] for run in runs}
+
+
+def test_p95_ttft_agrees_with_the_summary(scraped):
+    shown = over_the_window(scraped, "chat", "llm", "Time to first token", "p95")
+    # The panel's window is out by a scrape and a request's length. Where a stall has thinned the
+    # tail, that moves the percentile by a few ranks, which the summary's own interval allows for.
+    low, high = scraped.summaries["chat"]["stages"][0]["ttft_ms"]["intervals"]["p95"]
+    assert 0.9 * low <= shown * 1000 <= 1.1 * high
+
+
+@pytest.mark.parametrize("percent", [50, 95, 99])
+@pytest.mark.parametrize("metric", ["ttft", "tpot", "itl", "e2e"])
+def test_percentiles_are_within_a_tenth_of_the_same_requests_raw(scraped, metric, percent):
+    ok = [r for r in Reader(scraped.folder / "chat").requests() if r.outcome == "ok"]
+    ok = [r for r in ok if r.stage >= 0]
+    if metric == "itl":
+        raw_ms = [gap / 1000 for r in ok for gap in r.gaps_us]
+    else:
+        raw_ms = [ms for r in ok if (ms := getattr(r, f"{metric}_ms")) is not None]
+    buckets = f'last_over_time(loadtest_{metric}_seconds_bucket{{run="chat"}}[15m])'
+    shown = scraped.server.one(f"histogram_quantile({percent / 100}, {buckets})")
+    truth = np.percentile(raw_ms, percent, method="inverted_cdf")
+    assert shown * 1000 == pytest.approx(truth, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("run", "panel", "figure"),
+    [
+        ("chat", ("llm", "Requests a second", "sent"), "achieved_rate"),
+        ("chat", ("llm", "Tokens a second", "output ·"), "output_tokens_per_s"),
+        ("chat", ("llm", "Tokens a second", "input"), "input_tokens_per_s"),
+        ("chat", ("capacity", "Cost per million tokens"), "per_million_tokens"),
+        ("vision", ("vision", "Images a second", "client"), "images_per_s"),
+        ("vision", ("capacity", "Cost per thousand images"), "per_thousand_images"),
+    ],
+)
+def test_throughput_and_cost_agree_with_the_summary(scraped, run, panel, figure):
+    stage = scraped.summaries[run]["stages"][0]
+    expected = (stage | stage["cost"])[figure]
+    assert over_the_window(scraped, run, *panel) == pytest.approx(expected, rel=0.1)
+
+
+@pytest.mark.parametrize("run", ["chat", "vision"])
+def test_the_sign_off_stays_on_show_after_the_run(scraped, run):
+    verdict = scraped.summaries[run]["verdict"]
+    for title, expected in {
+        "Verdict": {"pass": 1, "inconclusive": 0, "fail": -1}[verdict["result"]],
+        "Capacity of one replica": verdict["capacity_rps"],
+        "Replicas": verdict["replicas"],
+        "Fleet cost a month": verdict["monthly_cost"],
+        "Replica cost an hour": 2 * 80 * 1.18,
+    }.items():
+        shown = [
+            value for _, value in scraped.server.at(filled(panel_query("capacity", title), run))
+        ]
+        assert shown == pytest.approx([] if expected is None else [expected]), title
+
+
+def test_the_last_scrape_holds_every_request_of_every_worker(scraped):
+    records = [r for r in Reader(scraped.folder / "workers").requests() if r.stage >= 0]
+    ok = [record for record in records if record.outcome == "ok"]
+    assert {record.worker for record in ok} == {0, 1}
+    assert last(scraped, "workers", "requests_total", 'outcome="ok"') == len(ok)
+    assert last(scraped, "workers", "requests_started_total") == len(records)
+    assert last(scraped, "workers", "output_tokens_total") == sum(r.output_tokens for r in ok)
+    assert last(scraped, "workers", "itl_seconds_count") == sum(len(r.gaps_us) for r in ok)
+
+
+def test_recorded_vllm_and_documented_gpu_pages_arrive_in_base_units(scraped):
+    assert last(scraped, "workers", "server_output_tokens_total") == 181
+    assert last(scraped, "workers", "server_kv_cache_ratio") == 0
+    assert last(scraped, "workers", "gpu_utilisation_ratio") == pytest.approx(0.7)
+    assert last(scraped, "workers", "gpu_memory_used_bytes") == 30_000 * 2**20
+    assert last(scraped, "workers", "gpu_power_watts") == 501
+
+
+@pytest.mark.parametrize("board", BOARDS)
+def test_a_simulated_run_is_labelled_so_on_every_dashboard(scraped, board):
+    panel = panels(board)[0]
+    words = panel["fieldConfig"]["defaults"]["mappings"][0]["options"]
+    shown = scraped.server.at(filled(panel["targets"][0]["expr"], "chat|vision"))
+    assert {labels["run"]: words[f"{value:g}"]["text"] for labels, value in shown} == {
+        "chat": "SIMULATED",
+        "vision": "Measured",
+    }
