@@ -1,5 +1,7 @@
 """Fitting runs into Locust's life on the master: start, stop, signals and the exit code."""
 
+import logging
+import re
 import signal
 from typing import Any
 
@@ -17,6 +19,13 @@ from loadtest.swarm.messages import REPORT
 from loadtest.swarm.run import LoadRun
 from loadtest.swarm.scenario import Scenario, given_flags, read_scenario
 
+# Locust is asked for no users and no tasks, so its account of them would only mislead.
+_MISLEADING = re.compile(
+    r"Shape |Ramping to 0 |All users spawned|Sending spawn jobs of 0 |\w+ had no tasks left"
+)
+for _logger in (logging.getLogger(), logging.getLogger("locust.runners")):  # for workers too
+    _logger.addFilter(lambda record: not _MISLEADING.match(str(record.msg)))
+
 
 class Master:
     def __init__(self, environment: Environment) -> None:
@@ -27,10 +36,13 @@ class Master:
         self._observers: list[Observer] = [Progress()]
         # Taken now: Locust later fills in -u, and shows and sends whatever stays in its options.
         self._users, self._run_time_s = self._options.num_users, self._options.run_time
+        self._class_hosts = {kind: kind.host for kind in environment.user_classes}
+        self._stopping = self._signalled = self._quitting = False
+        if environment.web_ui:
+            self._move_users_to_form()
         self._given = given_flags(self._options)
         self._options.run_time = None
         self._hide_private_flags()
-        self._add_live_views()
 
         environment.process_exit_code = EXIT_NO_CONCLUSION
         environment.shape_class = _UntilDone(self)
@@ -39,11 +51,23 @@ class Master:
             REPORT, lambda msg, **_: self._crew.receive(msg.node_id, msg.data)
         )
         events: Any = environment.events
-        events.test_stopping.add_listener(lambda **_: self._finish("It was stopped."))
-        events.quitting.add_listener(lambda **_: self._finish("It was interrupted."))
+        events.test_stopping.add_listener(self._on_stopping)
+        events.quitting.add_listener(self._on_quitting)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN or number == signal.SIGINT:
                 gevent.signal_handler(number, self._on_signal)
+        self._add_live_views()  # last, so that their listeners find the run finished
+
+    def _move_users_to_form(self) -> None:
+        """The form cannot change -u and -t, but it can change the flags that mean the same."""
+        options = self._options
+        if not self._users or any(
+            (options.concurrency, options.rate, options.find_capacity, options.trace)
+        ):
+            return
+        options.concurrency, self._users = str(self._users), None
+        if self._run_time_s and not options.stage_time:
+            options.stage_time, self._run_time_s = f"{self._run_time_s}s", None
 
     def _add_live_views(self) -> None:
         """Imported only when wanted, to keep a plain run's start quick."""
@@ -62,8 +86,10 @@ class Master:
         """Called by Locust about once a second. False once the run is over."""
         if first:
             self._environment.process_exit_code = EXIT_NO_CONCLUSION
+            self._stopping = False
+            flags = self._take_flags()
             self._run = LoadRun(
-                self._scenario,
+                lambda: self._scenario(flags),
                 self._crew,
                 self._observers,
                 self._options.processes,
@@ -73,21 +99,31 @@ class Master:
             return True
         assert self._run
         self._run.greenlet.join(timeout=1)
-        return not self._run.greenlet.ready()
+        # Whoever is stopping the runner ends the shape too, and must not be raced.
+        return self._stopping or not self._run.greenlet.ready()
 
     def _take_exit_code(self, _: object = None) -> None:
         if self._run:
             self._environment.process_exit_code = self._run.exit_code
 
-    def _scenario(self) -> Scenario:
-        """The web form may change any flag that is not private."""
+    def _take_flags(self) -> dict[str, str]:
+        """The web form may change any flag that is not private. A key in its host is kept here."""
         flags = given_flags(self._options)
         private = {name for name, option in OPTIONS.items() if option.private}
         flags = {name: text for name, text in flags.items() if name not in private}
         flags |= {name: text for name, text in self._given.items() if name in private}
-        if "host" in self._given and flags.get("host") == public_url(self._given["host"]):
-            flags["host"] = self._given["host"]
+        known = self._given.get("host") or next(filter(None, self._class_hosts.values()), None)
+        if known and flags.get("host") == public_url(known):
+            flags["host"] = known
+        elif "host" in flags:
+            self._given["host"] = flags["host"]
         self._hide_private_flags()
+        return flags
+
+    def _scenario(self, flags: dict[str, str]) -> Scenario:
+        # Locust writes each run's host on the classes, where a blank host would find it later.
+        for kind, host in self._class_hosts.items():
+            kind.host = host
         return read_scenario(self._environment, flags, self._users, self._run_time_s)
 
     def _hide_private_flags(self) -> None:
@@ -103,15 +139,33 @@ class Master:
             self._run.greenlet.join()
         self._take_exit_code()
 
+    def _on_stopping(self, **_: object) -> None:
+        self._stopping = True
+        self._finish("It was stopped.")
+
+    def _on_quitting(self, **_: object) -> None:
+        self._quitting = True
+        self._finish("It was interrupted.")
+
     def _on_signal(self) -> None:
         self._finish("It was interrupted.")
         main: Any = gevent.get_hub().parent
         if not self._options.headless:
-            gevent.kill(main, KeyboardInterrupt)
+            self._quit_web_mode(main)
         elif (
             not self._run
         ):  # still waiting for workers; once a run has ended, Locust quits by itself
             gevent.kill(main, SystemExit(EXIT_NO_CONCLUSION))
+
+    def _quit_web_mode(self, main: Any) -> None:
+        """Under --autostart Locust swallows the first interrupt; on SIGTERM it quits by itself."""
+        if self._signalled:
+            return
+        self._signalled = True
+        gevent.sleep(0.05)
+        while not self._quitting:
+            gevent.kill(main, KeyboardInterrupt)
+            gevent.sleep(0.2)
 
 
 class _UntilDone(LoadTestShape):
@@ -120,7 +174,11 @@ class _UntilDone(LoadTestShape):
     def __init__(self, master: Master) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._master = master
+        self._ticking: object = None
 
     def tick(self) -> tuple[int, float] | None:
         assert self.runner
-        return (0, 1) if self._master.tick(first=self.runner.shape_last_tick is None) else None
+        # Each start has its own greenlet. Locust keeps its last tick if all workers were lost.
+        if first := self._ticking is not gevent.getcurrent():
+            self._ticking, self.runner.shape_last_tick = gevent.getcurrent(), None
+        return (0, 1) if self._master.tick(first) else None
