@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 
 from loadtest.analysis.figures import Spread, StageFigures, Summary
+from loadtest.analysis.statistics import Floats
 from loadtest.analysis.validity import TOLERANCE_MS
 
 _BLOCKS = 6  # neighbouring slices share their queue, so they are merged into a few longer ones
@@ -29,7 +30,7 @@ def checks(baseline: Summary, run: Summary, tolerance: float) -> Iterator[Check]
     """Latency, failures and accuracy at each load that both ran; throughput in a closed loop."""
     for before, after in shared_stages(baseline, run):
         if not _overloaded(before):
-            yield from _latency(before, after, tolerance)
+            yield from _latency(before, after, tolerance, run.pattern in ("spike", "replay"))
             yield from _shares(before, after, tolerance)
         if before.concurrency and before.requests_per_s and after.requests_per_s is not None:
             yield _throughput(before, after, tolerance)
@@ -73,7 +74,9 @@ def _overloaded(stage: StageFigures) -> bool:
     return bool(stage.rate and judged and (judged.result == "fail" or judged.backlog_growing))
 
 
-def _latency(before: StageFigures, after: StageFigures, tolerance: float) -> Iterator[Check]:
+def _latency(
+    before: StageFigures, after: StageFigures, tolerance: float, shaped: bool
+) -> Iterator[Check]:
     lags = [stage.generator.loop_lag_p99_ms for stage in (before, after)]
     lag_ms = max(TOLERANCE_MS if lag is None else lag for lag in lags)
     for metric in ("ttft", "tpot", "e2e"):
@@ -88,15 +91,15 @@ def _latency(before: StageFigures, after: StageFigures, tolerance: float) -> Ite
             was, now = getattr(old, name), getattr(new, name)
             # Slices hold no TPOT. It wanders with the batch size, as end-to-end time does.
             field = f"{'e2e' if metric == 'tpot' else metric}_{name}_ms"
-            noise = _wander(before, after, field)
+            rose = _rise(before, after, field, shaped)
             highest = old.intervals.get(name, (None, None))[1]
             lowest = new.intervals.get(name, (None, None))[0]
             finding: Finding = "within noise"
             if now <= was * (1 + tolerance):
                 finding = "within tolerance"
-            elif highest is None or lowest is None or noise is None:
+            elif highest is None or lowest is None or rose is None:
                 finding = "too few samples"
-            elif lowest > highest and now > max(was * noise, was + least_ms):
+            elif rose and lowest > highest and now > was + least_ms:
                 finding = "regression"
             figure = f"{metric}_ms.{name}"
             yield Check(figure=figure, stage=before.index, baseline=was, value=now, finding=finding)
@@ -104,14 +107,14 @@ def _latency(before: StageFigures, after: StageFigures, tolerance: float) -> Ite
 
 def _throughput(before: StageFigures, after: StageFigures, tolerance: float) -> Check:
     was, now = before.requests_per_s or 0, after.requests_per_s or 0
-    noise = _wander(before, after, "ok")
+    fell = _rise(after, before, "ok", shaped=False)
     finding: Finding = "within noise"
     if now >= was * (1 - tolerance):
         finding = "within tolerance"
-    elif noise is None:
+    elif fell is None:
         finding = "too few samples"
     # Each user may have one request on either side of the window's edge.
-    elif now * noise < was and (was - now) * before.seconds > (before.concurrency or 0):
+    elif fell and (was - now) * before.seconds > (before.concurrency or 0):
         finding = "regression"
     return Check(
         figure="requests_per_s", stage=before.index, baseline=was, value=now, finding=finding
@@ -141,10 +144,11 @@ def _shares(before: StageFigures, after: StageFigures, tolerance: float) -> Iter
         yield Check(figure=figure, stage=before.index, baseline=was, value=now, finding=finding)
 
 
-def _wander(before: StageFigures, after: StageFigures, field: str) -> float | None:
-    """The ratio between two stages that their own changes from slice to slice could explain.
+def _rise(before: StageFigures, after: StageFigures, field: str, shaped: bool) -> bool | None:
+    """Did the slices' `field` rise by more than it wanders from slice to slice?
 
     A percentile's interval takes requests to be independent, which those in a queue are not.
+    Where both stages are `shaped` alike, as in a spike or a replay, the shape is not noise.
     """
     old, new = ([getattr(part, field) for part in stage.timeline] for stage in (before, after))
     old, new = ([math.log(value) for value in values if value] for values in (old, new))
@@ -152,14 +156,19 @@ def _wander(before: StageFigures, after: StageFigures, field: str) -> float | No
     if count < 2:
         return None
     first, second = _block_means(old, count), _block_means(new, count)
-    apart = _student(2 * count - 2) * math.sqrt(np.var(first, ddof=1) + np.var(second, ddof=1))
-    # Where both follow one shape, as in a spike or a replay, the shape itself is not noise.
-    paired = _student(count - 1) * float(np.std(np.subtract(second, first), ddof=1))
-    return math.exp(min(apart, paired) / math.sqrt(count))
+    if shaped:
+        spread = _student(count - 1) * np.std(second - first, ddof=1)
+    elif before.rate and min(new) <= np.median(old):
+        # Near capacity, unlucky arrivals keep a queue long for most of a stage. A slower server
+        # is slower at its calmest too.
+        return False
+    else:
+        spread = _student(2 * count - 2) * np.sqrt(first.var(ddof=1) + second.var(ddof=1))
+    return bool((second - first).mean() > spread / math.sqrt(count))
 
 
-def _block_means(values: Sequence[float], count: int) -> list[float]:
-    return [float(block.mean()) for block in np.array_split(np.array(values), count)]
+def _block_means(values: Sequence[float], count: int) -> Floats:
+    return np.array([block.mean() for block in np.array_split(np.array(values), count)])
 
 
 def _student(freedom: int) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from loadtest.analysis.figures import StageFigures
-from loadtest.analysis.statistics import QUANTILES, quantile, ranked
+from loadtest.analysis.statistics import QUANTILES, Floats, quantile, ranked
 from loadtest.analysis.tally import Tally
 from loadtest.runs.records import StageBegan, StageEnded
 
@@ -18,6 +18,8 @@ GENERATOR_ERRORS = {
 }
 _MORE_CORES = "Add --processes or workers, or move the generator to an idle machine."
 _LENGTH_TOLERANCE = 0.03
+# In a short stage the top percentiles are single requests. A hiccup in this few gets a warning.
+_FEW = 2
 
 
 def reasons_invalid(
@@ -32,8 +34,12 @@ def reasons_invalid(
     for kind, cure in GENERATOR_ERRORS.items():
         if count := tally.errors[kind]:
             yield f"the load was not reached: {count:,} requests were not sent because {cure}"
-    if lag := _lag_that_shows(tally):
+    if (lag := _lag_that_shows(tally)) and _lagged_requests(tally) > _FEW:
         yield f"{lag}. {_MORE_CORES}"
+    blurred = tally["blurred_gaps"][tally.ok].sum()
+    if blurred > max(5, 0.01 * len(tally.gaps)):
+        share = blurred / max(len(tally.gaps), 1)
+        yield f"the generator's event-loop lag merged {share:.0%} of the token gaps. {_MORE_CORES}"
     if stage.concurrency:
         idle = tally["send_lag_ms"][tally.started].sum() / 1000 / stage.seconds / stage.concurrency
         if idle > TOLERANCE_SHARE:
@@ -48,20 +54,28 @@ def _lag_that_shows(tally: Tally) -> str | None:
     if not tally.ok.any():
         return None
     measured = tally.first_response_ms()[tally.ok]
-    send_lag = (tally["send_lag_ms"] * tally["scheduled"])[tally.ok]
-    read_lag = tally["read_lag_ms"][tally.ok]
-    reported, without_lag = ranked(measured), ranked(measured - send_lag - read_lag)
+    lag = _lag_ms(tally)
+    reported, without_lag = ranked(measured), ranked(measured - lag)
     for name, share in QUANTILES.items():
         truth = quantile(without_lag, share)
         added = quantile(reported, share) - truth
         if added > max(TOLERANCE_MS, TOLERANCE_SHARE * truth):
-            cause = "send lag" if send_lag.sum() > read_lag.sum() else "event-loop lag"
+            cause = (
+                "event-loop lag"
+                if tally["read_lag_ms"][tally.ok].sum() > lag.sum() / 2
+                else "send lag"
+            )
             return f"the generator's {cause} added up to {added:.0f} ms to latency at {name}"
-    blurred = tally["blurred_gaps"][tally.ok].sum()
-    if blurred > max(5, 0.01 * len(tally.gaps)):
-        share = blurred / max(len(tally.gaps), 1)
-        return f"the generator's event-loop lag merged {share:.0%} of the gaps between tokens"
     return None
+
+
+def _lag_ms(tally: Tally) -> Floats:
+    """The most that the generator can have added to each good request's first response."""
+    return (tally["send_lag_ms"] * tally["scheduled"] + tally["read_lag_ms"])[tally.ok]
+
+
+def _lagged_requests(tally: Tally) -> int:
+    return int((_lag_ms(tally) > TOLERANCE_MS).sum())
 
 
 def cautions(tally: Tally, stage: StageFigures) -> Iterator[str]:
@@ -71,6 +85,15 @@ def cautions(tally: Tally, stage: StageFigures) -> Iterator[str]:
         yield "No request started inside the window. Lengthen --stage-time."
     elif 0 < stage.requests.ok < 20:
         yield "Under 20 requests were measured, so percentiles are rough. Lengthen --stage-time."
+    if stage.valid and (lag := _lag_that_shows(tally)):
+        yield f"In one or two requests {lag}. Lengthen --stage-time, so that it weighs less."
+    if (
+        stage.rate
+        and stage.e2e_ms
+        and not stage.abandoned
+        and stage.seconds < stage.e2e_ms.p50 / 200
+    ):
+        yield "The window is too short beside one request for a queue to settle. Lengthen it."
     if stage.tokens_estimated:
         yield "The server sent no usage, so token counts, TPOT and cost per token are estimates."
     if _looks_buffered(tally):

@@ -41,7 +41,8 @@ def release_folder(path: Path) -> None:
     """Free the name of a run that never started, unless its server left a log worth reading."""
     with suppress(OSError):
         if not (path / SERVER_LOG).exists():
-            (path / REQUESTS).unlink()
+            for name in (EVENTS, REQUESTS, TELEMETRY):
+                (path / name).unlink(missing_ok=True)
             path.rmdir()
 
 
@@ -59,13 +60,22 @@ def write_json(path: Path, value: object) -> None:
     write_whole(path, msgspec.json.format(msgspec.json.encode(value)) + b"\n")
 
 
-def append_lines(path: Path, lines: bytes) -> None:
-    with path.open("ab") as file:
-        file.write(lines)
+class Appender:
+    """Holds the files of lines open, since the load may use up every other descriptor."""
 
+    def __init__(self, path: Path) -> None:
+        names = (EVENTS, REQUESTS, TELEMETRY)
+        self._files = {name: (path / name).open("ab", buffering=0) for name in names}
 
-def append(path: Path, record: object) -> None:
-    append_lines(path, msgspec.json.encode(record) + b"\n")
+    def add(self, name: str, record: object) -> None:
+        """`record` may also be lines that are already encoded."""
+        data = record if isinstance(record, bytes) else msgspec.json.encode(record) + b"\n"
+        while data:
+            data = data[self._files[name].write(data) :]
+
+    def close(self) -> None:
+        for file in self._files.values():
+            file.close()
 
 
 class Reader:

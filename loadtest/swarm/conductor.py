@@ -70,6 +70,7 @@ class Conductor:
                     observer.stage_ended(so_far)
                 if stages[-1].requests.failed or stages[-1].abandoned or self._left_work:
                     self._let_server_drain()
+            self._watch.last_look()
             problem = self._problem
         except _CutShort as reason:
             problem = str(reason)
@@ -197,10 +198,7 @@ class Conductor:
 
     def _append(self, name: str, record: object) -> None:
         try:
-            if isinstance(record, bytes):
-                folder.append_lines(self._path / name, record)
-            else:
-                folder.append(self._path / name, record)
+            self._setup.appender.add(name, record)
         except OSError as error:
             self.cut_short(f"Cannot write to the run folder: {error.strerror}. Free some space.")
 

@@ -137,7 +137,7 @@ class Probe:
         settings = self._settings
         plan = negotiate(
             http,
-            model=settings.model if settings.host else None,
+            model=settings.model,
             images=self._job.images,
             per_request=settings.images_per_request or 1,
             preprocess=settings.preprocess,

@@ -24,7 +24,7 @@ from loadtest.workload.images import bundled_images, read_images
 from loadtest.workload.replay import prepare_replay
 from loadtest.workload.trace import read_trace
 from servers import launch, registry
-from servers.adapter import Adapter
+from servers.adapter import Adapter, Facts
 from servers.errors import SetupError
 
 # Workers have no use for these, and they may hold keys.
@@ -40,6 +40,7 @@ class Setup:
     plan: Plan
     kit: Kit
     probe: Probe
+    appender: folder.Appender
     sources: Sources
     launched: launch.Running | None
     warnings: list[str]
@@ -82,7 +83,9 @@ def set_up(
     say("Checking the server")
     kit = Kit(job)
     cleanup.callback(kit.client.close)
-    probe = Probe(kit, lambda record: folder.append(path / folder.REQUESTS, record))
+    appender = folder.Appender(path)
+    cleanup.callback(appender.close)
+    probe = Probe(kit, lambda record: appender.add(folder.REQUESTS, record))
     with kit.clock:
         probe.reach("/v2" if protocol == "oip" else "/v1/models")
         adapter = adapter or registry.detect(probe.get, protocol)
@@ -98,6 +101,7 @@ def set_up(
                 warnings += [*trace.warnings, *left_out]
             request_s = probe.check_text(facts.context_tokens)
     request_s = max(request_s, 0.001)
+    warnings += _precision_warnings(facts, settings)
     turns = settings.turns if "turns" in settings.flags else 1
     job.visit_s = turns * request_s + (turns - 1) * settings.think_time
 
@@ -132,6 +136,7 @@ def set_up(
         plan=plan,
         kit=kit,
         probe=probe,
+        appender=appender,
         sources=_sources(settings, credentials, adapter, job, own_page, launched),
         launched=launched,
         warnings=[*warnings, *probe.warnings],
@@ -160,6 +165,14 @@ def _read_inputs(job: Job, settings: Settings, say: Callable[[str], None]) -> li
                 "answers repeats faster than new ones; give more with --images."
             )
     return warnings
+
+
+def _precision_warnings(facts: Facts, settings: Settings) -> list[str]:
+    if settings.precision == "int8" and not settings.dataset:
+        return ["INT8 was calibrated on the few bundled photos. Give your own with --dataset."]
+    if (facts.precision, facts.provider) == ("fp16", "cpu"):
+        return ["FP16 on a CPU shows its answers, but not the speed that it has on a GPU."]
+    return []
 
 
 def _check_pid(pid: int | None) -> None:

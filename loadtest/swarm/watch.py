@@ -19,6 +19,7 @@ class Watch:
     def __init__(self, setup: Setup, began: float, on_sample: Callable[[Sample], None]) -> None:
         self._setup, self._began, self._on_sample = setup, began, on_sample
         self.alive_at = time.monotonic()
+        self._sampled_at = 0.0
         self._greenlets = Group()
         self._greenlets.spawn(self._ping)
         sources = setup.sources
@@ -34,6 +35,12 @@ class Watch:
             return f"The server was lost: it gave no answer for {down_s:g} s (--down-time)."
         return None
 
+    def last_look(self) -> None:
+        """Wait for a sample taken after the load, so that the folder has the server's totals."""
+        asked = time.monotonic()
+        while self._sampler and self._sampled_at < asked and time.monotonic() < asked + 1:
+            gevent.sleep(0.02)
+
     def stop(self) -> None:
         self._greenlets.kill()
         if self._sampler:
@@ -44,6 +51,7 @@ class Watch:
         assert self._sampler and self._sampler.stdout
         for line in self._sampler.stdout:
             sample = msgspec.json.decode(line, type=Sample)
+            self._sampled_at = sample.at_s
             sample.at_s = round(sample.at_s - self._began, 3)
             sample.problems = [self._setup.kit.credentials.redact(p) for p in sample.problems]
             self._on_sample(sample)

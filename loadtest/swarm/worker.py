@@ -84,6 +84,7 @@ class Worker:
                 if not self._orders.empty():  # told again: the wait is over
                     driver.stop(0)
                 self._report(vitals.batch())
+            kit.client.close()
             last = vitals.batch()
             last.health = vitals.health()
             self._report(last)

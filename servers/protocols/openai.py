@@ -41,7 +41,6 @@ class _Chunk(msgspec.Struct, gc=False):
     usage: Any = None
     error: Any = None
     x_groq: Any = None
-    timings: Any = None
 
 
 _decode = msgspec.json.Decoder(_Chunk).decode
@@ -62,7 +61,7 @@ class Usage(Response):
         if not isinstance(usage, dict):
             return
         self.input_tokens = _number(usage, "prompt_tokens", "input_tokens") or self.input_tokens
-        outputs = _number(usage, "completion_tokens", "output_tokens", "predicted_n")
+        outputs = _number(usage, "completion_tokens", "output_tokens")
         self.output_tokens = outputs or self.output_tokens
         cached = _number(usage.get("prompt_tokens_details"), "cached_tokens")
         if cached is not None:
@@ -189,8 +188,6 @@ class ChatStream(Usage):
 
     def _take(self, chunk: _Chunk) -> None:
         counted_before = self.output_tokens
-        if chunk.timings and self.input_tokens is None:
-            self._count(chunk.timings)
         if isinstance(chunk.x_groq, dict):
             self._count(chunk.x_groq.get("usage"))
         self._count(chunk.usage)

@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo install test lint
+
+# A priced load test on the bundled simulator. The price and the exchange rate are examples.
+demo: .venv/installed
+	$(BIN)/loadtest run chat --concurrency 1,8,32,64 --output-tokens 64 --stage-time 4s \
+	  --price-per-hour 2.50 --currency INR --exchange-rate 88 --tax 18%
+
+install: .venv/installed
+
+# Most tests wait on servers, so they run side by side; those that compare times run alone.
+test: .venv/installed-dev
+	$(BIN)/pytest -q -n 3 -m 'not quiet'
+	$(BIN)/pytest -q -m quiet
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "loadtest needs Python 3.11 or newer: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[vision]'
+	touch $@
+
+.venv/installed-dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@ .venv/installed

@@ -1,0 +1,37 @@
+"""Stages made from chosen records, so that the right figures are known."""
+
+from loadtest.analysis.stage import measure_stage
+from loadtest.runs.records import Health, Request, Stage, StageBegan, StageEnded
+from loadtest.settings import parse_settings
+
+
+def settings_of(**flags):
+    return parse_settings({name.replace("_", "-"): str(value) for name, value in flags.items()})
+
+
+def answer(start_s, ttft_ms=100.0, gaps_ms=(20,) * 9, **fields):
+    usual = {"outcome": "ok", "input_tokens": 90, "output_tokens": len(gaps_ms) + 1}
+    return Request(
+        stage=0,
+        start_s=start_s,
+        ttft_ms=ttft_ms,
+        e2e_ms=ttft_ms + sum(gaps_ms),
+        gaps_us=[round(gap * 1000) for gap in gaps_ms],
+        **(usual | fields),
+    )
+
+
+def failure(start_s, error="http_503"):
+    return Request(0, start_s, "failed", 5.0, error=error, message="try later")
+
+
+def evenly(count, seconds=10, **fields):
+    return [answer(seconds * i / count, **fields) for i in range(count)]
+
+
+def measured(requests, *, plan=None, samples=(), pattern="steady", sent=None, **flags):
+    stage = Stage(**({"seconds": 10, "warmup_s": 0} | (plan or {"concurrency": 1})))
+    health = [Health(requests=len(requests) if sent is None else sent)]
+    ended = StageEnded(stage.index, stage.warmup_s + stage.seconds, stage.seconds, health)
+    began, settings = StageBegan(stage, 0, 1), settings_of(**flags)
+    return measure_stage(began, ended, stage.seconds, requests, samples, settings, pattern)

@@ -1,0 +1,66 @@
+import itertools
+import os
+import random
+
+import numpy as np
+import pytest
+
+from loadtest.runs.records import Stage
+from loadtest.workload.arrivals import arrival_times
+from loadtest.workload.dataset import Row
+from loadtest.workload.lengths import parse_length
+from loadtest.workload.prompts import Calibration, Deck, Writer, calibrate
+
+TOKENIZERS = {
+    "a token a word": lambda text: 30 + len(text.split()),
+    "four characters a token": lambda text: 7 + len(text) // 4,
+    "a token a byte": len,
+    "some words split": lambda text: 12 + sum(1 + (word[0] in "aeiost") for word in text.split()),
+}
+
+
+@pytest.mark.parametrize("name", TOKENIZERS)
+@pytest.mark.parametrize("tokens", [256, 4000])
+def test_calibrated_prompts_hit_their_length(name, tokens):
+    count, probe = TOKENIZERS[name], Writer(1, -1, 0, Calibration())
+    counts = [(n, count(" ".join(probe.words(n)))) for n in (8, tokens // 2, tokens)]
+    writer = Writer(1, 0, 0, calibrate(counts))
+    assert np.mean([count(writer.text(tokens)) for _ in range(20)]) == pytest.approx(
+        tokens, rel=0.03
+    )
+
+
+def test_a_shared_prefix_is_common_to_stages_and_workers_but_not_to_runs():
+    texts = [
+        Writer(*who, Calibration()).text(1000, 0.6) for who in [(1, 0, 0), (1, 3, 2), (2, 0, 0)]
+    ]
+    assert len(os.path.commonprefix(texts[:2]).split()) == pytest.approx(600, abs=2)  # noqa: RUF071
+    assert len(os.path.commonprefix(texts[::2])) < 10  # noqa: RUF071
+
+
+@pytest.mark.parametrize("variation", [0, 1, 2])
+def test_arrivals_have_their_rate_and_their_burstiness(variation):
+    stage = Stage(rate=50, seconds=400, warmup_s=2)
+    times_s = np.array(list(itertools.islice(arrival_times(stage, variation, 1), 30_000)))
+    gaps_s = np.diff(times_s)
+    assert ((times_s >= 2) & (times_s < 402)).sum() == 20_000 and gaps_s.min() >= 0
+    assert gaps_s.std() / gaps_s.mean() == pytest.approx(variation, abs=0.06)
+
+
+@pytest.mark.parametrize(
+    ("text", "mean", "deviation"),
+    [("100-400", 250, 87), ("normal:500:50", 500, 50), ("lognormal:500:200", 500, 200)],
+)
+def test_lengths_follow_their_distribution(text, mean, deviation):
+    length, rng = parse_length(text), random.Random(0)
+    drawn = np.array([length.draw(rng) for _ in range(5000)])
+    assert (drawn.mean(), drawn.std()) == pytest.approx((mean, deviation), rel=0.05)
+    assert drawn.max() <= length.largest
+
+
+def test_workers_share_out_a_dataset_before_any_row_repeats():
+    rows = [Row([{"role": "user", "content": str(i)}]) for i in range(12)]
+    decks = [Deck(rows, 7, worker, 3) for worker in range(3)]
+    dealt = [deck.deal(8, False) for deck in decks for _ in range(4)]
+    assert sorted(int(p.messages[0]["content"]) for p in dealt) == list(range(12))
+    assert not any(prompt.repeat for prompt in dealt) and decks[0].deal(8, False).repeat
