@@ -31,7 +31,11 @@ def load_charts(summary: Summary) -> list[Chart]:
     def against_load(
         title: str, series: list[Series], limit: tuple[float, str] | None = None
     ) -> Chart:
-        return Chart(title, x_label, series, limit, capacity, may_be_logarithmic=True)
+        # A shorter axis would be ticked in fractions of a user.
+        reach = 4 if closed else 0
+        return Chart(
+            title, x_label, series, limit, capacity, may_be_logarithmic=True, x_at_least=reach
+        )
 
     charts = []
     limits = next((stage.slo.limits for stage in stages if stage.slo), [])

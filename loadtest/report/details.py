@@ -59,12 +59,12 @@ def limit_tables(summary: Summary) -> Iterator[Table]:
     """Each limit at the two stages that bound the capacity."""
     if not (main := main_stage(summary)):
         return
-    peers = [stage for stage in summary.stages if stage.input_length == main.input_length]
-    broke = find_capacity(peers, confirm=False).broke
     signed = summary.verdict and summary.verdict.capacity_stage is not None
+    peers = [s for s in summary.stages if not signed or s.input_length == main.input_length]
+    broke = find_capacity(peers, confirm=False).broke
     shown = [("The load signed for", main)] if signed else []
     shown += [("The lowest load that failed", broke)] if broke else []
-    for title, stage in shown or [("Limits", main)]:
+    for title, stage in shown or [("The heaviest load", main)]:
         if stage.slo:
             limits = stage.slo.limits
             columns = [

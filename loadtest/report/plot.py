@@ -39,6 +39,7 @@ class Chart:
     limit: tuple[float, str] | None = None  # a level line and its label
     uprights: Sequence[tuple[float, str]] = ()
     may_be_logarithmic: bool = False
+    x_at_least: float = 0  # how far the axis reaches, whatever the points
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ class Axis:
 def axes(chart: Chart) -> tuple[Axis, Axis]:
     points = [point for series in chart.series for point in series.points]
     xs = [point.x for point in points] + [x for x, _ in chart.uprights]
+    xs.append(max(*xs, chart.x_at_least))
     ys = [point.y for point in points] + ([chart.limit[0] * 1.1] if chart.limit else [])
     ys += [end for point in points for end in point.interval or () if end is not None]
     return (
@@ -80,7 +82,7 @@ def _axis(values: list[float], start_px: float, end_px: float, may_be_logarithmi
         powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
         return Axis([10.0**power for power in powers], start_px, end_px, logarithmic=True)
     unit = 10.0 ** math.floor(math.log10(high / 5))
-    step = next(unit * size for size in (1, 2, 2.5, 5, 10, 20) if unit * size * 5 >= high)
+    step = next(unit * size for size in (1, 2, 5, 10, 20) if unit * size * 5 >= high)
     return Axis([step * n for n in range(math.ceil(high / step) + 1)], start_px, end_px)
 
 
