@@ -32,9 +32,9 @@ def find_capacity(stages: Sequence[StageFigures], confirm: bool) -> Capacity:
     broke = min(with_result(stages, "fail"), key=load_of, default=None)
     passed = [s for s in with_result(stages, "pass") if not broke or load_of(s) < load_of(broke)]
     passed.sort(key=load_of)
-    if confirm:
-        passed = passed[:-1]
-    return Capacity(passed[-1] if passed else None, broke)
+    signed = passed[:-1] if confirm else passed
+    at_that_load = [stage for stage in passed if signed and load_of(stage) == load_of(signed[-1])]
+    return Capacity(max(at_that_load, key=lambda stage: stage.seconds, default=None), broke)
 
 
 def by_input_length(stages: Sequence[StageFigures]) -> dict[str | None, list[StageFigures]]:

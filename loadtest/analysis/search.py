@@ -79,8 +79,12 @@ def _wanted(
     if proofs := [stage for stage in stages if stage.role == "proof"]:
         # With little time left, a lower figure that can be proved is better than none.
         hurried = left_s < 6 * (proof(load_of(last)).seconds + overhead_s)
-        rate = _next_proof(stages, proofs, settings.max_rate, hurried)
-        if rate is None or rate * request_s < _IDLE / 4:
+        proving = last.role == "proof"
+        rate = _next_proof(stages, proofs, settings.max_rate, hurried) if proving else None
+        if rate is None:
+            above = _upper_end_to_try(stages, proofs)
+            return scout(above, _PROOF_REQUESTS) if above else None
+        if rate * request_s < _IDLE / 4:
             return None
         # Each proof that was too short to tell makes the next ones longer.
         unsure = [s for s in with_result(proofs, "inconclusive") if not _looks_missed(s)]
@@ -129,6 +133,18 @@ def _next_proof(
     if once and proved < load_of(once) < rate and 0.985 < load_of(once) / lower < 1.01:
         return load_of(once)
     return lower if lower > proved * 1.02 else None
+
+
+def _upper_end_to_try(
+    stages: Sequence[StageFigures], proofs: Sequence[StageFigures]
+) -> float | None:
+    """A load whose failure would narrow the range, and show which limit breaks first."""
+    found = find_capacity(stages, confirm=True)
+    tried = stages[-1].index - proofs[-1].index
+    if not (found.carried and found.broke) or tried > 1:
+        return None
+    rate = load_of(found.carried) * (1.15 + 0.15 * tried)
+    return rate if rate * 1.08 < load_of(found.broke) else None
 
 
 def _worth_proving(stages: Sequence[StageFigures], max_rate: float) -> float:

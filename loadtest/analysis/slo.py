@@ -101,7 +101,7 @@ def _test(tally: Tally, stage: StageFigures, limit: Limit, confidence: float) ->
             in_runs = (binomial.samples_needed(share, limit.allowed, in_pairs) or 0) * run_length
             found.samples_needed = max(needed, math.ceil(in_runs), samples + 1)
             if run_length > 1:
-                found.reason += ", but slow ones came in runs"
+                found.reason += ", but delays came in runs, as in a queue"
             found.reason += f"; about {found.samples_needed:,} are needed to show a pass"
         else:
             found.reason += ", too near the limit to tell"

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from loadtest.analysis import cost, cost_split
-from loadtest.analysis.figures import Pricing, StageFigures, Summary
+from loadtest.analysis.figures import Pricing, StageFigures, Summary, Verdict
 from loadtest.analysis.stage import measure_stage
 from loadtest.analysis.verdict import sign_off
 from loadtest.runs.folder import EVENTS, Reader
@@ -73,6 +73,7 @@ def conclude(
             "The input:output cost ratio could not be measured: changing the lengths made too "
             "little difference, or a stage was unsound. Try longer prompts or more load."
         )
+    verdict = sign_off(stages, settings, pricing, problem) if settings.slo else None
     gpus = next((sample.gpus for sample in samples if sample.gpus), None)
     return Summary(
         format=FORMAT,
@@ -90,9 +91,9 @@ def conclude(
         hardware=run.hardware | ({"server GPUs": ", ".join(gpus)} if gpus else {}),
         pricing=pricing,
         warnings=warnings,
-        assumptions=list(_assumptions(run, settings, pricing, stages)),
+        assumptions=list(_assumptions(run, settings, pricing, stages, verdict)),
         stages=stages,
-        verdict=sign_off(stages, settings, pricing, problem) if settings.slo else None,
+        verdict=verdict,
     )
 
 
@@ -163,7 +164,11 @@ def _pricing(settings: Settings, measured_ratio: float | None) -> Pricing | None
 
 
 def _assumptions(
-    run: Run, settings: Settings, pricing: Pricing | None, stages: Sequence[StageFigures]
+    run: Run,
+    settings: Settings,
+    pricing: Pricing | None,
+    stages: Sequence[StageFigures],
+    verdict: Verdict | None,
 ) -> Iterator[str]:
     if pricing:
         if settings.currency and not settings.exchange_rate:
@@ -176,9 +181,11 @@ def _assumptions(
             )
             yield f"Input:output cost per token is 1:{pricing.output_cost_ratio:.3g}, {how}."
         yield "A stage's cost is for a replica that carries that load all the time."
-    if not settings.slo:
+    if not verdict:
         return
     yield f"Each limit is tested at {settings.confidence * 100:g}% confidence."
+    if not verdict.capacity_rps:
+        return
     if any(stage.concurrency for stage in stages if stage.slo):
         yield (
             "Capacity comes from a closed loop, whose users wait their turn. Real arrivals come in "

@@ -23,7 +23,7 @@ _SHORT_WORDS = _SHORT_ANSWER = 8
 _LONGEST_CALIBRATION_WORDS = 1024
 _PAGE_TIMEOUT_S = 5
 # A slow answer is not waited out: this much of it shows its pace.
-_ENOUGH_STREAM_S = 2.0
+_ENOUGH_STREAM_S = 1.5
 _UNREACHABLE = ("connect", "connect_timeout", "tls", "generator_limit")
 _TOO_LONG = re.compile(r"context|too long|too large|max_model_len|maximum.*(length|tokens)", re.I)
 _WITHOUT = {

@@ -30,6 +30,7 @@ from servers.errors import SetupError
 # Workers have no use for these, and they may hold keys.
 _MASTER_ONLY = ("server-args", "server-metrics-url", "gpu-metrics-url")
 _UNREADABLE_LISTED = 20
+_IMAGES_FOR_ACCURACY = 50
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,6 +160,12 @@ def _read_inputs(job: Job, settings: Settings, say: Callable[[str], None]) -> li
         if found.unreadable:
             listed = "; ".join(found.unreadable[:_UNREADABLE_LISTED])
             warnings.append(f"{len(found.unreadable):,} unreadable images were left out: {listed}")
+        labelled = sum(image.label is not None for image in job.images)
+        if vision and 0 < labelled < _IMAGES_FOR_ACCURACY:
+            warnings.append(
+                f"Accuracy rests on {labelled} labelled images, sent again and again. It shows "
+                "that answers hold under load, not how good the model is; give more with --dataset."
+            )
         if not vision:
             warnings.append(
                 f"The requests draw on {len(job.images):,} images. A server that caches images "

@@ -14,7 +14,7 @@ def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="loadtest report",
         usage="%(prog)s RUN [FLAGS]",
-        description="Rebuild a run's reports. A flag that is left out keeps the run's own value.",
+        description="Rebuild a run's reports. A flag left out takes the value it had at the run.",
         allow_abbrev=False,
     )
     parser.add_argument("run", metavar="RUN", type=Path, help="The run folder.")

@@ -1,0 +1,116 @@
+"""What the generator's benchmarks share: the reference server on one core, a tool on the other."""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import psutil
+import trustme
+
+ROOT = Path(__file__).resolve().parents[1]
+LOADTEST = Path(sys.executable).with_name("loadtest")
+SERVER_CORE, TOOL_CORE = sorted(os.sched_getaffinity(0))[:2]
+MISSED = []
+
+
+def target(name, value, limit, unit=""):
+    """Print a figure beside the most that it may be."""
+    met = value <= limit
+    MISSED.extend([] if met else [name])
+    print(f"{'met   ' if met else 'MISSED'} {name}: {value:.3g}{unit}, at most {limit:g}{unit}")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@dataclass
+class Reference:
+    url: str
+    log: Path
+    flags: list
+
+    def truth(self):
+        """The finished requests, in the order they arrived."""
+        rows = np.genfromtxt(self.log, delimiter=",", names=True, ndmin=1)
+        return np.sort(rows, order="arrived_s")
+
+
+@contextlib.contextmanager
+def reference(folder, *, ttft_ms=100, itl_ms=20, tls=False, lockstep=False):
+    program, port, flags = folder / "refserver", free_port(), []
+    build = ["cc", "-O2", "-o", program, ROOT / "tests/wire/refserver.c"]
+    subprocess.run(build + (["-DTLS", "-lssl", "-lcrypto"] if tls else []), check=True)
+    env = {"LOCKSTEP": "1"} if lockstep else {}
+    if tls:
+        authority, env["PEM"] = trustme.CA(), str(folder / "server.pem")
+        authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(env["PEM"])
+        authority.cert_pem.write_to_path(folder / "ca.pem")
+        flags = ["--ca-file", folder / "ca.pem"]
+    argv = [program, port, ttft_ms, itl_ms, 60000, folder / "truth.csv", 1200]
+    server = subprocess.Popen(list(map(str, argv)), env=env)
+    os.sched_setaffinity(server.pid, {SERVER_CORE})
+    time.sleep(0.2)
+    try:
+        url = f"http{'s' if tls else ''}://127.0.0.1:{port}"
+        yield Reference(url, folder / "truth.csv", flags)
+    finally:
+        server.terminate()
+        server.wait()
+
+
+@dataclass
+class Usage:
+    began: float  # by the wall clock, as in the server's log
+    seconds: float
+    cpu_s: float
+    rss_mb: np.ndarray  # of the whole process tree, four times a second
+
+
+def measure(argv, folder, each_second=lambda: None, limit_s=900):
+    """Run a command and its children on the tool's core."""
+    began, rss, cpu_s = time.time(), [], {}
+    with (folder / "output.txt").open("w") as output:
+        process = psutil.Popen(
+            ["taskset", "-c", str(TOOL_CORE), *map(str, argv)],
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+        )
+    os.sched_setaffinity(0, {SERVER_CORE})
+    while process.poll() is None:
+        with contextlib.suppress(psutil.Error):
+            family = [process, *process.children(recursive=True)]
+            rss.append(sum(member.memory_info().rss for member in family) / 1e6)
+            cpu_s |= {member.pid: sum(member.cpu_times()[:2]) for member in family}
+        if len(rss) % 4 == 0:
+            each_second()
+        if time.time() > began + limit_s:
+            process.terminate()
+        time.sleep(0.25)
+    return Usage(began, time.time() - began, sum(cpu_s.values()), np.array(rss))
+
+
+def run_loadtest(server, folder, flags, scenario="chat"):
+    """With recording on, and the metrics scraped every two seconds."""
+    port, turn = free_port(), iter(range(10**6))
+
+    def scrape():
+        if next(turn) % 2:
+            with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port), 1) as s:
+                s.sendall(b"GET /metrics HTTP/1.0\r\n\r\n")
+                while s.recv(1 << 20):
+                    pass
+
+    argv = [LOADTEST, "run", scenario, "--host", server.url, *server.flags, *flags.split()]
+    usage = measure([*argv, "--metrics-port", port, "--out", folder / "run"], folder, scrape)
+    return usage, json.loads((folder / "run" / "summary.json").read_text())
