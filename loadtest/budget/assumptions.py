@@ -73,7 +73,8 @@ def of_service(
     if len(service.ways) > 1:
         yield (
             f"Ways to pay are compared up to an average of {serving.compared_up_to_rps:,.6g} "
-            "requests/s, with the forecast keeping its shape."
+            "requests/s, with the forecast keeping its shape, and with "
+            f"{'scaling' if service.scaling else 'fixed'} on-demand and spot fleets."
         )
 
 

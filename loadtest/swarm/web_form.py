@@ -1,5 +1,6 @@
 """The start form: which of our flags it shows, in what order, and what it may change."""
 
+import re
 from typing import Any
 
 from locust.env import Environment
@@ -37,7 +38,8 @@ def template_args(environment: Environment, offered: dict[str, Any]) -> dict[str
             continue
         default = defaults.get(name, option.default if option.metavar else None)
         help_text = f"{option.help} Default: {default}." if default else option.help
-        fields[option.field] = {"default_value": value, "help_text": help_text.rstrip(".")}
+        help_text = re.sub(r"'(\S+)'", r"\1", help_text).rstrip(".")  # the quotes are for a shell
+        fields[option.field] = {"default_value": value, "help_text": help_text}
     ours = {option.field for option in OPTIONS.values()}
     fields |= {name: field for name, field in offered.items() if name not in ours}
     host = environment.host if environment.host is not None else classes[0].host
