@@ -8,6 +8,7 @@ import shutil
 from decimal import Decimal
 from pathlib import Path
 
+import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -64,6 +65,11 @@ def ways(result):
     return {(way["way"], way["fleet"]): way for way in result["serving"]["chat"]["ways"]}
 
 
+def append(path, record):
+    with path.open("ab") as file:
+        file.write(msgspec.json.encode(record) + b"\n")
+
+
 def write_run(path, flags, *, simulated=False, images=0, problem=None):
     """100 ms a request at 5/s, and 300 ms at 10/s."""
     path.mkdir()
@@ -87,13 +93,13 @@ def write_run(path, flags, *, simulated=False, images=0, problem=None):
     size = {"images": images} if images else tokens
     for index, (rate, e2e_ms) in enumerate([(5, 100), (10, 300)]):
         stage = Stage(index=index, rate=rate, seconds=10, warmup_s=1)
-        folder.append(path / folder.EVENTS, StageBegan(stage, 20 * index, 1))
+        append(path / folder.EVENTS, StageBegan(stage, 20 * index, 1))
         for n in range(12 * rate):
             request = Request(index, n / rate, "ok", e2e_ms, scheduled=True, **size)
-            folder.append(path / folder.REQUESTS, request)
+            append(path / folder.REQUESTS, request)
         health = [Health(requests=12 * rate)]
-        folder.append(path / folder.EVENTS, StageEnded(index, 20 * index + 13, 10, health))
-    folder.append(path / folder.EVENTS, RunEnded(40, problem))
+        append(path / folder.EVENTS, StageEnded(index, 20 * index + 13, 10, health))
+    append(path / folder.EVENTS, RunEnded(40, problem))
 
 
 def test_training_alone_is_a_whole_plan(budget):

@@ -134,11 +134,10 @@ def test_with_processes_totals_are_whole_and_a_stopped_run_can_be_followed_by_an
     assert web.end(signal.SIGTERM) == (0 if stage["valid"] else 4)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_completes_the_folder_stops_the_server_and_exits_4(locust, number):
+def test_ctrl_c_completes_the_folder_stops_the_server_and_does_not_wait_for_autoquit(locust):
     web = locust("--autostart", "--autoquit", "600", "--stage-time", "5m")
     web.until_shown("running, ")
-    assert web.end(number) == 4
+    assert web.end(signal.SIGINT) == 4
     assert web.summary()["problem"] == "It was interrupted."
 
 
@@ -210,8 +209,9 @@ def test_keys_stay_off_the_page_and_other_sites_cannot_start_a_run(locust, refus
     private = {"launch": "vllm", "server_python": "/no/python", "headless": "true"}
     web.json("swarm", {"host": "", "concurrency": "1", **private})
     web.until_shown("simulated")
-    flags = json.loads((web.folder / "run" / "run.json").read_text())["flags"]
-    assert not flags.keys() & {"launch", "server-python", "host"}
+    assert web.end(signal.SIGTERM) == 4
+    assert web.summary()["problem"] == "It was interrupted."
+    assert not web.summary()["flags"].keys() & {"launch", "server-python", "host"}
 
 
 def test_the_report_is_behind_the_login_and_under_the_base_path(locust, tmp_path):
