@@ -134,9 +134,11 @@ class Master:
             self._options.host = self._environment.host = public_url(self._options.host)
 
     def _finish(self, reason: str) -> None:
-        if self._run and not self._run.greenlet.ready():
-            self._run.interrupt(reason)
-            self._run.greenlet.join()
+        run = self._run
+        # Said again and again: between its set-up and its first stage, a run does not hear it.
+        while run and not run.greenlet.ready():
+            run.interrupt(reason)
+            run.greenlet.join(timeout=0.05)
         self._take_exit_code()
 
     def _on_stopping(self, **_: object) -> None:
