@@ -75,6 +75,13 @@ class Usage:
     rss_mb: np.ndarray  # of the whole process tree, four times a second
 
 
+def family_of(process):
+    """psutil would read every process on the machine, which stalls the server beside it."""
+    lists = Path(f"/proc/{process.pid}/task").glob("*/children")
+    children = [psutil.Process(int(pid)) for path in lists for pid in path.read_text().split()]
+    return [process, *(member for child in children for member in family_of(child))]
+
+
 def measure(argv, folder, each_second=lambda: None, limit_s=900):
     """Run a command and its children on the tool's core."""
     began, rss, cpu_s = time.time(), [], {}
@@ -88,8 +95,8 @@ def measure(argv, folder, each_second=lambda: None, limit_s=900):
         )
     os.sched_setaffinity(0, {SERVER_CORE})
     while process.poll() is None:
-        with contextlib.suppress(psutil.Error):
-            family = [process, *process.children(recursive=True)]
+        with contextlib.suppress(psutil.Error, OSError):
+            family = family_of(process)
             rss.append(sum(member.memory_info().rss for member in family) / 1e6)
             cpu_s |= {member.pid: sum(member.cpu_times()[:2]) for member in family}
         if len(rss) % 4 == 0:
@@ -106,7 +113,10 @@ def run_loadtest(server, folder, flags, scenario="chat"):
 
     def scrape():
         if next(turn) % 2:
-            with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port), 1) as s:
+            with (
+                contextlib.suppress(OSError),
+                socket.create_connection(("127.0.0.1", port), 1) as s,
+            ):
                 s.sendall(b"GET /metrics HTTP/1.0\r\n\r\n")
                 while s.recv(1 << 20):
                     pass

@@ -23,7 +23,7 @@ TOKENIZERS = {
 @pytest.mark.parametrize("tokens", [256, 4000])
 def test_calibrated_prompts_hit_their_length(name, tokens):
     count, probe = TOKENIZERS[name], Writer(1, -1, 0, Calibration())
-    counts = [(n, count(" ".join(probe.words(n)))) for n in (8, tokens // 2, tokens)]
+    counts = [(n, count(probe.words(n)[:-1])) for n in (8, tokens // 2, tokens)]
     writer = Writer(1, 0, 0, calibrate(counts))
     assert np.mean([count(writer.text(tokens)) for _ in range(20)]) == pytest.approx(
         tokens, rel=0.03

@@ -68,10 +68,10 @@ def chat_call(
         record.asked_output_tokens = None if job.rows else prompt.output_tokens
         record.images = len(images)
         if prompt.expected is not None:
-            correct = matches(prompt.expected, "".join(stream.pieces))
+            correct = matches(prompt.expected, stream.text)
             record.grades = [Grade(correct, groups=prompt.labels)]
         if settings.save_text:
-            record.prompt, record.answer = prompt.messages, "".join(stream.pieces)
+            record.prompt, record.answer = prompt.messages, stream.text
 
     path = "/v1/chat/completions" if chat else "/v1/completions"
     request = client.encode("POST", path, _JSON, _with_extras(body, settings))

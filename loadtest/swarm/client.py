@@ -24,7 +24,6 @@ from servers.protocols.http import Response
 # Servers close a connection that is idle for 5 s, and a request that races the close is lost.
 _MOST_IDLE_S = 4.0
 _ADDRESS_LIFE_S = 30.0
-_TRAILER_WAIT_S = 0.5  # for a body to end after its [DONE]
 _UPLINK_SLICE_S = 0.01
 _OUT_OF_SOCKETS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS)
 _ROUTES = ("/chat/completions", "/completions", "/embeddings")
@@ -163,8 +162,6 @@ class Client:
         finally:
             if not settled.is_set():
                 connection.close()
-            elif not response.complete and connection.open:
-                gevent.spawn_later(_TRAILER_WAIT_S, _close_if_unended, connection, response)
 
     def close(self) -> None:
         for connection in self._connections:
@@ -225,22 +222,14 @@ class Client:
         while not response.settled:
             now = time.monotonic()
             quiet_until = (response.times[-1] if response.times else sent) + idle_s
-            if response.ended_at is not None:
-                if not settled.wait(_TRAILER_WAIT_S):
-                    response.closed(now)
-            elif now >= deadline:
+            if now >= deadline:
                 response.at = now
                 response.fail("total_timeout", "The reply did not end within --request-timeout.")
             elif now >= quiet_until:
                 response.at = now
                 response.fail("idle_timeout", f"No answer for {idle_s:g} s (--idle-timeout).")
             else:
-                settled.wait(min(deadline, quiet_until, now + 2) - now)
-
-
-def _close_if_unended(connection: Connection, response: Response) -> None:
-    if not response.complete:
-        connection.close()
+                settled.wait(min(deadline, quiet_until) - now)
 
 
 def _roots(path: str) -> tuple[str, str]:

@@ -20,15 +20,21 @@ from loadtest.swarm.clock import LoopClock
 from servers.protocols.http import Response
 
 _SO_TIMESTAMPNS = 35  # Linux only, and not named in the socket module
-_STAMP = struct.Struct("ll")
-_STAMP_SPACE = socket.CMSG_SPACE(_STAMP.size)
+_unpack_stamp = struct.Struct("ll").unpack
+_STAMP_SPACE = socket.CMSG_SPACE(struct.calcsize("ll"))
 _READ_BYTES = 65536
-# Merged chunks count as blurred only if the loop was away for longer than this.
-_BLUR_S = 0.005
+# Python allocates up to this much cheaply, and a token fits.
+_TOKEN_BYTES = 470
+# Merged chunks are the generator's doing only if it looked away for 5 ms, and a tick of its clock.
+_BLUR_S = 0.008
+_TRAILER_WAIT_S = 0.5
 
 
 class Connection:
     """Carries one reply at a time. `on_settled` and `on_free` are called from the event loop."""
+
+    # Slots keep what the hot path touches in one place in memory.
+    __slots__ = ("__dict__", "_clock", "_response", "_socket", "_tls")
 
     def __init__(self, family: int, clock: LoopClock, on_free: Callable[["Connection"], None]):
         self._socket = _socket.socket(family, socket.SOCK_STREAM)
@@ -135,10 +141,13 @@ class Connection:
 
     def _read(self) -> None:
         """The hot path: it runs once a token."""
-        response, clock = self._response, self._clock
         try:
-            data, stamps, _, _ = self._socket.recvmsg(_READ_BYTES, _STAMP_SPACE)
+            data, stamps, _, _ = self._socket.recvmsg(_TOKEN_BYTES, _STAMP_SPACE)
             ended = not data
+            if len(data) == _TOKEN_BYTES:
+                with suppress(OSError):  # met again at the next read, as the end of the stream
+                    more, later, _, _ = self._socket.recvmsg(_READ_BYTES, _STAMP_SPACE)
+                    data, stamps = data + more, later or stamps
             if self._tls and data:
                 data, ended = self._decrypt(data)
         except BlockingIOError:
@@ -146,32 +155,35 @@ class Connection:
         except OSError as error:
             self._lost(error)
             return
-        if response is None:
+        if (response := self._response) is None:
             if data or ended:  # an idle connection that the server closed, or wrote to unasked
                 self.close()
             return
         if stamps:
-            seconds, nanoseconds = _STAMP.unpack(stamps[0][2])
-            at = seconds - clock.wall_offset + nanoseconds * 1e-9
+            seconds, nanoseconds = _unpack_stamp(stamps[0][2])
+            at = seconds - self._clock.wall_offset + nanoseconds * 1e-9
         else:
             at = time.monotonic()
-            clock.stamps_missing += bool(data)
-        times = response.times
-        before = len(times)
-        response.feed(data, at)
-        if ended:
-            response.closed(at)
-        if len(times) - before > 1 or response.settled or not stamps:
-            self._after_unusual_read(response, before, exact=bool(stamps))
+            self._clock.stamps_missing += bool(data)
+        before = len(response.times)
+        if not response.feed(data, at) or ended or not stamps:
+            if ended:
+                response.closed(at)
+            self._note_lag(response, before, exact=bool(stamps))
+            self._note_end(response)
 
-    def _after_unusual_read(self, response: Response, before: int, exact: bool) -> None:
+    def _note_lag(self, response: Response, before: int, exact: bool) -> None:
         """A stamp is the last packet's, so it is late for any chunk that waited to be read."""
         added = len(response.times) - before
         unwatched_s = max(response.at - self._clock.watched_until, 0)
-        if not before and (added or (response.settled and not exact)):
+        # A lone token in a reply that goes on was the last packet; so was a whole reply's end.
+        doubtful = added > 1 or (added and response.settled) or not exact
+        if doubtful and not before and (added or response.settled):
             self.read_lag_s = unwatched_s
         if unwatched_s > _BLUR_S and added:
             self.blurred_gaps += added - exact
+
+    def _note_end(self, response: Response) -> None:
         if response.settled:
             self._wake()
             if response.complete and response.keep_alive:
@@ -180,6 +192,15 @@ class Connection:
                 self._on_free(self)
             elif response.fault or response.status > 299 or not response.keep_alive:
                 self.close()
+        if response.ended_at is not None and self._response is response:
+            gevent.spawn_later(_TRAILER_WAIT_S, self._end_unended, response)
+
+    def _end_unended(self, response: Response) -> None:
+        """The stream said [DONE], and the server has left its body open."""
+        if self._response is response:
+            response.closed(response.at)
+            self._wake()
+            self.close()
 
     def _lost(self, error: OSError) -> None:
         if response := self._response:

@@ -132,7 +132,7 @@ class Driver:
             stats = self._environment.stats
             stats.get(name, "TTFT").log(record.ttft_ms, 0)  # type: ignore[arg-type]
             if (tpot_ms := record.tpot_ms) is not None:
-                stats.get(name, "TPOT").log(tpot_ms, 0)  # type: ignore[arg-type]
+                stats.get(name, "TPOT").log(round(tpot_ms, 2), 0)  # type: ignore[arg-type]
 
     def _open_streams(self) -> None:
         """Staggered over one visit's time, or the streams would march in step for ever."""

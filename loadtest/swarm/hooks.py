@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import resource
 import signal
 import sys
@@ -21,10 +22,16 @@ from loadtest.swarm.worker import Worker
 
 _MOST_OPEN_FILES = 1 << 20
 _MASTER_SILENCE_S = 15
+# Locust is asked for no users and no tasks, so its account of them would only mislead.
+_MISLEADING = re.compile(
+    r"Shape |Ramping to 0 |All users spawned|Sending spawn jobs of 0 |\w+ had no tasks left"
+)
 
 
 def install() -> None:
     argument_parser.LocustConfigParser = command_line.ConfigParser  # type: ignore[misc]
+    for logger in (logging.getLogger(), logging.getLogger("locust.runners")):
+        logger.addFilter(lambda record: not _MISLEADING.match(str(record.msg)))
     listeners: Any = events
     listeners.init_command_line_parser.add_listener(command_line.add_flags)
     listeners.init.add_listener(_on_init)

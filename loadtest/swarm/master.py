@@ -1,7 +1,5 @@
 """Fitting runs into Locust's life on the master: start, stop, signals and the exit code."""
 
-import logging
-import re
 import signal
 from typing import Any
 
@@ -18,13 +16,6 @@ from loadtest.swarm.crew import Crew
 from loadtest.swarm.messages import REPORT
 from loadtest.swarm.run import LoadRun
 from loadtest.swarm.scenario import Scenario, given_flags, read_scenario
-
-# Locust is asked for no users and no tasks, so its account of them would only mislead.
-_MISLEADING = re.compile(
-    r"Shape |Ramping to 0 |All users spawned|Sending spawn jobs of 0 |\w+ had no tasks left"
-)
-for _logger in (logging.getLogger(), logging.getLogger("locust.runners")):  # for workers too
-    _logger.addFilter(lambda record: not _MISLEADING.match(str(record.msg)))
 
 
 class Master:
@@ -134,11 +125,9 @@ class Master:
             self._options.host = self._environment.host = public_url(self._options.host)
 
     def _finish(self, reason: str) -> None:
-        run = self._run
-        # Said again and again: between its set-up and its first stage, a run does not hear it.
-        while run and not run.greenlet.ready():
-            run.interrupt(reason)
-            run.greenlet.join(timeout=0.05)
+        if self._run and not self._run.greenlet.ready():
+            self._run.interrupt(reason)
+            self._run.greenlet.join()
         self._take_exit_code()
 
     def _on_stopping(self, **_: object) -> None:
@@ -154,9 +143,7 @@ class Master:
         main: Any = gevent.get_hub().parent
         if not self._options.headless:
             self._quit_web_mode(main)
-        elif (
-            not self._run
-        ):  # still waiting for workers; once a run has ended, Locust quits by itself
+        elif not self._run:  # waiting for workers; after a run, Locust quits by itself
             gevent.kill(main, SystemExit(EXIT_NO_CONCLUSION))
 
     def _quit_web_mode(self, main: Any) -> None:

@@ -191,7 +191,7 @@ class Probe:
             self._job.keep_alive = client.keep_alive = False
 
     def _prompt(self, words: int, output_tokens: int) -> Prompt:
-        return Prompt(user_says(" ".join(self._writer.words(words))), output_tokens)
+        return Prompt(user_says(self._writer.words(words)[:-1]), output_tokens)
 
     def _call(self, prompt: Prompt) -> calls.Call:
         kit = self._kit

@@ -78,7 +78,10 @@ class LoadRun:
         if self._path and not self._conductor:
             folder.release_folder(self._path)
         for observer in self._observers:
-            observer.run_ended(summary, problem and self._credentials.redact(problem))
+            try:
+                observer.run_ended(summary, problem and self._credentials.redact(problem))
+            except Exception:  # one view's fault must not leave the others waiting
+                logging.getLogger(__name__).exception("loadtest failed; please report this")
 
     def _load(self, cleanup: ExitStack) -> str | None:
         if self._interrupted:
@@ -121,6 +124,8 @@ class LoadRun:
         self._conductor = Conductor(
             setup, run, settings, path, self._crew, self._observers, deadline_s
         )
+        if self._interrupted:
+            self._conductor.cut_short(self._interrupted)
         return self._conductor.conduct()
 
     def _say(self, step: str) -> None:

@@ -112,11 +112,11 @@ class Sender:
             record.outcome = "ok"
             if len(response.times) > 1:
                 # Rounded before the differences are taken, so that the errors do not add up.
-                since_us = ((np.array(response.times) - response.times[0]) * 1e6).round()
-                record.gaps_us = (since_us[1:] - since_us[:-1]).clip(0).astype(int).tolist()
+                at_us = (np.frombuffer(response.times) * 1e6).astype(np.int64)
+                record.gaps_us = np.maximum(at_us[1:] - at_us[:-1], 0).tolist()
             if isinstance(response, ChatStream) and response.answer_at is not None:
                 record.answer_ms = _ms(response.answer_at - start)
 
 
 def _ms(seconds: float) -> float:
-    return round(seconds * 1000, 3) if seconds > 0 else 0.0
+    return int(seconds * 1e6 + 0.5) / 1000 if seconds > 0 else 0.0

@@ -113,7 +113,7 @@ class LlmUser(_TextUser):
         call = calls.chat_call(kit.client, kit.job, kit.settings, sent, images)
         if not self._visit.send(call, labels):
             return Reply(ok=False)
-        text = "".join(call.response.pieces)  # type: ignore[attr-defined]
+        text = call.response.text  # type: ignore[attr-defined]
         if history is not None:
             history += [*prompt.messages, {"role": "assistant", "content": text}]
         return Reply(ok=True, text=text)

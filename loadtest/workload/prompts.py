@@ -12,7 +12,9 @@ import numpy as np
 from loadtest.workload.dataset import Row
 from loadtest.workload.words import WORDS
 
-_WORDS = np.array(WORDS, object)
+_WORDS = np.array([f"{word} " for word in WORDS], "S")
+_WIDTH = _WORDS.itemsize  # of every word with its space, so that text is cut by arithmetic
+_WORDS_AHEAD = 4096
 # Four words tell billions of prompts apart.
 _FEWEST_WORDS = 4
 _CHARACTERS_A_TOKEN = 4
@@ -57,35 +59,39 @@ class Writer:
     def __init__(self, seed: int, stage: int, worker: int, calibration: Calibration) -> None:
         self._seed, self._calibration = seed, calibration
         self._rng = np.random.default_rng([seed, _OWN, stage + 1, worker])
-        self._prefix: list[str] = []
+        self._ahead, self._used = "", 0
+        self._prefix = ""
 
-    def words(self, count: int) -> list[str]:
-        return _draw(self._rng, count)
+    def words(self, count: int) -> str:
+        """Words that have not been used, each followed by a space."""
+        start, self._used = self._used, self._used + count * _WIDTH
+        if self._used > len(self._ahead):
+            self._ahead = _draw(self._rng, max(count, _WORDS_AHEAD))
+            start, self._used = 0, count * _WIDTH
+        return self._ahead[start : self._used]
 
     def text(self, tokens: int, shared: float = 0) -> str:
         """The share `shared` of the tokens, the template's among them, are common to the run."""
         count = self._calibration.words_for(tokens)
-        common = max(count - round(tokens * (1 - shared) / self._calibration.tokens_a_word), 0)
-        common = common if shared else 0
-        if common > len(self._prefix):
+        own = round(tokens * (1 - shared) / self._calibration.tokens_a_word) if shared else count
+        common = max(count - own, 0)
+        if common * _WIDTH > len(self._prefix):
             self._prefix = _draw(np.random.default_rng([self._seed, _PREFIX]), 2 * common)
-        return " ".join(self._prefix[:common] + self.words(count - common))
+        return (self._prefix[: common * _WIDTH] + self.words(count - common))[:-1]
 
     def text_of_blocks(self, tokens: int, blocks: Sequence[int], block_tokens: int) -> str:
         """Equal block numbers give equal words, as they stood for equal text in the trace."""
         count = self._calibration.words_for(tokens)
         size = max(round(block_tokens / self._calibration.tokens_a_word), 1)
-        words: list[str] = []
-        for block in blocks[: count // size + 1]:
-            words += _draw(np.random.default_rng([self._seed, _BLOCK, block % 2**64]), size)
-        return " ".join(words[:count] + self.words(max(count - len(words), 0)))
+        seeds = ([self._seed, _BLOCK, block % 2**64] for block in blocks[: count // size + 1])
+        text = "".join(_draw(np.random.default_rng(seed), size) for seed in seeds)[: count * _WIDTH]
+        return (text + self.words(count - len(text) // _WIDTH))[:-1]
 
 
-def _draw(rng: np.random.Generator, count: int) -> list[str]:
+def _draw(rng: np.random.Generator, count: int) -> str:
     """Whole shuffles of the list, so that a word which costs more tokens weighs alike in all."""
     rounds = [rng.permutation(len(_WORDS)) for _ in range(count // len(_WORDS) + 1)]
-    words: list[str] = _WORDS[np.concatenate(rounds)[:count]].tolist()
-    return words
+    return _WORDS[np.concatenate(rounds)[:count]].tobytes().decode()
 
 
 def user_says(text: str) -> list[dict[str, Any]]:

@@ -1,5 +1,7 @@
 """One HTTP/1.1 reply, read as its bytes arrive. The caller says when each piece arrived."""
 
+from array import array
+
 import httptools
 
 MOST_HEADER_BYTES = 1 << 20
@@ -15,7 +17,7 @@ class Response:
 
     def __init__(self) -> None:
         self.at = 0.0  # when the bytes now being read arrived
-        self.times: list[float] = []  # when each chunk of a streamed answer arrived
+        self.times = array("d")  # when each chunk of a streamed answer arrived
         self.status = 0
         self.headers: dict[str, str] = {}
         self.body = bytearray()
@@ -27,10 +29,11 @@ class Response:
         self._header_bytes = 0
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
 
-    def feed(self, data: bytes, at: float) -> None:
+    def feed(self, data: bytes, at: float) -> bool:
+        """True promises that `data` was one more token after the first, and nothing else."""
         self.at = at
         if self._parser is None:
-            return
+            return False
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
@@ -40,6 +43,7 @@ class Response:
             self._header_bytes += len(data)
             if self._header_bytes > MOST_HEADER_BYTES:
                 self.fail("oversized", "The reply's headers do not end.")
+        return False
 
     def closed(self, at: float) -> None:
         """The server closed the connection, which is the end only of a body with no framing."""

@@ -1,9 +1,11 @@
 """OpenAI-style replies: streamed chat and completions, and embeddings.
 
-Nothing here knows a socket or a clock. The usual event takes one typed decode; anything unusual
-falls to a slower, forgiving path that reaches the same `_take`.
+Nothing here knows a socket or a clock. A stream is read at three speeds, which agree: a chunk that
+differs from the last only in its text is not parsed at all, another plain token takes one typed
+decode, and anything else takes the slow, forgiving path.
 """
 
+import re
 from typing import Any
 
 import msgspec
@@ -45,6 +47,10 @@ class _Chunk(msgspec.Struct, gc=False):
 
 _decode = msgspec.json.Decoder(_Chunk).decode
 _NO_DELTA = _Delta()
+# For each length that a whole HTTP chunk may have, its first line without the line end.
+_SIZE_LINES = {len(b"%x" % size) + size + 4: b"%x" % size for size in range(1, 2048)}
+_needs_no_escape = re.compile(rb'[^"\\\x00-\x1f]+').fullmatch
+_MOST_WASTED_MOULDS = 8
 
 
 class Usage(Response):
@@ -76,21 +82,59 @@ class Usage(Response):
 class ChatStream(Usage):
     """A streamed answer. `times` has the arrival of each chunk that counts as a token."""
 
+    # Slots keep what the hot path touches in one place in memory.
+    __slots__ = ("_head", "_tail", "_text", "_wasted_moulds", "at", "settled", "times")
+
     def __init__(self) -> None:
         super().__init__()
         self.answer_at: float | None = None  # the first token after any reasoning
-        self.pieces: list[str] = []
-        self._plain = False  # between events, past the first token, with nothing unusual seen
+        self._text = bytearray()
+        self._between_events = True
+        self._plain = False  # between events, and between the answer's first token and its end
+        self._plain_event = self._plain_text = self._head = self._tail = b""
+        self._wasted_moulds = 0  # made since one last fitted
         self._lines = sse.Lines()
         self._event = b""
         self._data: list[bytes] = []
-        self._data_bytes = self._text_size = self._unprinted = 0
+        self._data_bytes = self._unprinted = 0
         self._events = 0
         self._finished = False
         self._maybe_token_at: float | None = None
 
+    @property
+    def text(self) -> str:
+        """The answer so far, without any reasoning."""
+        return self._text.decode(errors="replace")
+
+    def feed(self, data: bytes, at: float) -> bool:
+        """The hot path: it runs once a token."""
+        if head := self._head:
+            head, tail = _SIZE_LINES.get(len(data), b"-") + head, self._tail
+            text = data[len(head) : -len(tail)]
+            fits = head + text + tail == data and _needs_no_escape(text)
+            if fits and len(self.times) < MOST_CHUNKS:
+                self.at, self._wasted_moulds = at, 0
+                self._text += text
+                self.times.append(at)
+                return True
+            self._head = b""
+        self._plain_event = b""
+        super().feed(data, at)
+        if self._plain_event and self._wasted_moulds < _MOST_WASTED_MOULDS:
+            self._make_mould(data)
+        return False
+
+    def _make_mould(self, data: bytes) -> None:
+        """Keep what surrounds the text, if `data` was one whole HTTP chunk with one plain token."""
+        self._wasted_moulds += 1
+        event, quoted = self._plain_event, b'"%s"' % self._plain_text
+        whole = data == b"%x\r\n%s\r\n" % (len(event), event)
+        if whole and self._plain and b"\\" not in event and event.count(quoted) == 1:
+            head, _, tail = event.partition(quoted)
+            self._head, self._tail = b'\r\n%s"' % head, b'"%s\r\n' % tail
+
     def on_body(self, data: bytes) -> None:
-        if self._plain and len(data) < 4096 and data[:7] == b"data: {" and data[-2:] == b"\n\n":
+        if self._plain and len(data) < 2048 and data[:7] == b"data: {" and data[-2:] == b"\n\n":
             try:
                 chunk = _decode(data[6:])
                 (choice,) = chunk.choices  # type: ignore[misc]
@@ -98,29 +142,36 @@ class ChatStream(Usage):
             except (ValueError, TypeError, RecursionError):
                 pass
             else:
-                unusual = choice.finish_reason or chunk.usage or chunk.error or choice.error
-                if text and type(text) is str and not (unusual or choice.usage):
+                unusual = choice.finish_reason or choice.error or choice.usage or chunk.x_groq
+                plain = text and type(text) is str and not (unusual or chunk.usage or chunk.error)
+                if plain and len(self.times) < MOST_CHUNKS:
                     self.times.append(self.at)
-                    self.pieces.append(text)
-                    if len(self.times) < MOST_CHUNKS:
-                        return
-                    self.times.pop()
+                    self._plain_event, self._plain_text = data, text.encode()
+                    self._text += self._plain_text
+                    return
         self._read(data)
 
     def _read(self, data: bytes) -> None:
         if self.status > 299:
             super().on_body(data)
             return
-        for name, value in () if self.settled else self._lines.feed(data):
-            self._field(name, value)
-            if self.settled:
-                break
+        if self.settled:
+            return
+        one_line = data[:6] == b"data: " and data.find(b"\n") == len(data) - 2 and b"\r" not in data
+        if self._between_events and one_line and data[-1:] == b"\n":
+            self._data.append(data[6:])
+            self._dispatch(last_chance=True)
+        else:
+            for name, value in self._lines.feed(data):
+                self._field(name, value)
+                if self.settled:
+                    break
         if len(self._lines) + self._data_bytes + len(self.body) > sse.MOST_EVENT_BYTES:
             self.fail("oversized", f"One event is larger than {sse.MOST_EVENT_BYTES >> 20} MiB.")
-        if len(self.times) >= MOST_CHUNKS or self._text_size > MOST_TEXT:
+        if len(self.times) >= MOST_CHUNKS or len(self._text) > MOST_TEXT:
             self.fail("oversized", "The answer does not end.")
-        between_events = not (self._lines.pending or self._data or self._event)
-        self._plain = between_events and self.answer_at is not None and self.ended_at is None
+        self._between_events = not (self._lines.pending or self._data or self._event)
+        self._plain = self._between_events and self.answer_at is not None and self.ended_at is None
 
     def _field(self, name: bytes, value: bytes) -> None:
         if name == b"data":
@@ -153,7 +204,7 @@ class ChatStream(Usage):
 
     def _dispatch(self, last_chance: bool) -> None:
         data = b"\n".join(self._data).strip()
-        if self._named_error():
+        if self._event and self._named_error():
             if not last_chance and load_json(data) is None:
                 return
             self.fail("stream_error", error_message(data) or "The server sent an error event.")
@@ -199,8 +250,7 @@ class ChatStream(Usage):
             content = choice.text if delta is _NO_DELTA else delta.content
             text = _text_of(content) or _text_of(delta.refusal)
             if text or delta.tool_calls or delta.function_call:
-                self.pieces.append(text)
-                self._text_size += len(text)
+                self._text += text.encode(errors="replace")
                 self.answer_at = self.at if self.answer_at is None else self.answer_at
             printed |= bool(text or content or delta.reasoning or delta.reasoning_content)
             printed |= bool(delta.tool_calls or delta.function_call)
@@ -295,9 +345,7 @@ def _text_of(content: Any) -> str:
     if isinstance(content, list):
         texts = [part.get("text") for part in content if isinstance(part, dict)]
         content = "".join(text for text in texts if isinstance(text, str))
-    if not isinstance(content, str):
-        return ""
-    return content if content.isascii() else content.encode(errors="replace").decode()
+    return content if isinstance(content, str) else ""
 
 
 def _salvage(document: Any) -> _Chunk:

@@ -31,7 +31,7 @@ def play(*events):
 
 def outcome(reply):
     counted = reply.input_tokens, reply.output_tokens, reply.cached_tokens
-    return reply.fault, len(reply.times), "".join(reply.pieces), counted
+    return reply.fault, len(reply.times), reply.text, counted
 
 
 @pytest.mark.parametrize("path", CAPTURES, ids=lambda path: f"{path.parent.name}/{path.stem}")
@@ -59,7 +59,7 @@ def test_a_capture_gives_what_the_server_said(path):
         texts = re.findall(rb'"(?:content|text)":("(?:[^"\\]|\\.)*")', data)
         said = re.findall(rb'"completion_tokens":(\d+)', data)
         assert reply.fault is None
-        assert "".join(reply.pieces) == "".join(map(json.loads, texts))
+        assert reply.text == "".join(map(json.loads, texts))
         assert reply.output_tokens == (int(said[-1]) if said else None)
         if path.stem in ("chat_stream_usage", "chat_stream_ignore_eos", "completions_stream"):
             assert reply.output_tokens - 1 <= len(reply.times) <= reply.output_tokens
@@ -112,7 +112,7 @@ THREE_TOKENS = {
 def test_other_framings_give_the_same_tokens(name):
     reply = play(*map(THREE_TOKENS[name], [TOKEN, TOKEN, TOKEN, FINISH, USAGE, DONE]))
     assert outcome(reply) == (None, 3, " the the the", (32, 3, None))
-    assert reply.times == [1, 2, 3]
+    assert list(reply.times) == [1, 2, 3]
 
 
 @pytest.mark.parametrize(
@@ -184,6 +184,18 @@ def test_a_broken_stream_fails_by_its_kind(events, kind):
     assert play(*events).fault[0] == kind
 
 
+@given(st.lists(st.text(' a"\\\n\ré,:}न', min_size=1, max_size=4) | st.just("index"), min_size=1))
+def test_chunks_that_differ_only_in_their_text_keep_that_text(texts):
+    reply = play(*(delta(content=text) for text in [" a", " b", *texts]), FINISH)
+    assert reply.text == "".join([" a", " b", *texts]) and reply.fault is None
+    assert list(reply.times) == list(range(1, len(texts) + 3))
+
+
+def test_an_error_between_a_tokens_own_head_and_tail_is_still_seen():
+    hidden = TOKEN.replace(b" the", b'x"}, "error": "boom", "z": {"y": "x')
+    assert play(TOKEN, TOKEN, TOKEN, hidden, FINISH).fault == ("stream_error", "boom")
+
+
 def test_text_that_mentions_an_error_is_no_error():
     assert play(TOKEN, delta(content='{"error": "x"}\n\nevent: error'), FINISH).fault is None
 
@@ -194,7 +206,7 @@ def test_a_reply_that_is_not_http_fails():
 
 def test_an_informational_reply_is_passed_over():
     body = {"choices": [{"message": {"content": "hi"}}], "usage": counts(1)}
-    assert read([b"HTTP/1.1 100 Continue\r\n\r\n", json_reply(200, body)]).pieces == ["hi"]
+    assert read([b"HTTP/1.1 100 Continue\r\n\r\n", json_reply(200, body)]).text == "hi"
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,110 @@
+"""Folders that released versions wrote still open whole, and damaged ones never crash the reader."""
+
+import json
+import re
+import shutil
+
+import msgspec
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from loadtest.analysis.summary import exit_code, summarise
+from loadtest.report.files import write_reports
+from servers.errors import SetupError
+from tests.running import ROOT, run
+
+SAMPLES = sorted((ROOT / "tests/data/runs").iterdir())
+CHAT = ROOT / "tests/data/runs/format-1-chat"
+RECORDS = ("run.json", "stages.jsonl", "requests.jsonl", "telemetry.jsonl")
+
+
+def assert_keeps(new, old, where="summary"):
+    """Later releases may add fields and reword sentences."""
+    if isinstance(old, dict):
+        for key in old.keys() - {"warnings", "assumptions", "reason", "hints"}:
+            assert_keeps(new[key], old[key], f"{where}.{key}")
+    elif isinstance(old, list):
+        for index, (one, other) in enumerate(zip(new, old, strict=True)):
+            assert_keeps(one, other, f"{where}[{index}]")
+    else:
+        assert new == (pytest.approx(old) if isinstance(old, float) else old), where
+
+
+@pytest.mark.parametrize("sample", SAMPLES, ids=lambda path: path.name)
+def test_a_released_format_opens_whole(sample):
+    rebuilt = json.loads(msgspec.json.encode(summarise(sample)))
+    assert_keeps(rebuilt, json.loads((sample / "summary.json").read_text()))
+
+
+def test_report_prices_and_judges_again_and_leaves_the_records(tmp_path):
+    folder = shutil.copytree(CHAT, tmp_path / "run")
+    before = json.loads((folder / "summary.json").read_text())["stages"][0]["cost"]
+
+    def report(flags):
+        result = run(f"loadtest report run {flags}", tmp_path, out=None)
+        result.folder = folder
+        return result
+
+    doubled = report("--price-per-hour 5")
+    assert doubled.code == 0
+    assert doubled.stage["cost"]["per_request"] == pytest.approx(2 * before["per_request"])
+    assert report("--slo 'ttft_p50<1ms'").code == 3
+    assert "--exchange-rate" in report("--currency EUR").text
+    assert report("").stage["cost"] == pytest.approx(before)
+    assert all((folder / name).read_bytes() == (CHAT / name).read_bytes() for name in RECORDS)
+
+
+def test_a_newer_format_is_refused_with_the_cure(tmp_path):
+    (tmp_path / "run.json").write_text('{"format": 99}')
+    with pytest.raises(SetupError, match="Upgrade"):
+        summarise(tmp_path)
+
+
+def test_a_lost_record_takes_away_the_pass(tmp_path):
+    folder = shutil.copytree(CHAT, tmp_path / "run")
+    lines = (folder / "requests.jsonl").read_bytes().splitlines(keepends=True)
+    (folder / "requests.jsonl").write_bytes(b"".join(lines[::2]))
+    assert exit_code(summarise(folder)) == 4
+
+
+JUNK = [
+    b"",
+    b"0",
+    b"-1",
+    b"1e308",
+    b"9" * 30,
+    b"null",
+    b'"x"',
+    b"[]",
+    b"{}",
+    b"\xff\x00",
+    b"1e-300",
+]
+
+
+@settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.sampled_from(RECORDS), st.randoms(use_true_random=False), st.sampled_from(JUNK))
+def test_a_damaged_folder_is_read_or_refused(tmp_path, name, rng, junk):
+    folder = shutil.copytree(CHAT, tmp_path / "run", dirs_exist_ok=True)
+    (folder / name).write_bytes(damage((CHAT / name).read_bytes(), rng, junk))
+    try:
+        summary = summarise(folder)
+    except SetupError as error:
+        assert str(error)
+    else:
+        assert write_reports(folder, summary) is None
+
+
+def damage(data, rng, junk):
+    """Replace one number or a few bytes, cut the file, or repeat or drop a line."""
+    how, lines = rng.randrange(6), data.splitlines(keepends=True)
+    place, line = rng.randrange(len(data)), rng.randrange(len(lines))
+    if how == 0:
+        return data[:place] + junk + data[place + 3 :]
+    if how == 1:
+        return data[:place]
+    if how == 2:
+        return b"".join(lines[:line] + lines[rng.randrange(len(lines)) :])
+    start, end = rng.choice([found.span() for found in re.finditer(rb"(?<=[:\[ ])\d[\d.]*", data)])
+    return data[:start] + junk + data[end:]
