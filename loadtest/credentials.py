@@ -76,7 +76,7 @@ def public_url(url: str) -> str:
 
 def public_flags(flags: Flags, credentials: Credentials) -> dict[str, str]:
     """The flags as a run folder may keep them."""
-    shown = dict(flags)
+    shown = {name: text for name, text in flags.items() if name != "out"}
     for name in shown.keys() & {"host", "server-metrics-url", "gpu-metrics-url"}:
         shown[name] = ",".join(public_url(url.strip()) for url in shown[name].split(","))
     if "header" in shown:

@@ -25,7 +25,7 @@ def number(text: str) -> float:
 
 def positive(text: str) -> float:
     try:
-        if (value := number(text)) > 0:
+        if (value := number(text)) >= 1e-9:
             return value
     except ValueError:
         pass

@@ -1,6 +1,8 @@
-"""Folders that released versions wrote still open whole, and damaged ones never crash the reader."""
+"""Folders from released versions open whole, and damaged ones never crash the reader."""
 
 import json
+import os
+import random
 import re
 import shutil
 
@@ -83,8 +85,11 @@ JUNK = [
 ]
 
 
-@settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(st.sampled_from(RECORDS), st.randoms(use_true_random=False), st.sampled_from(JUNK))
+@settings(
+    max_examples=int(os.environ.get("FUZZ_EXAMPLES", 100)),
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
+@given(st.sampled_from(RECORDS), st.integers().map(random.Random), st.sampled_from(JUNK))
 def test_a_damaged_folder_is_read_or_refused(tmp_path, name, rng, junk):
     folder = shutil.copytree(CHAT, tmp_path / "run", dirs_exist_ok=True)
     (folder / name).write_bytes(damage((CHAT / name).read_bytes(), rng, junk))

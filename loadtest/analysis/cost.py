@@ -1,7 +1,7 @@
 """Money and fleet arithmetic, shared by the sign-off and the budget."""
 
 import math
-from decimal import ROUND_HALF_UP, Decimal
+from decimal import ROUND_HALF_UP, Context, Decimal
 
 from loadtest.analysis.figures import Bill, Cost, Pricing, StageFigures
 
@@ -20,7 +20,7 @@ def replicas_needed(peak_rate: float, capacity_rps: float, headroom: float, spar
 
 def to_cents(amount: float | Decimal) -> Decimal:
     """Rounded as on an invoice: halves go up."""
-    return Decimal(f"{amount:.8f}").quantize(Decimal("0.01"), ROUND_HALF_UP)
+    return Decimal(f"{amount:.8f}").quantize(Decimal("0.01"), ROUND_HALF_UP, Context(prec=100))
 
 
 def monthly_bill(replicas: int, pricing: Pricing) -> Bill:

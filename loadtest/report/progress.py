@@ -41,7 +41,7 @@ class Progress(Observer):
         self._name = f"Stage {stage.index + 1},{role} {load}"
         if not self._live:
             self._say(
-                f"{self._name}: {stage.warmup_s:.3g} s of warm-up, {stage.seconds:.0f} s measured"
+                f"{self._name}: {stage.warmup_s:.3g} s of warm-up, {stage.seconds:.5g} s measured"
             )
 
     def requests_ended(self, requests: Sequence[Request]) -> None:

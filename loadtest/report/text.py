@@ -22,6 +22,8 @@ def money(amount: float | None, currency: str | None, *, exact: bool = False) ->
     """Small amounts keep three significant digits. With `exact`, large ones keep their cents."""
     if amount is None:
         return MISSING
+    if abs(amount) >= 1e18:  # more digits than Babel's decimals hold
+        return f"{currency or ''} {amount:.3g}".strip()
     whole = abs(amount) >= 1000 and (not exact or amount == round(amount))
     decimals = 0 if whole else 2 if exact or not amount else max(_decimals(amount, 3), 2)
     lakhs = currency in _LAKH_CURRENCIES

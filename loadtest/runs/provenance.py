@@ -43,6 +43,6 @@ def command(file: str, flags: Mapping[str, str], processes: int | None) -> str:
         for value in text.split("\n") if name == "header" else [text]:
             if name in OPTIONS and not OPTIONS[name].metavar:
                 words.append(f"--{name}")
-            elif name != "out":
+            else:
                 words += [f"--{name}={value}"] if value.startswith("-") else [f"--{name}", value]
     return shlex.join(words + (["--processes", str(processes)] if processes else []))

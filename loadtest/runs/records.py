@@ -3,12 +3,17 @@
 These records are a released format. Add fields with defaults; never rename or reuse one.
 """
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
 FORMAT = 1
 SETUP_STAGE = -1  # requests that check the set-up, or wait for the server to drain
+
+# Bounds far beyond any real value, so that a damaged number counts as a damaged line.
+Amount = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
+Span = Annotated[float, msgspec.Meta(ge=1e-9, le=1e12)]
+Count = Annotated[int, msgspec.Meta(ge=0, le=10**12)]
 
 
 class Grade(msgspec.Struct, omit_defaults=True):
@@ -24,31 +29,31 @@ class Request(msgspec.Struct, omit_defaults=True):
     """One request. `start_s` counts from its stage's start, and the other times from `start_s`."""
 
     stage: int
-    start_s: float
+    start_s: Amount
     outcome: Literal["ok", "failed", "cancelled"]
-    e2e_ms: float
-    worker: int = 0
-    step: int = 0  # how many requests came before it in its visit
+    e2e_ms: Amount
+    worker: Count = 0
+    step: Count = 0  # how many requests came before it in its visit
     error: str | None = None
     message: str | None = None
-    ttft_ms: float | None = None
-    answer_ms: float | None = None
-    gaps_us: list[int] = []
-    input_tokens: int | None = None
-    output_tokens: int | None = None
-    cached_tokens: int | None = None
+    ttft_ms: Amount | None = None
+    answer_ms: Amount | None = None
+    gaps_us: list[Count] = []
+    input_tokens: Count | None = None
+    output_tokens: Count | None = None
+    cached_tokens: Count | None = None
     estimated: bool = False
-    asked_input_tokens: int | None = None
-    asked_output_tokens: int | None = None
+    asked_input_tokens: Count | None = None
+    asked_output_tokens: Count | None = None
     repeat: bool = False  # its row of the dataset had been sent before
-    images: int = 0
-    connect_ms: float = 0
+    images: Count = 0
+    connect_ms: Amount = 0
     # How late the generator sent it. Inside the latencies only if it was `scheduled`.
-    send_lag_ms: float = 0
+    send_lag_ms: Amount = 0
     scheduled: bool = False
     # The most by which a late read can have lengthened the time to the first token or the reply.
-    read_lag_ms: float = 0
-    blurred_gaps: int = 0  # gaps that a late read merged
+    read_lag_ms: Amount = 0
+    blurred_gaps: Count = 0  # gaps that a late read merged
     labels: dict[str, str] = {}
     grades: list[Grade] = []
     prompt: Any = None
@@ -63,20 +68,20 @@ class Request(msgspec.Struct, omit_defaults=True):
 
 
 class Burst(msgspec.Struct, frozen=True):
-    start_s: float  # from the start of the window
-    seconds: float
-    rate: float
+    start_s: Amount  # from the start of the window
+    seconds: Span
+    rate: Span
 
 
 class Stage(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The load that one stage was to apply."""
 
-    index: int = 0
+    index: Count = 0
     role: Literal["load", "scout", "proof", "cost-split"] = "load"
-    concurrency: int | None = None
-    rate: float | None = None
-    seconds: float
-    warmup_s: float
+    concurrency: Count | None = None
+    rate: Span | None = None
+    seconds: Span
+    warmup_s: Amount
     input_length: str | None = None
     output_length: str | None = None
     burst: Burst | None = None
@@ -85,31 +90,31 @@ class Stage(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 class Health(msgspec.Struct, kw_only=True):
     """How one worker fared during a stage's window."""
 
-    requests: int  # records it sent, warm-up and drain included
-    cpu_share: float | None = None
-    loop_lag_p99_ms: float | None = None
-    loop_lag_max_ms: float | None = None
-    mean_users: float | None = None
+    requests: Count  # records it sent, warm-up and drain included
+    cpu_share: Amount | None = None
+    loop_lag_p99_ms: Amount | None = None
+    loop_lag_max_ms: Amount | None = None
+    mean_users: Amount | None = None
     clock: Literal["kernel", "read"] = "kernel"
 
 
 class StageBegan(msgspec.Struct, tag="began", tag_field="event"):
     stage: Stage
-    at_s: float  # from the start of the run, as in telemetry.jsonl
-    workers: int
+    at_s: Amount  # from the start of the run, as in telemetry.jsonl
+    workers: Count
 
 
 class StageEnded(msgspec.Struct, tag="ended", tag_field="event"):
-    index: int
-    at_s: float
-    seconds: float  # the window, shorter than planned if the stage was abandoned
+    index: Count
+    at_s: Amount
+    seconds: Span  # the window, shorter than planned if the stage was abandoned
     health: list[Health]
     abandoned: bool = False
     cut_short: bool = False
 
 
 class RunEnded(msgspec.Struct, tag="finished", tag_field="event"):
-    at_s: float
+    at_s: Amount
     problem: str | None = None  # why it is incomplete
 
 
@@ -122,12 +127,12 @@ class Server(msgspec.Struct, kw_only=True):
     version: str | None = None
     provider: str | None = None
     simulated: bool = False
-    cold_start_s: float | None = None
-    warm_start_s: float | None = None
+    cold_start_s: Amount | None = None
+    warm_start_s: Amount | None = None
     precision: str | None = None
-    context_tokens: int | None = None
+    context_tokens: Count | None = None
     url: str | None = None
-    first_request_ms: float | None = None
+    first_request_ms: Amount | None = None
 
 
 class Run(msgspec.Struct, kw_only=True):

@@ -1,6 +1,11 @@
 """One look at the server, as a line of telemetry.jsonl."""
 
+from typing import Annotated
+
 import msgspec
+
+# Far beyond any real reading, so that a damaged number counts as a damaged line.
+Reading = Annotated[float, msgspec.Meta(ge=-1e18, le=1e18)]
 
 
 class Sample(msgspec.Struct, omit_defaults=True):
@@ -11,7 +16,7 @@ class Sample(msgspec.Struct, omit_defaults=True):
     over GPUs), `gpu_power_watts` and the counter `gpu_energy_joules`.
     """
 
-    at_s: float
-    values: dict[str, float]
+    at_s: Reading
+    values: dict[str, Reading]
     problems: list[str] = []
     gpus: list[str] = []

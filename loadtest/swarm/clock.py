@@ -1,5 +1,10 @@
 """Time on the event loop: exact sleeps, the kernel's clock, and how late the loop runs."""
 
+import ctypes
+import os
+import platform
+import struct
+import sys
 import time
 
 import gevent
@@ -10,6 +15,19 @@ _RUNS_FIRST = 2  # the highest priority of a watcher
 # The loop's timers are rounded up to a millisecond.
 _TIMER_SLACK_S = 0.0013
 _block = get_original("time", "sleep")
+
+
+def ask_for_prompt_wakeups() -> None:
+    """Ask Linux 6.12 or newer for short turns on the CPU, which then come sooner.
+
+    It takes no privilege and gives no larger share, but a server that fills every core no longer
+    holds up each send by several milliseconds. Children do not inherit it.
+    """
+    sched_setattr = {"x86_64": 314, "aarch64": 274}.get(platform.machine())
+    if sys.platform == "linux" and sched_setattr and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        size, reset_on_fork, slice_ns = 48, 1, 300_000
+        fields = size, os.SCHED_OTHER, reset_on_fork, os.nice(0), 0, slice_ns, 0, 0
+        ctypes.CDLL(None).syscall(sched_setattr, 0, struct.pack("IIQiIQQQ", *fields), 0)
 
 
 def sleep_until(moment: float) -> None:

@@ -103,7 +103,7 @@ class Conductor:
             drain_s = _LONGEST_DRAIN_S
             if not self._all(lambda batch: batch.window_done):
                 measured_s = self._elapsed_s() - began.at_s - stage.warmup_s
-                ended.abandoned, ended.seconds = True, round(min(measured_s, stage.seconds), 3)
+                ended.abandoned, ended.seconds = True, min(max(measured_s, _POLL_S), stage.seconds)
                 drain_s = min(2 * self._setup.plan.request_s, drain_s)
             crew.tell(Drain(drain_s))
             self._wait(lambda: self._all(lambda batch: batch.health is not None), began)

@@ -98,7 +98,7 @@ class Sender:
 
     def _complete(self, record: Request, call: Call, timing: Timing, start: float) -> None:
         response = call.response
-        record.start_s = round(start - self._began, 6)
+        record.start_s = max(round(start - self._began, 6), 0)
         record.e2e_ms = _ms((response.ended_at or time.monotonic()) - start)
         record.read_lag_ms, record.blurred_gaps = _ms(timing.read_lag_s), timing.blurred_gaps
         if response.times:

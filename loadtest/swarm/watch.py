@@ -50,7 +50,10 @@ class Watch:
     def _relay(self) -> None:
         assert self._sampler and self._sampler.stdout
         for line in self._sampler.stdout:
-            sample = msgspec.json.decode(line, type=Sample)
+            try:
+                sample = msgspec.json.decode(line, type=Sample)
+            except ValueError:  # the server's page had an absurd number
+                continue
             self._sampled_at = sample.at_s
             sample.at_s = round(sample.at_s - self._began, 3)
             sample.problems = [self._setup.kit.credentials.redact(p) for p in sample.problems]

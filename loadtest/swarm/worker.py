@@ -13,6 +13,7 @@ from locust.env import Environment
 from loadtest.analysis.statistics import GapHistogram, quantile
 from loadtest.runs.records import Health, Request, Stage
 from loadtest.swarm.client import NoConnection
+from loadtest.swarm.clock import ask_for_prompt_wakeups
 from loadtest.swarm.driver import Driver
 from loadtest.swarm.kit import Kit
 from loadtest.swarm.messages import Batch, Begin, Drain, Job, Order, Ready, Report
@@ -60,6 +61,7 @@ class Worker:
         except NoConnection as error:
             return f"{error.message} Give a --host that every worker can reach."
         self._kit = kit
+        ask_for_prompt_wakeups()
         # A full collection pauses every stream, so what is loaded by now is exempted from it.
         gc.collect()
         gc.freeze()
