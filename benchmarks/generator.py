@@ -4,7 +4,8 @@
 
 FOLDER holds the peers' environments, as benchmarks/peers/install.sh makes them. The server has a
 100 ms first token and 20 ms gaps; requests are 128 tokens in and 200 out. An error is the tool's
-reported figure minus the server's log. CPU is the whole command's. Exits 1 on a missed target.
+reported figure minus the server's log. CPU is given under load, and for the whole command.
+Exits 1 on a missed target.
 """
 
 import argparse
@@ -26,9 +27,10 @@ def ttft_errors_ms(rows, p50, p99):
 
 
 def show(tool, streams, tokens_per_s, usage, rows, errors_ms, note=""):
-    cpu_us = usage.cpu_s / rows["output_tokens"].sum() * 1e6
+    under_load_s = usage.cpu_s_between(rows["arrived_s"][0], rows["last_token_s"].max())
+    cpu_us = np.array([under_load_s, usage.cpu_s[-1]]) / rows["output_tokens"].sum() * 1e6
     print(
-        f"| {tool} | {streams:,} | {tokens_per_s:,.0f} | {cpu_us:.1f} | "
+        f"| {tool} | {streams:,} | {tokens_per_s:,.0f} | {cpu_us[0]:.1f} / {cpu_us[1]:.1f} | "
         f"{errors_ms[0]:.2f} / {errors_ms[1]:.2f} | {usage.rss_mb.max():.0f} | {note} |",
         flush=True,
     )
@@ -113,7 +115,7 @@ def peer(name, command, peers, streams):
     with tempfile.TemporaryDirectory() as name_of_folder:
         folder = Path(name_of_folder)
         with reference(folder) as server:
-            argv, read = command(peers, server.url, streams, 8 * streams)
+            argv, read = command(peers, server.url, streams, (8 if streams > 256 else 4) * streams)
             usage = measure(argv, folder, limit_s=400)
         try:
             reported = read(folder)
@@ -142,10 +144,10 @@ def open_loop():
 
 CASES = {
     "256": {"streams": 256},
+    "768": {"streams": 768},
     "1024": {"streams": 1024},
+    "1280": {"streams": 1280},
     "2048": {"streams": 2048},
-    "3072": {"streams": 3072},
-    "4096": {"streams": 4096},
     "tls": {"streams": 1024, "name": "loadtest, TLS", "tls": True},
     "lockstep": {"streams": 1024, "name": "loadtest, tokens in step", "lockstep": True},
 }
@@ -172,8 +174,10 @@ def main():
         target("peak memory", main_case["rss_mb"], 300, " MB")
         target("time to the first request", main_case["first_s"], 2, " s")
         print(f"       the load itself began after {main_case['first_load_s']:.1f} s")
-        if rust_us:
-            target("CPU a token over the Rust client's", main_case["cpu_us"] / rust_us, 1.25)
+        if rust_us is not None:
+            under_load, whole = main_case["cpu_us"] / rust_us
+            target("CPU a token over the Rust client's, under load", under_load, 1.25)
+            target("the same for the whole command", whole, 1.25)
     wrong = [case for case in found.values() if case["valid"] and case["error_ms"] > 5]
     target("valid stages whose TTFT is over 5 ms out", len(wrong), 0)
     if "open" in given.cases:

@@ -71,8 +71,13 @@ def reference(folder, *, ttft_ms=100, itl_ms=20, tls=False, lockstep=False):
 class Usage:
     began: float  # by the wall clock, as in the server's log
     seconds: float
-    cpu_s: float
-    rss_mb: np.ndarray  # of the whole process tree, four times a second
+    # Of the whole process tree, four times a second.
+    times: np.ndarray
+    cpu_s: np.ndarray
+    rss_mb: np.ndarray
+
+    def cpu_s_between(self, start, end):
+        return float(np.diff(np.interp([start, end], self.times, self.cpu_s))[0])
 
 
 def family_of(process):
@@ -84,7 +89,7 @@ def family_of(process):
 
 def measure(argv, folder, each_second=lambda: None, limit_s=900):
     """Run a command and its children on the tool's core."""
-    began, rss, cpu_s = time.time(), [], {}
+    began, looks, cpu_s = time.time(), [], {}
     with (folder / "output.txt").open("w") as output:
         process = psutil.Popen(
             ["taskset", "-c", str(TOOL_CORE), *map(str, argv)],
@@ -97,14 +102,15 @@ def measure(argv, folder, each_second=lambda: None, limit_s=900):
     while process.poll() is None:
         with contextlib.suppress(psutil.Error, OSError):
             family = family_of(process)
-            rss.append(sum(member.memory_info().rss for member in family) / 1e6)
+            rss_mb = sum(member.memory_info().rss for member in family) / 1e6
             cpu_s |= {member.pid: sum(member.cpu_times()[:2]) for member in family}
-        if len(rss) % 4 == 0:
+            looks.append((time.time(), sum(cpu_s.values()), rss_mb))
+        if len(looks) % 4 == 0:
             each_second()
         if time.time() > began + limit_s:
             process.terminate()
         time.sleep(0.25)
-    return Usage(began, time.time() - began, sum(cpu_s.values()), np.array(rss))
+    return Usage(began, time.time() - began, *np.array(looks).T)
 
 
 def run_loadtest(server, folder, flags, scenario="chat"):
