@@ -27,7 +27,6 @@ _MOST_CHAT_IMAGE_BYTES = 256 << 20
 
 @dataclass(frozen=True)
 class Call:
-    name: str
     request: bytes
     response: Response
     read: Callable[[Request], None]  # fills in the record of a reply that had no fault
@@ -75,7 +74,7 @@ def chat_call(
 
     path = "/v1/chat/completions" if chat else "/v1/completions"
     request = client.encode("POST", path, _JSON, _with_extras(body, settings))
-    return Call(settings.endpoint, request, stream, read, prompt.labels)
+    return Call(request, stream, read, prompt.labels)
 
 
 def embedding_call(client: Client, job: Job, settings: Settings, prompt: Prompt) -> Call:
@@ -88,7 +87,7 @@ def embedding_call(client: Client, job: Job, settings: Settings, prompt: Prompt)
             record.prompt = prompt.messages
 
     request = client.encode("POST", "/v1/embeddings", _JSON, body)
-    return Call("embeddings", request, reply, read, prompt.labels)
+    return Call(request, reply, read, prompt.labels)
 
 
 def _with_extras(body: dict[str, Any], settings: Settings) -> bytes:
@@ -149,7 +148,7 @@ def vision_calls(client: Client, job: Job) -> Callable[[random.Random], Call]:
     def make(rng: random.Random) -> Call:
         payload, reply = payloads.next(rng), Response()
         request = client.encode("POST", payload.path, payload.headers, payload.body)
-        return Call("infer", request, reply, functools.partial(read, payload, reply), {})
+        return Call(request, reply, functools.partial(read, payload, reply), {})
 
     return make
 

@@ -61,7 +61,6 @@ class Visit:
             raise gevent.GreenletExit
         self.step += 1
         self.lag_s = 0 if call.response.fault else max(time.monotonic() - call.response.at, 0)
-        self.driver.tell_locust(call.name, record)
         if record.outcome != "ok":
             gevent.sleep(max(_PAUSE_AFTER_FAILURE_S - record.e2e_ms / 1000, 0))
         return record.outcome == "ok"
@@ -117,22 +116,6 @@ class Driver:
         end = self.window[1]
         owed = any(start < end for start in self.sender.owed.values())
         return min(time.monotonic(), self._paced_until) >= end and not owed
-
-    def tell_locust(self, name: str, record: Request) -> None:
-        """One event a request. TTFT and TPOT get rows of their own, which no total counts."""
-        self._environment.events.request.fire(  # type: ignore[no-untyped-call]
-            request_type="POST",
-            name=name,
-            response_time=record.e2e_ms,
-            response_length=0,
-            exception=RuntimeError(record.error) if record.error else None,
-            context={},
-        )
-        if record.outcome == "ok" and record.ttft_ms is not None:
-            stats = self._environment.stats
-            stats.get(name, "TTFT").log(record.ttft_ms, 0)  # type: ignore[arg-type]
-            if (tpot_ms := record.tpot_ms) is not None:
-                stats.get(name, "TPOT").log(round(tpot_ms, 2), 0)  # type: ignore[arg-type]
 
     def _open_streams(self) -> None:
         """Staggered over one visit's time, or the streams would march in step for ever."""

@@ -13,7 +13,6 @@ from loadtest.analysis.figures import Summary
 from loadtest.analysis.summary import EXIT_NO_CONCLUSION, EXIT_SETUP, exit_code, summarise
 from loadtest.credentials import Credentials, public_flags, read_credentials
 from loadtest.observer import Observer
-from loadtest.report.files import write_reports
 from loadtest.runs import folder, provenance
 from loadtest.runs.records import FORMAT, Run
 from loadtest.settings import check_run, parse_settings
@@ -151,6 +150,8 @@ class LoadRun:
                 raise SetupError(problem)
 
     def _report(self, problem: str | None) -> Summary:
+        from loadtest.report.files import write_reports  # not before the load, which it would delay
+
         assert self._path
         # In a thread, so that a long run's report does not silence the heartbeats.
         in_thread = gevent.get_hub().threadpool.apply

@@ -16,6 +16,7 @@ from loadtest.swarm.client import NoConnection
 from loadtest.swarm.clock import ask_for_prompt_wakeups
 from loadtest.swarm.driver import Driver
 from loadtest.swarm.kit import Kit
+from loadtest.swarm.locust_stats import tell_locust
 from loadtest.swarm.messages import Batch, Begin, Drain, Job, Order, Ready, Report
 from servers.errors import SetupError
 
@@ -65,7 +66,7 @@ class Worker:
         # A full collection pauses every stream, so what is loaded by now is exempted from it.
         gc.collect()
         gc.freeze()
-        gc.set_threshold(50_000, 20, 100)
+        gc.set_threshold(10_000, 50, 100)
         return None
 
     def _run_stage(self, kit: Kit, stage: Stage) -> Order:
@@ -73,7 +74,7 @@ class Worker:
         records: list[Request] = []
         with kit.clock:
             driver = Driver(self._environment, kit, stage, records.append)
-            vitals = _Vitals(kit, driver, stage.index, records)
+            vitals = _Vitals(self._environment, kit, driver, stage.index, records)
             driver.start()
             order = None
             while order is None:
@@ -96,7 +97,11 @@ class Worker:
 class _Vitals:
     """Turns a stage's records and the worker's own strain into batches."""
 
-    def __init__(self, kit: Kit, driver: Driver, stage: int, records: list[Request]) -> None:
+    def __init__(
+        self, environment: Environment, kit: Kit, driver: Driver, stage: int, records: list[Request]
+    ) -> None:
+        self._environment = environment
+        self._name = kit.settings.endpoint if kit.job.kind == "llm" else kit.job.kind
         self._clock, self._driver, self._stage, self._records = kit.clock, driver, stage, records
         self._at, self._cpu_s = time.monotonic(), time.process_time()
         self._lags = GapHistogram()
@@ -132,6 +137,7 @@ class _Vitals:
             problem=driver.problem,
         )
         self._sent += len(records)
+        tell_locust(self._environment, self._name, records)
         records.clear()
         self._at, self._cpu_s = now, cpu_s
         return batch

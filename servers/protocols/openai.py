@@ -109,13 +109,14 @@ class ChatStream(Usage):
     def feed(self, data: bytes, at: float) -> bool:
         """The hot path: it runs once a token."""
         if head := self._head:
-            head, tail = _SIZE_LINES.get(len(data), b"-") + head, self._tail
-            text = data[len(head) : -len(tail)]
+            size, tail = len(data), self._tail
+            head = _SIZE_LINES.get(size, b"-") + head
+            text = data[len(head) : size - len(tail)]
             fits = head + text + tail == data and _needs_no_escape(text)
-            if fits and len(self.times) < MOST_CHUNKS:
+            if fits and len(times := self.times) < MOST_CHUNKS:
                 self.at, self._wasted_moulds = at, 0
                 self._text += text
-                self.times.append(at)
+                times.append(at)
                 return True
             self._head = b""
         self._plain_event = b""
