@@ -64,3 +64,11 @@ def test_workers_share_out_a_dataset_before_any_row_repeats():
     dealt = [deck.deal(8, False) for deck in decks for _ in range(4)]
     assert sorted(int(p.messages[0]["content"]) for p in dealt) == list(range(12))
     assert not any(prompt.repeat for prompt in dealt) and decks[0].deal(8, False).repeat
+
+
+def test_equal_trace_blocks_give_equal_text_and_others_differ_at_once():
+    one, other = (Writer(1, 0, worker, Calibration()) for worker in range(2))
+    first, second = one.text_of_blocks(40, [5, 6, 7], 16), other.text_of_blocks(60, [5, 9], 16)
+    assert (len(first.split()), len(second.split())) == (40, 60)
+    assert first.split()[:16] == second.split()[:16]
+    assert first.split()[16:18] != second.split()[16:18]

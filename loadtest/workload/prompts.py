@@ -15,6 +15,7 @@ from loadtest.workload.words import WORDS
 _WORDS = np.array([f"{word} " for word in WORDS], "S")
 _WIDTH = _WORDS.itemsize  # of every word with its space, so that text is cut by arithmetic
 _WORDS_AHEAD = 4096
+_SCRAMBLE = 0x9E3779B97F4A7C15  # odd, so that no two numbers give the same product
 # Four words tell billions of prompts apart.
 _FEWEST_WORDS = 4
 _CHARACTERS_A_TOKEN = 4
@@ -60,7 +61,7 @@ class Writer:
         self._seed, self._calibration = seed, calibration
         self._rng = np.random.default_rng([seed, _OWN, stage + 1, worker])
         self._ahead, self._used = "", 0
-        self._prefix = ""
+        self._prefix = self._filling = ""
 
     def words(self, count: int) -> str:
         """Words that have not been used, each followed by a space."""
@@ -83,9 +84,18 @@ class Writer:
         """Equal block numbers give equal words, as they stood for equal text in the trace."""
         count = self._calibration.words_for(tokens)
         size = max(round(block_tokens / self._calibration.tokens_a_word), 1)
-        seeds = ([self._seed, _BLOCK, block % 2**64] for block in blocks[: count // size + 1])
-        text = "".join(_draw(np.random.default_rng(seed), size) for seed in seeds)[: count * _WIDTH]
+        text = "".join(self._block(block, size) for block in blocks[: count // size + 1])
+        text = text[: count * _WIDTH]
         return (text + self.words(count - len(text) // _WIDTH))[:-1]
+
+    def _block(self, number: int, words: int) -> str:
+        """Its number spelt in words, then a cut of common text: drawing each anew is too slow."""
+        if len(self._filling) < (words + _WORDS_AHEAD) * _WIDTH:
+            self._filling = _draw(np.random.default_rng([self._seed, _BLOCK]), words + _WORDS_AHEAD)
+        code = (number + self._seed) * _SCRAMBLE % 2**64
+        name = "".join(f"{WORDS[byte]} " for byte in code.to_bytes(8))
+        start = (code >> 32) % _WORDS_AHEAD * _WIDTH
+        return (name + self._filling[start : start + words * _WIDTH])[: words * _WIDTH]
 
 
 def _draw(rng: np.random.Generator, count: int) -> str:

@@ -46,7 +46,7 @@ def test_on_llama_cpp_a_shared_prefix_lowers_ttft(tmp_path):
         ).stage
         for share in (80, 0)
     )
-    assert shared["cache_hit_rate"] == pytest.approx(0.8, abs=0.03)
+    assert shared["cache_hit_rate"] == pytest.approx(0.8, abs=0.05)  # less the template's end
     assert shared["ttft_ms"]["p50"] < 0.7 * unshared["ttft_ms"]["p50"]
 
 
