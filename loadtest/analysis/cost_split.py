@@ -34,6 +34,6 @@ def output_cost_ratio(stages: Sequence[StageFigures]) -> float | None:
             seconds.append(1 / stage.requests_per_s)
     if len(rows) != 3 or (np.ptp(rows, axis=0)[:2] < 0.25 * np.array(rows[0][:2])).any():
         return None
-    per_input, per_output, _ = np.linalg.lstsq(np.array(rows), np.array(seconds))[0]
+    per_input, per_output, _ = np.linalg.lstsq(np.array(rows), np.array(seconds), rcond=None)[0]
     savings = np.array([per_input, per_output]) * np.ptp(rows, axis=0)[:2]
     return float(per_output / per_input) if savings.min() > _SMALLEST_EFFECT * seconds[0] else None

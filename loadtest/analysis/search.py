@@ -169,7 +169,7 @@ def _worth_proving(stages: Sequence[StageFigures], max_rate: float) -> float:
     expected = (odds / (1 + odds)).clip(1e-3, 0.9)
     fit = (weights * (shares * np.log(expected) + (1 - shares) * np.log1p(-expected))).sum(axis=2)
     belief = np.exp(fit - fit.max())
-    targets = (boundaries * (_PROVABLE ** (1 / powers)).clip(0.94, 0.97))[:, :, 0]
+    targets = (boundaries * (_PROVABLE ** (1 / powers)).clip(0.93, 0.955))[:, :, 0]
     target = float((belief * targets).sum() / belief.sum())
     return min(_rounded(min(target, 0.98 * failed, 0.9 * (unusable or math.inf))), max_rate)
 

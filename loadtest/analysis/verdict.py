@@ -135,9 +135,7 @@ def _limiting(stage: StageFigures) -> str:
             (other.observed_ms or 0) <= (other.threshold_ms or 0) for other in failed
         ):
             return limit.limit
-    return max(
-        (limit for limit in failed), key=lambda limit: (limit.metric != "errors", share_used(limit))
-    ).limit
+    return max(failed, key=lambda limit: (limit.metric != "errors", share_used(limit))).limit
 
 
 def _hints(stage: StageFigures) -> Iterator[str]:

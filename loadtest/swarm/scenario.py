@@ -15,6 +15,7 @@ from servers.errors import SetupError
 _PATTERNS = ("steady", "spike", "soak", "replay")
 # Giving any of these sets the load, so a scenario's default for another must stand back.
 _LOADS = {"concurrency", "rate", "find-capacity", "trace"}
+_LISTS = ("concurrency", "rate", "input-tokens")
 _SYNTHETIC = {"input-tokens", "shared-prefix"}
 
 
@@ -59,9 +60,10 @@ def read_scenario(
         if flags.keys() & _LOADS:
             raise SetupError(f"-u and --{min(flags.keys() & _LOADS)} each set the load. Give one.")
         flags["concurrency"] = str(users)
-    if run_time_s and "stage-time" not in flags and (users or not flags.keys() & _LOADS):
+    several = "find-capacity" in flags or any("," in flags.get(name, "") for name in _LISTS)
+    if run_time_s and "stage-time" not in flags and not several:
         flags["stage-time"] = f"{run_time_s}s"
-        if "concurrency" not in flags and not defaults.keys() & _LOADS and pattern == "steady":
+        if not (flags | defaults).keys() & _LOADS and pattern == "steady":
             flags["concurrency"] = "1"  # as in Locust
     if flags.keys() & _LOADS:
         defaults = {name: text for name, text in defaults.items() if name not in _LOADS}
