@@ -71,7 +71,9 @@ class LoopClock:
         # Follow steps of the wall clock, but not the jitter of reading it.
         if now - before < 2e-5 and abs(wall - before - self.wall_offset) > 3e-5:
             self.wall_offset = wall - before
-        self._lags_s.append(now - self._ticked - _TICK_S)
-        self._ticked = now
+        self._lags_s.append(lag_s := now - self._ticked - _TICK_S)
+        # A late tick may follow a pause that came after the sockets were polled, or cut the poll
+        # short. This turn's reads then cover only what had arrived by the tick before.
+        polled, self._ticked = now if lag_s < _TICK_S else self._ticked, now
         # The tick runs before this turn's reads, and a callback after them.
-        self._loop.run_callback(setattr, self, "watched_until", now)
+        self._loop.run_callback(setattr, self, "watched_until", polled)

@@ -119,7 +119,8 @@ def test_a_generator_that_stalls_makes_the_stage_invalid(refserver, tmp_path):
         time.sleep(0.25)
         started.process.send_signal(signal.SIGCONT)
     result = started.finish()
-    assert not result.stage["valid"] and "event-loop lag" in str(result.stage["warnings"])
+    warnings = str(result.stage["warnings"])
+    assert not result.stage["valid"] and "event-loop lag merged" in warnings
     assert (result.code, result.summary["verdict"]["result"]) == (4, "inconclusive")
 
 
