@@ -5,11 +5,16 @@ from collections import OrderedDict
 from pathlib import Path
 from typing import IO, Any
 
-from locust import argument_parser
+from locust import User, argument_parser
 
 from loadtest.config_file import read_config
 from loadtest.options import GROUPS, help_text
 from servers.errors import SetupError
+
+_STRAY_WORD = (
+    "A word in the command belongs to no flag and names no user class. Write lists without "
+    "spaces, as in 1,4,16, and put quotes around any value that has spaces."
+)
 
 
 def add_flags(parser: argument_parser.LocustArgumentParser, **_: object) -> None:
@@ -34,7 +39,20 @@ def add_flags(parser: argument_parser.LocustArgumentParser, **_: object) -> None
             message = f"unrecognized arguments: {message.split()[2].partition('=')[0]}"
         refuse(message)  # type: ignore[no-untyped-call]
 
+    def without_stray_words(*args: Any, parse: Any = parser.parse_args, **named: Any) -> Any:
+        """Locust takes them for user classes, repeats them, and exits 1."""
+        options = parse(*args, **named)
+        if set(options.user_classes) - _class_names(User):
+            print(_STRAY_WORD, file=sys.stderr)
+            sys.exit(2)
+        return options
+
     parser.error = without_values  # type: ignore[method-assign]
+    parser.parse_args = without_stray_words
+
+
+def _class_names(base: type) -> set[str]:
+    return {base.__name__}.union(*map(_class_names, base.__subclasses__()))
 
 
 class ConfigParser(argument_parser.LocustConfigParser):

@@ -10,11 +10,12 @@ from contextlib import suppress
 from typing import Any
 
 import gevent
-from locust import argument_parser, events
+from locust import argument_parser, events, stats
 from locust.env import Environment
 from locust.runners import WorkerRunner
 
 from loadtest.swarm import command_line
+from loadtest.swarm.locust_stats import CsvWriter
 from loadtest.swarm.master import Master
 from loadtest.swarm.messages import ORDER, REPORT, Dismiss, pack, unpack_order
 from loadtest.swarm.users import BaseUser
@@ -30,6 +31,7 @@ _MISLEADING = re.compile(
 
 def install() -> None:
     argument_parser.LocustConfigParser = command_line.ConfigParser  # type: ignore[misc]
+    stats.StatsCSVFileWriter = CsvWriter  # type: ignore[misc]
     for logger in (logging.getLogger(), logging.getLogger("locust.runners")):
         logger.addFilter(lambda record: not _MISLEADING.match(str(record.msg)))
     listeners: Any = events
