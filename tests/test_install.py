@@ -66,7 +66,9 @@ def test_the_readmes_commands_work(simulator, tmp_path):
     shutil.copytree(ROOT / "scenarios", tmp_path / "scenarios")
     for words in readme_commands():
         if words == ["make", "demo"]:
-            recipe = subprocess.check_output(["make", "-n", "demo"], cwd=ROOT, text=True)
+            recipe = subprocess.check_output(
+                ["make", "-sn", "--no-print-directory", "demo"], cwd=ROOT, text=True
+            )
             words = ["loadtest", *recipe.replace("\\\n", "").partition("bin/loadtest")[2].split()]
         if words[0] not in ("loadtest", "locust"):
             assert words[0] in ("make", "pip", "source")

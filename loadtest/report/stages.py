@@ -84,6 +84,8 @@ def cost_basis(summary: Summary) -> str:
         return ""
     tax = f"with {percent(pricing.tax)} tax" if pricing.tax else "with no tax added"
     basis = f"Costs are in {pricing.currency or 'the currency of the price'}, {tax}."
+    if pricing.currency and not pricing.exchange_rate:
+        basis += f" No exchange rate was given, so the price is taken to be in {pricing.currency}."
     if summary.kind != "llm":
         return basis
     how = "measured" if pricing.ratio_measured else "assumed"
