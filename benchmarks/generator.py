@@ -1,11 +1,12 @@
 """How true and how cheap the load generator is on one core, beside its peers.
 
-    python benchmarks/generator.py [--peers FOLDER] [CASE ...]
+    python benchmarks/generator.py [--peers FOLDER] [--rounds N] [CASE ...]
 
 FOLDER holds the peers' environments, as benchmarks/peers/install.sh makes them. The server has a
 100 ms first token and 20 ms gaps; requests are 128 tokens in and 200 out. An error is the tool's
 reported figure minus the server's log. CPU is given under load, and for the whole command.
-Exits 1 on a missed target.
+At 1,024 streams loadtest and the Rust client take turns, since a machine's speed drifts: the CPU
+ratio is the median round's, and every round must meet the other targets. Exits 1 on a missed one.
 """
 
 import argparse
@@ -145,7 +146,6 @@ def open_loop():
 CASES = {
     "256": {"streams": 256},
     "768": {"streams": 768},
-    "1024": {"streams": 1024},
     "1280": {"streams": 1280},
     "2048": {"streams": 2048},
     "tls": {"streams": 1024, "name": "loadtest, TLS", "tls": True},
@@ -153,32 +153,42 @@ CASES = {
 }
 
 
+def side_by_side(peers, count):
+    rounds, ratios = [], []
+    for _ in range(count):
+        rounds.append(ours(1024))
+        if peers:
+            ratios.append(rounds[-1]["cpu_us"] / peer("vLLM's Rust client", rust, peers, 1024))
+    worst = {key: np.max([found[key] for found in rounds]) for key in rounds[0]}
+    target("invalid stages at 1,024 streams", sum(not found["valid"] for found in rounds), 0)
+    target("shortfall from the full rate", 100 * worst["shortfall"], 1, "%")
+    target("TTFT error", worst["error_ms"], 1, " ms")
+    target("TPOT error at p99", 100 * worst["tpot_error"], 1, "%")
+    target("peak memory", worst["rss_mb"], 300, " MB")
+    target("time to the first request", worst["first_s"], 2, " s")
+    print(f"       the load itself began after {worst['first_load_s']:.1f} s")
+    if ratios:
+        under_load, whole = np.median(ratios, axis=0)
+        target("CPU a token over the Rust client's, under load", under_load, 1.25)
+        target("the same for the whole command", whole, 1.25)
+    return rounds
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=[*CASES, "open"], metavar="CASE")
+    parser.add_argument("cases", nargs="*", default=["1024", *CASES, "open"], metavar="CASE")
     parser.add_argument("--peers", type=Path)
+    parser.add_argument("--rounds", type=int, default=5)
     given = parser.parse_args()
     print("| tool | streams | tokens/s | CPU µs a token | TTFT error p50 / p99, ms | MB | stage |")
-    found = {case: ours(**CASES[case]) for case in given.cases if case in CASES}
-    rust_us = None
-    if given.peers:
-        rust_us = peer("vLLM's Rust client", rust, given.peers, 1024)
+    found = side_by_side(given.peers, given.rounds) if "1024" in given.cases else []
+    found += [ours(**CASES[case]) for case in given.cases if case in CASES]
+    if given.peers and "2048" in given.cases:
         peer("vLLM's Rust client", rust, given.peers, 2048)
+    if given.peers and "256" in given.cases:
         peer("AIPerf", aiperf, given.peers, 256)
         peer("GuideLLM", guidellm, given.peers, 256)
-    if main_case := found.get("1024"):
-        target("invalid stages at 1,024 streams", not main_case["valid"], 0)
-        target("shortfall from the full rate", 100 * main_case["shortfall"], 1, "%")
-        target("TTFT error", main_case["error_ms"], 1, " ms")
-        target("TPOT error at p99", 100 * main_case["tpot_error"], 1, "%")
-        target("peak memory", main_case["rss_mb"], 300, " MB")
-        target("time to the first request", main_case["first_s"], 2, " s")
-        print(f"       the load itself began after {main_case['first_load_s']:.1f} s")
-        if rust_us is not None:
-            under_load, whole = main_case["cpu_us"] / rust_us
-            target("CPU a token over the Rust client's, under load", under_load, 1.25)
-            target("the same for the whole command", whole, 1.25)
-    wrong = [case for case in found.values() if case["valid"] and case["error_ms"] > 5]
+    wrong = [case for case in found if case["valid"] and case["error_ms"] > 5]
     target("valid stages whose TTFT is over 5 ms out", len(wrong), 0)
     if "open" in given.cases:
         open_loop()

@@ -8,13 +8,12 @@ import sys
 import time
 
 import gevent
-from gevent.monkey import get_original
+
+from loadtest.swarm.sockets import RUNS_LAST, Sockets, block
 
 _TICK_S = 0.002
-_RUNS_FIRST = 2  # the highest priority of a watcher
 # The loop's timers are rounded up to a millisecond.
 _TIMER_SLACK_S = 0.0013
-_block = get_original("time", "sleep")
 
 
 def ask_for_prompt_wakeups() -> None:
@@ -35,27 +34,24 @@ def sleep_until(moment: float) -> None:
     if (ahead := moment - time.monotonic() - _TIMER_SLACK_S) > 0:
         gevent.sleep(ahead)
     if (rest := moment - time.monotonic()) > 0:
-        _block(rest)
+        block(rest)
 
 
 class LoopClock:
-    """A tick every 2 ms while requests may be in flight.
-
-    `watched_until` is a moment by which every byte that had arrived has since been read. Bytes read
-    now came after it, which bounds the error of a timestamp that covers several packets.
-    """
+    """A tick every 2 ms while requests may be in flight, which also looks at every socket."""
 
     def __init__(self) -> None:
         self.wall_offset = 0.0  # the kernel stamps with the wall clock; subtract this
-        self.watched_until = self._ticked = time.monotonic()
+        self.sockets = Sockets()
+        self._ticked = time.monotonic()
         self.stamps_missing = 0
         self._lags_s: list[float] = []
-        self._loop = gevent.get_hub().loop
-        self._timer = self._loop.timer(_TICK_S, _TICK_S, priority=_RUNS_FIRST)
+        self._timer = gevent.get_hub().loop.timer(_TICK_S, _TICK_S, priority=RUNS_LAST)
 
     def __enter__(self) -> "LoopClock":
-        self.watched_until = self._ticked = time.monotonic()
+        self._ticked = time.monotonic()
         self.wall_offset = time.time() - time.monotonic()
+        self.sockets.read()
         self._timer.start(self._tick)
         return self
 
@@ -71,9 +67,6 @@ class LoopClock:
         # Follow steps of the wall clock, but not the jitter of reading it.
         if now - before < 2e-5 and abs(wall - before - self.wall_offset) > 3e-5:
             self.wall_offset = wall - before
-        self._lags_s.append(lag_s := now - self._ticked - _TICK_S)
-        # A late tick may follow a pause that came after the sockets were polled, or cut the poll
-        # short. This turn's reads then cover only what had arrived by the tick before.
-        polled, self._ticked = now if lag_s < _TICK_S else self._ticked, now
-        # The tick runs before this turn's reads, and a callback after them.
-        self._loop.run_callback(setattr, self, "watched_until", polled)
+        self._lags_s.append(now - self._ticked - _TICK_S)
+        self._ticked = now
+        self.sockets.read()

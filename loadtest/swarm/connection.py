@@ -43,7 +43,6 @@ class Connection:
         if sys.platform == "linux":
             self._socket.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
         self._clock, self._on_free = clock, on_free
-        self._watcher: Any = None
         self._tls: ssl.SSLObject | None = None
         self._incoming: ssl.MemoryBIO | None = None
         self._outgoing: ssl.MemoryBIO | None = None
@@ -62,8 +61,7 @@ class Connection:
             raise OSError(code, os.strerror(code))
         if tls:
             self._shake_hands(tls, host)
-        self._watcher = gevent.get_hub().loop.io(self._socket.fileno(), 1)
-        self._watcher.start(self._read)
+        self._clock.sockets.add(self._socket.fileno(), self._read)
 
     def expect(self, response: Response, on_settled: Callable[[], None]) -> None:
         self._response, self._on_settled = response, on_settled
@@ -96,9 +94,7 @@ class Connection:
     def close(self) -> None:
         if self.open:
             self.open = False
-            if self._watcher:
-                self._watcher.stop()
-                self._watcher.close()
+            self._clock.sockets.remove(self._socket.fileno())
             # The loop must forget the descriptor before its number can be used again.
             gevent.get_hub().loop.closing_fd(self._socket.fileno())
             gevent.get_hub().loop.run_callback(self._socket.close)
@@ -175,7 +171,7 @@ class Connection:
     def _note_lag(self, response: Response, before: int, exact: bool) -> None:
         """A stamp is the last packet's, so it is late for any chunk that waited to be read."""
         added = len(response.times) - before
-        unwatched_s = max(response.at - self._clock.watched_until, 0)
+        unwatched_s = max(response.at - self._clock.sockets.watched_until, 0)
         # A lone token in a reply that goes on was the last packet; so was a whole reply's end.
         doubtful = added > 1 or (added and response.settled) or not exact
         if doubtful and not before and (added or response.settled):

@@ -1,5 +1,6 @@
 """Where loadtest joins Locust. Nothing is started at import, because --processes forks after it."""
 
+import fcntl
 import logging
 import os
 import re
@@ -21,7 +22,7 @@ from loadtest.swarm.messages import ORDER, REPORT, Dismiss, pack, unpack_order
 from loadtest.swarm.users import BaseUser
 from loadtest.swarm.worker import Worker
 
-_MOST_OPEN_FILES = 1 << 20
+_MOST_OPEN_FILES, _EXPECTED_FILES = 1 << 20, 1 << 14
 _MASTER_SILENCE_S = 15
 # Locust is asked for no users and no tasks, so its account of them would only mislead.
 _MISLEADING = re.compile(
@@ -47,6 +48,8 @@ def _on_init(environment: Environment, **_: object) -> None:
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         wanted = _MOST_OPEN_FILES if most == resource.RLIM_INFINITY else most
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, most))
+        # Linux pauses a process for 10 to 30 ms each time its table of files grows, so grow it now.
+        os.close(fcntl.fcntl(sys.stderr, fcntl.F_DUPFD, min(wanted - 1, _EXPECTED_FILES)))
     # Locust is asked for no users, and must not "correct" the count by stopping ours.
     vars(runner).update(stop_users=lambda counts: None, spawn_users=lambda *_, **__: [])
     gevent.config.track_greenlet_tree = False

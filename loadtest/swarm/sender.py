@@ -88,7 +88,7 @@ class Sender:
                 connected = time.monotonic()
                 record.connect_ms = _ms(connected - asked)
                 # The wait for the server is not send lag, but time before and after it is.
-                waited_s = self._clock.watched_until - max(asked, due)
+                waited_s = self._clock.sockets.watched_until - max(asked, due)
                 ready += max(waited_s, 0) if record.scheduled else connected - asked
             sleep_until(due)
             if connection.open:

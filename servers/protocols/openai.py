@@ -118,6 +118,13 @@ class ChatStream(Usage):
                 self._text += text
                 times.append(at)
                 return True
+            if len(pieces := data.split(tail)) > 2:
+                # A reader that is behind must not also be slower, or it would never catch up.
+                for piece in pieces[:-1]:
+                    self.feed(piece + tail, at)
+                if pieces[-1]:
+                    self.feed(pieces[-1], at)
+                return False
             self._head = b""
         self._plain_event = b""
         super().feed(data, at)

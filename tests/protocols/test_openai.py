@@ -191,6 +191,15 @@ def test_chunks_that_differ_only_in_their_text_keep_that_text(texts):
     assert list(reply.times) == list(range(1, len(texts) + 3))
 
 
+@given(st.lists(st.sampled_from([TOKEN, delta(content='"'), FINISH, USAGE]), max_size=9), st.data())
+def test_chunks_that_waited_together_read_as_they_do_alone(events, data):
+    first = [b"%x\r\n%s\r\n" % (len(TOKEN), TOKEN)] * 3
+    rest = b"".join(b"%x\r\n%s\r\n" % (len(e), e) for e in [*events, DONE, b""])
+    cut = data.draw(st.integers(1, len(rest) - 1))
+    late = read([HEAD, *first, rest[:cut], rest[cut:]])
+    assert outcome(late) == outcome(play(TOKEN, TOKEN, TOKEN, *events, DONE))
+
+
 def test_an_error_between_a_tokens_own_head_and_tail_is_still_seen():
     hidden = TOKEN.replace(b" the", b'x"}, "error": "boom", "z": {"y": "x')
     assert play(TOKEN, TOKEN, TOKEN, hidden, FINISH).fault == ("stream_error", "boom")

@@ -1,0 +1,72 @@
+"""Calling each open socket's reader when it has bytes, the longest-waiting first."""
+
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import gevent
+from gevent.monkey import get_original
+
+RUNS_LAST = -2  # the lowest priority of a watcher: sends that are due go ahead of reads
+_READABLE = 1
+# With this many sockets, a wake-up for every few tokens is a tenth of the work. The kernel stamps
+# what arrives, so nothing is lost by letting tokens gather for a moment.
+_CROWD, _GATHER_S = 200, 0.0005
+block = get_original("time", "sleep")
+
+
+class Sockets:
+    """On Linux they share an epoll of their own, which the event loop watches as one.
+
+    The loop would call them newest first, which doubles the longest wait, and at more cost each.
+
+    `watched_until` is a moment by which every byte that had arrived has since been read. Bytes read
+    now came after it, which bounds the error of a timestamp that covers several packets.
+    """
+
+    def __init__(self) -> None:
+        self.watched_until = time.monotonic()
+        self._loop = gevent.get_hub().loop
+        self._epoll = get_original("select", "epoll")() if sys.platform == "linux" else None
+        self._readers: dict[int, Callable[[], None]] = {}
+        self._watchers: dict[int, Any] = {}
+
+    def add(self, descriptor: int, reader: Callable[[], None]) -> None:
+        if not self._epoll:
+            self._watch(descriptor, reader)
+            return
+        if not self._readers:
+            self._watch(self._epoll.fileno(), self._read_soon)
+        self._epoll.register(descriptor, _READABLE)
+        self._readers[descriptor] = reader
+
+    def remove(self, descriptor: int) -> None:
+        if self._epoll and self._readers.pop(descriptor, None):
+            self._epoll.unregister(descriptor)
+            if self._readers:
+                return
+            descriptor = self._epoll.fileno()
+        if watcher := self._watchers.pop(descriptor, None):
+            watcher.stop()
+            watcher.close()
+
+    def read(self) -> None:
+        """Read whatever is waiting."""
+        # Taken before the poll, so that a pause of the whole process can only widen the bound.
+        polled, readers = time.monotonic(), self._readers
+        if readers and self._epoll:
+            for descriptor, _ in self._epoll.poll(0, len(readers)):
+                readers[descriptor]()
+        self.watched_until = polled
+
+    def _read_soon(self) -> None:
+        rest_s = self.watched_until + _GATHER_S - time.monotonic()
+        if rest_s > 0 and len(self._readers) >= _CROWD:
+            block(rest_s)
+        self.read()
+
+    def _watch(self, descriptor: int, callback: Callable[[], None]) -> None:
+        watcher = self._loop.io(descriptor, _READABLE, priority=RUNS_LAST + (not self._epoll))
+        watcher.start(callback)
+        self._watchers[descriptor] = watcher
