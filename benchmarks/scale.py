@@ -27,7 +27,7 @@ def long(folder):
         with reference(own) as server:
             usage, _ = run_loadtest(server, own, f"-u 1024 {LENGTHS} --stage-time {seconds}s")
         peaks_mb.append(usage.rss_mb.max())
-        under_load_mb = usage.rss_mb[: 4 * (seconds + 5)].max()
+        under_load_mb = usage.rss_mb[usage.times < usage.began + seconds + 5].max()
         print(f"{seconds} s: {under_load_mb:.0f} MB under load, {peaks_mb[-1]:.0f} MB at the peak")
     target("peak memory of the long run", peaks_mb[1], 300, " MB")
     target("its peak over the short run's", peaks_mb[1] / peaks_mb[0], 1.1)

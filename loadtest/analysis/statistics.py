@@ -35,8 +35,12 @@ class GapHistogram:
     def add(self, gaps_us: Floats) -> None:
         if len(gaps_us):
             # Bin 0 holds gaps of zero: chunks that arrived in one packet.
-            bins = (np.log(np.maximum(gaps_us, 0.5)) / self._STEP + 1.5).clip(0, self._BINS - 1)
-            self._counts += np.bincount(bins.astype(np.intp), minlength=self._BINS)
+            bins = np.log(np.maximum(gaps_us, 0.5, dtype=np.float32))
+            bins *= 1 / self._STEP
+            bins += 1.5
+            bins.clip(0, self._BINS - 1, out=bins)
+            counts = np.bincount(bins.astype(np.intp))
+            self._counts[: len(counts)] += counts
             self._total_us += float(gaps_us.sum())
             self._largest_us = max(self._largest_us, float(gaps_us.max()))
 

@@ -2,8 +2,10 @@
 
 import itertools
 import math
+from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,7 +36,8 @@ _COPIED = (
     "read_lag_ms",
     "blurred_gaps",
 )
-_BATCH = 2048
+_copy = attrgetter(*_COPIED)
+_BATCH = 256  # few enough for their gaps to stay in the processor's cache
 _CHUNK_IN_A_BURST_US = 200
 
 
@@ -59,9 +62,9 @@ class Tally:
         self.count = 0
         self._gap_limits = [limit for limit in slo if limit.metric == "itl"]
         requests = iter(requests)
-        parts = [self._columns([])]
-        while batch := list(itertools.islice(requests, _BATCH)):
-            parts.append(self._columns(batch))
+        parts: list[dict[str, Floats]] = []
+        while self.count == len(parts) * _BATCH:
+            parts.append(self._columns(itertools.islice(requests, _BATCH)))
         self._table = {
             name: np.concatenate([part.pop(name) for part in parts]) for name in list(parts[0])
         }
@@ -80,31 +83,38 @@ class Tally:
     def _inside(self, times_s: Floats) -> Mask:
         return (times_s >= self.start_s) & (times_s < self.end_s)
 
-    def _columns(self, batch: list[Request]) -> dict[str, Floats]:
-        table = {name: np.array([getattr(r, name) for r in batch], float) for name in _COPIED}
-        table["ok"] = np.array([r.outcome == "ok" for r in batch], float)
-        table["failed"] = np.array([r.outcome == "failed" for r in batch], float)
-        started = self._inside(table["start_s"])
-        for row in np.flatnonzero(started):
-            self._note(batch[row], self.count + int(row))
-        self.count += len(batch)
+    def _take(self, requests: Iterable[Request]) -> tuple[dict[str, Floats], Floats]:
+        """The requests' own columns and all their gaps. Records are let go at once, for speed."""
+        rows, gaps_us = [], array("Q")
+        for request in requests:
+            ok, failed = request.outcome == "ok", request.outcome == "failed"
+            rows.append((*_copy(request), ok, failed, len(request.gaps_us)))
+            gaps_us.fromlist(request.gaps_us)
+            if self.start_s <= request.start_s < self.end_s:
+                self._note(request, self.count)
+            self.count += 1
+        names = (*_COPIED, "ok", "failed", "gaps")
+        columns = np.array(rows, float).reshape(-1, len(names)).T
+        table = {name: column.copy() for name, column in zip(names, columns, strict=True)}
+        return table, np.frombuffer(gaps_us, np.int64).astype(float)
 
-        lengths = np.array([len(r.gaps_us) for r in batch], np.intp)
-        chained = itertools.chain.from_iterable(r.gaps_us for r in batch)
-        gaps_us = np.fromiter(chained, float, int(lengths.sum()))
-        owner = np.repeat(np.arange(len(batch)), lengths)
+    def _columns(self, batch: Iterable[Request]) -> dict[str, Floats]:
+        table, gaps_us = self._take(batch)
+        started, lengths = self._inside(table["start_s"]), table["gaps"].astype(np.intp)
+        firsts = lengths.cumsum() - lengths
 
         def per_request(values: Floats | Mask) -> Floats:
-            return np.bincount(owner, values, len(batch)).astype(float)
+            sums = np.zeros(len(lengths))
+            sums[lengths > 0] = np.add.reduceat(values, firsts[lengths > 0], dtype=float)
+            return sums
 
-        self.gaps.add(gaps_us[(started & (table["ok"] > 0))[owner]])
-        table["gaps"] = lengths.astype(float)
+        self.gaps.add(gaps_us[np.repeat(started & (table["ok"] > 0), lengths)])
         table["instant_gaps"] = per_request(gaps_us < _CHUNK_IN_A_BURST_US)
         for limit in self._gap_limits:
             table[limit.text] = per_request(gaps_us > (limit.threshold_ms or math.inf) * 1000)
         streaming_ms = per_request(gaps_us) / 1000
         timed = (lengths > 0) & (table["output_tokens"] > 1)
-        table["tpot_ms"] = np.full(len(batch), np.nan)
+        table["tpot_ms"] = np.full(len(lengths), np.nan)
         table["tpot_ms"][timed] = streaming_ms[timed] / (table["output_tokens"][timed] - 1)
 
         first_ms = np.where(np.isnan(table["ttft_ms"]), table["e2e_ms"], table["ttft_ms"])
@@ -114,7 +124,8 @@ class Tally:
         for row in np.flatnonzero(
             (first_s < self.end_s) & (last_s >= self.start_s) & (delivered == 0)
         ):
-            chunks_s = first_s[row] + np.cumsum([0, *batch[row].gaps_us], dtype=float) / 1e6
+            own_us = gaps_us[firsts[row] : firsts[row] + lengths[row]]
+            chunks_s = first_s[row] + np.append(0, own_us.cumsum()) / 1e6
             delivered[row] = self._inside(chunks_s).mean()
         table["delivered"] = delivered * table["ok"]
         return table

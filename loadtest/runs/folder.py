@@ -115,7 +115,7 @@ class Reader:
 
     def _lines(self, name: str, decoder: msgspec.json.Decoder[T], offset: int = 0) -> Iterator[T]:
         try:
-            with (self.path / name).open("rb") as file:
+            with (self.path / name).open("rb", buffering=1 << 18) as file:
                 file.seek(offset)
                 for line in file:
                     try:
