@@ -21,16 +21,16 @@ LENGTHS = "--input-tokens 128 --output-tokens 200"
 
 
 def long(folder):
-    peaks_mb = []
+    """The peak comes after the load, when the stage's records are read back."""
+    loads_mb = []
     for seconds in (25, 250):
         (own := folder / str(seconds)).mkdir()
         with reference(own) as server:
             usage, _ = run_loadtest(server, own, f"-u 1024 {LENGTHS} --stage-time {seconds}s")
-        peaks_mb.append(usage.rss_mb.max())
-        under_load_mb = usage.rss_mb[usage.times < usage.began + seconds + 5].max()
-        print(f"{seconds} s: {under_load_mb:.0f} MB under load, {peaks_mb[-1]:.0f} MB at the peak")
-    target("peak memory of the long run", peaks_mb[1], 300, " MB")
-    target("its peak over the short run's", peaks_mb[1] / peaks_mb[0], 1.1)
+        loads_mb.append(usage.rss_mb[usage.times < usage.began + seconds + 5].max())
+        print(f"{seconds} s: {loads_mb[-1]:.0f} MB under load, {usage.rss_mb.max():.0f} at most")
+    target("peak memory of the long run", usage.rss_mb.max(), 300, " MB")
+    target("its memory under load over the short run's", loads_mb[1] / loads_mb[0], 1.1)
 
 
 def trace(folder):

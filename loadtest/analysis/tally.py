@@ -62,12 +62,13 @@ class Tally:
         self.count = 0
         self._gap_limits = [limit for limit in slo if limit.metric == "itl"]
         requests = iter(requests)
-        parts: list[dict[str, Floats]] = []
-        while self.count == len(parts) * _BATCH:
-            parts.append(self._columns(itertools.islice(requests, _BATCH)))
-        self._table = {
-            name: np.concatenate([part.pop(name) for part in parts]) for name in list(parts[0])
-        }
+        growing: dict[str, bytearray] = defaultdict(bytearray)
+        for before in itertools.count(step=_BATCH):
+            for name, column in self._columns(itertools.islice(requests, _BATCH)).items():
+                growing[name] += column.tobytes()
+            if self.count < before + _BATCH:
+                break
+        self._table = {name: np.frombuffer(data) for name, data in growing.items()}
         self.started = self._inside(self["start_s"])
         self.ok: Mask = self.started & (self["ok"] > 0)
         self.failed: Mask = self.started & (self["failed"] > 0)
@@ -95,7 +96,7 @@ class Tally:
             self.count += 1
         names = (*_COPIED, "ok", "failed", "gaps")
         columns = np.array(rows, float).reshape(-1, len(names)).T
-        table = {name: column.copy() for name, column in zip(names, columns, strict=True)}
+        table = dict(zip(names, columns, strict=True))
         return table, np.frombuffer(gaps_us, np.int64).astype(float)
 
     def _columns(self, batch: Iterable[Request]) -> dict[str, Floats]:
