@@ -82,7 +82,7 @@ def _wanted(
         proving = last.role == "proof"
         rate = _next_proof(stages, proofs, settings.max_rate, hurried) if proving else None
         if rate is None:
-            above = _upper_end_to_try(stages, proofs)
+            above = _upper_end_to_try(stages, proofs, settings.max_rate)
             return scout(above, _PROOF_REQUESTS) if above else None
         if rate * request_s < _IDLE / 4:
             return None
@@ -136,13 +136,16 @@ def _next_proof(
 
 
 def _upper_end_to_try(
-    stages: Sequence[StageFigures], proofs: Sequence[StageFigures]
+    stages: Sequence[StageFigures], proofs: Sequence[StageFigures], max_rate: float
 ) -> float | None:
     """A load whose failure would narrow the range, and show which limit breaks first."""
     found = find_capacity(stages, confirm=True)
     tried = stages[-1].index - proofs[-1].index
-    if not (found.carried and found.broke) or tried > 1:
+    if not found.carried or tried > 1:
         return None
+    if not found.broke:  # on a noisy server, heavier loads may have looked bad and proved nothing
+        heaviest = max(map(load_of, stages))
+        return heaviest * 1.3 if heaviest < max_rate and all(s.valid for s in stages) else None
     rate = load_of(found.carried) * (1.15 + 0.15 * tried)
     return rate if rate * 1.08 < load_of(found.broke) else None
 

@@ -182,7 +182,8 @@ class Connection:
     def _note_end(self, response: Response) -> None:
         if response.settled:
             self._wake()
-            if response.complete and response.keep_alive:
+            # After a 500, uvicorn closes the connection without saying that it will.
+            if response.complete and response.keep_alive and response.status != 500:
                 response.release()
                 self._response = None
                 self._on_free(self)

@@ -128,6 +128,7 @@ class Probe:
         def http(method: str, path: str, headers: Any, body: bytes) -> tuple[int, Any, bytes]:
             began = time.monotonic()
             reply = self._kit.client.fetch(method, path, headers, body)
+            self._kit.client.close()  # whether connections last is not known yet
             if reply.fault:
                 raise SetupError(f"A trial request failed. {reply.fault[1]}")
             if path.endswith("/infer") and reply.status == 200:

@@ -7,6 +7,7 @@ import socket
 import ssl
 import sys
 import threading
+from dataclasses import replace
 
 import pytest
 import trustme
@@ -60,7 +61,7 @@ def gateway(case=CASES["plain"], tls=None, idle_s=None, close_after_reply=False,
                 elif head.startswith(b"POST %s/v1/" % prefix):
                     seen.append((head.decode(), json.loads(body), writer))
                     await quirks.stream(case if len(seen) > 4 else CASES["plain"], writer)
-                    if close_after_reply:
+                    if close_after_reply or (case.status == 500 and len(seen) > 4):
                         await asyncio.sleep(0.005)
                         break
                 else:
@@ -137,6 +138,14 @@ def test_a_server_that_closes_idle_connections_fails_no_request(how, tmp_path):
             tmp_path,
         )
     assert result.stage["requests"]["ok"] >= 4 and not result.stage["errors"]
+
+
+def test_a_connection_that_closes_after_a_500_fails_no_other_request(tmp_path):
+    with gateway(replace(CASES["plain"], status=500)) as (port, _):
+        result = run(
+            f"loadtest run chat --host 127.0.0.1:{port} --rate 200 {SHORT} --down-time 2s", tmp_path
+        )
+    assert list(result.stage["errors"]) == ["http_500"]
 
 
 def test_ipv6(simulator, tmp_path):
