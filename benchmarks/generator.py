@@ -145,9 +145,12 @@ def open_loop():
 
 CASES = {
     "256": {"streams": 256},
+    "512": {"streams": 512},
     "768": {"streams": 768},
     "1280": {"streams": 1280},
     "2048": {"streams": 2048},
+    "tls-384": {"streams": 384, "name": "loadtest, TLS", "tls": True},
+    "tls-600": {"streams": 600, "name": "loadtest, TLS", "tls": True},
     "tls": {"streams": 1024, "name": "loadtest, TLS", "tls": True},
     "lockstep": {"streams": 1024, "name": "loadtest, tokens in step", "lockstep": True},
 }
