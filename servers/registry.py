@@ -10,7 +10,10 @@ from servers.errors import SetupError
 
 ENTRY_POINT = "loadtest.adapters"
 # In the order they are tried. The simulator imitates vLLM, so it comes before it.
-_BUILT_IN = ("simulator", "vllm", "llamacpp", "sglang", "openai", "onnx", "oip")
+_BUILT_IN = (
+    "simulator",
+    *(f"adapters.{name}" for name in ("vllm", "llamacpp", "sglang", "openai", "onnx", "oip")),
+)
 _SPELLINGS = {"llamacpp": "llama.cpp"}
 
 _log = logging.getLogger(__name__)

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from loadtest.analysis.hopeless import Misses
-from loadtest.analysis.plan import Plan
 from loadtest.analysis.stage import measure_stage
 from loadtest.analysis.verdict import sign_off
+from loadtest.config.settings import parse_settings
+from loadtest.planning.early_end import Misses
+from loadtest.planning.plan import Plan
 from loadtest.runs.records import Health, Request, StageBegan, StageEnded
-from loadtest.settings import parse_settings
 from loadtest.workload.arrivals import arrival_times
 
 

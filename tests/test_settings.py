@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from loadtest.credentials import public_flags, read_credentials
-from loadtest.options import OPTIONS
-from loadtest.settings import Settings, check_run, parse_settings
+from loadtest.config.credentials import public_flags, read_credentials
+from loadtest.config.options import OPTIONS
+from loadtest.config.settings import Settings, check_run, parse_settings
 from servers.errors import SetupError
 
 

@@ -5,10 +5,10 @@ import random
 import numpy as np
 import pytest
 
+from loadtest.config.lengths import parse_length
 from loadtest.runs.records import Stage
 from loadtest.workload.arrivals import arrival_times
 from loadtest.workload.dataset import Row
-from loadtest.workload.lengths import parse_length
 from loadtest.workload.prompts import Calibration, Deck, Writer, calibrate
 
 TOKENIZERS = {

@@ -9,7 +9,7 @@ from loadtest.analysis import binomial
 from loadtest.analysis.figures import Judgement, LimitResult, Result, StageFigures
 from loadtest.analysis.statistics import Floats, fit_line, interval, quantile, ranked
 from loadtest.analysis.tally import Mask, Tally
-from loadtest.limits import Limit
+from loadtest.config.slo import Limit
 
 # Latency that rises by 0.01 s every second means that 1% more work arrives than leaves.
 _GROWING, _OVERLOADED = 0.01, 0.05

@@ -10,9 +10,9 @@ from loadtest.analysis.slo import good_requests, judge
 from loadtest.analysis.statistics import ranked, spread
 from loadtest.analysis.tally import Tally
 from loadtest.analysis.validity import cautions, reasons_invalid
+from loadtest.config.settings import Settings
 from loadtest.runs.records import Health, Request, StageBegan, StageEnded
 from loadtest.runs.sample import Sample
-from loadtest.settings import Settings
 
 
 def measure_stage(

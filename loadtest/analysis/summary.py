@@ -8,10 +8,10 @@ from loadtest.analysis import cost, cost_split
 from loadtest.analysis.figures import Pricing, StageFigures, Summary, Verdict
 from loadtest.analysis.stage import measure_stage
 from loadtest.analysis.verdict import sign_off
+from loadtest.config.settings import Flags, Settings, check_sign_off, parse_settings
 from loadtest.runs.folder import EVENTS, Reader
 from loadtest.runs.records import FORMAT, Request, Run, RunEnded, StageBegan, StageEnded
 from loadtest.runs.sample import Sample
-from loadtest.settings import Flags, Settings, check_sign_off, parse_settings
 from servers.errors import SetupError
 
 EXIT_OK, EXIT_SETUP, EXIT_MISSED, EXIT_NO_CONCLUSION = 0, 2, 3, 4

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loadtest.analysis.statistics import Floats, GapHistogram
-from loadtest.limits import Limit
+from loadtest.config.slo import Limit
 from loadtest.runs.records import Request
 
 Mask = NDArray[np.bool_]

@@ -11,7 +11,7 @@ from loadtest.analysis.capacity import (
 )
 from loadtest.analysis.cost import monthly_bill, replicas_needed, unit_costs
 from loadtest.analysis.figures import LimitResult, Pricing, StageFigures, Verdict
-from loadtest.settings import Settings
+from loadtest.config.settings import Settings
 
 
 def sign_off(

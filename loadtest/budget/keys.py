@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from decimal import Decimal
 from typing import Any, TypeVar
 
-from loadtest import units
+from loadtest.config import units
 from loadtest.files.problems import shown
 from servers.errors import SetupError
 

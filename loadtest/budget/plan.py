@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from loadtest import units
 from loadtest.analysis.cost import hourly_cost
 from loadtest.budget.keys import Keys, count, divisor, share, switch
-from loadtest.options import OPTIONS
+from loadtest.config import units
+from loadtest.config.options import OPTIONS
 from servers.errors import SetupError
 
 WAYS = {

@@ -9,7 +9,7 @@ import msgspec
 from loadtest.analysis.figures import StageFigures, Summary, Verdict
 from loadtest.analysis.summary import summarise
 from loadtest.budget.plan import Service
-from loadtest.options import SIGN_OFF
+from loadtest.config.options import SIGN_OFF
 from servers.errors import SetupError
 
 

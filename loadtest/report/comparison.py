@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from loadtest.analysis.capacity import load_of
-from loadtest.analysis.comparison import Comparison, Entry
 from loadtest.analysis.figures import Cost, StageFigures, Summary
-from loadtest.analysis.regression import Check, stages_by_load
+from loadtest.comparison.regression import Check, stages_by_load
+from loadtest.comparison.runs import Comparison, Entry
 from loadtest.report import sign_off
 from loadtest.report.details import main_stage
 from loadtest.report.markdown import bullets, escaped, markdown_table

@@ -6,7 +6,7 @@ from datetime import datetime
 from pathlib import Path
 
 from loadtest.analysis.figures import Summary
-from loadtest.options import SIGN_OFF
+from loadtest.config.options import SIGN_OFF
 from loadtest.report.sign_off import Fact, starts
 from loadtest.runs.folder import Reader
 from servers.errors import SetupError

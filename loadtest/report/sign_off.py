@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from loadtest.analysis.figures import Bill, Pricing, StageFigures, Summary
+from loadtest.config.settings import parse_settings
 from loadtest.report.details import main_stage
 from loadtest.report.stages import cost_basis, cost_columns, stage_numbers
 from loadtest.report.table import Column, Table
 from loadtest.report.text import MISSING, given, load, money, number, percent, rate
-from loadtest.settings import parse_settings
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import psutil
 
-from loadtest.bundled import bundled_folder
-from loadtest.options import OPTIONS
+from loadtest.config.bundled import bundled_folder
+from loadtest.config.options import OPTIONS
 
 
 def versions() -> dict[str, str]:

@@ -10,10 +10,10 @@ from typing import Any
 
 import msgspec
 
+from loadtest.config.settings import Settings
 from loadtest.runs.records import Grade, Request
-from loadtest.settings import Settings
-from loadtest.swarm.client import Client
 from loadtest.swarm.messages import Job
+from loadtest.transport.client import Client
 from loadtest.workload.dataset import matches
 from loadtest.workload.images import Image
 from loadtest.workload.prompts import Prompt, estimate_tokens, text_of

@@ -7,8 +7,8 @@ from typing import IO, Any
 
 from locust import User, argument_parser
 
-from loadtest.config_file import read_config
-from loadtest.options import GROUPS, help_text
+from loadtest.config.config_file import read_config
+from loadtest.config.options import GROUPS, help_text
 from servers.errors import SetupError
 
 _STRAY_WORD = (

@@ -9,14 +9,14 @@ import gevent
 import msgspec
 
 from loadtest.analysis.figures import StageFigures
-from loadtest.analysis.hopeless import Misses
 from loadtest.analysis.stage import measure_stage
 from loadtest.analysis.summary import conclude
-from loadtest.observer import Observer, Pulse
+from loadtest.config.settings import Settings
+from loadtest.engine.observer import Observer, Pulse
+from loadtest.planning.early_end import Misses
 from loadtest.runs import folder
 from loadtest.runs.records import Request, Run, RunEnded, Stage, StageBegan, StageEnded
 from loadtest.runs.sample import Sample
-from loadtest.settings import Settings
 from loadtest.swarm.crew import Crew
 from loadtest.swarm.messages import Batch, Begin, Drain
 from loadtest.swarm.setup import Setup

@@ -18,13 +18,13 @@ from gevent.pool import Group
 from locust.env import Environment
 from locust.exception import StopUser
 
+from loadtest.config.lengths import Length, parse_length
 from loadtest.runs.records import Request, Stage
 from loadtest.swarm.calls import Call
 from loadtest.swarm.kit import Kit
-from loadtest.swarm.sender import Sender
 from loadtest.swarm.users import BaseUser
+from loadtest.transport.sender import Sender
 from loadtest.workload.arrivals import arrival_times
-from loadtest.workload.lengths import Length, parse_length
 from loadtest.workload.prompts import Writer
 from loadtest.workload.replay import TraceRow
 

@@ -2,12 +2,12 @@
 
 import random
 
-from loadtest.credentials import read_credentials
-from loadtest.settings import parse_settings
+from loadtest.config.credentials import read_credentials
+from loadtest.config.settings import parse_settings
 from loadtest.swarm import calls
-from loadtest.swarm.client import Client
-from loadtest.swarm.clock import LoopClock
 from loadtest.swarm.messages import Job
+from loadtest.transport.client import Client
+from loadtest.transport.clock import LoopClock
 from loadtest.workload.prompts import Deck
 
 

@@ -8,10 +8,10 @@ from locust import LoadTestShape
 from locust.env import Environment
 
 from loadtest.analysis.summary import EXIT_NO_CONCLUSION
-from loadtest.credentials import public_url
-from loadtest.observer import Observer
-from loadtest.options import OPTIONS
-from loadtest.report.progress import Progress
+from loadtest.config.credentials import public_url
+from loadtest.config.options import OPTIONS
+from loadtest.engine.observer import Observer
+from loadtest.live.progress import Progress
 from loadtest.swarm.crew import Crew
 from loadtest.swarm.messages import REPORT
 from loadtest.swarm.run import LoadRun
@@ -63,13 +63,13 @@ class Master:
     def _add_live_views(self) -> None:
         """Imported only when wanted, to keep a plain run's start quick."""
         if "metrics-port" in self._given:
-            from loadtest.telemetry.exporter import Exporter
+            from loadtest.live.exporter import Exporter
 
             self._observers.append(exporter := Exporter())
             events: Any = self._environment.events
             events.quit.add_listener(lambda **_: exporter.close())
         if self._environment.web_ui:
-            from loadtest.swarm.web import attach
+            from loadtest.swarm.web.routes import attach
 
             self._observers.append(attach(self._environment))
 

@@ -9,11 +9,11 @@ from typing import Any
 import gevent
 import msgspec
 
-from loadtest.credentials import public_url
+from loadtest.config.credentials import public_url
 from loadtest.runs.records import SETUP_STAGE, Request
 from loadtest.swarm import calls
 from loadtest.swarm.kit import Kit
-from loadtest.swarm.sender import Sender
+from loadtest.transport.sender import Sender
 from loadtest.workload.prompts import Calibration, Prompt, Writer, calibrate, user_says
 from servers.errors import SetupError
 from servers.protocols.http import Response

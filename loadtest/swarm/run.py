@@ -11,11 +11,11 @@ import msgspec
 
 from loadtest.analysis.figures import Summary
 from loadtest.analysis.summary import EXIT_NO_CONCLUSION, EXIT_SETUP, exit_code, summarise
-from loadtest.credentials import Credentials, public_flags, read_credentials
-from loadtest.observer import Observer
+from loadtest.config.credentials import Credentials, public_flags, read_credentials
+from loadtest.config.settings import check_run, parse_settings
+from loadtest.engine.observer import Observer
 from loadtest.runs import folder, provenance
 from loadtest.runs.records import FORMAT, Run
-from loadtest.settings import check_run, parse_settings
 from loadtest.swarm.conductor import Conductor
 from loadtest.swarm.crew import Crew
 from loadtest.swarm.messages import Dismiss, Job

@@ -8,7 +8,7 @@ from typing import Any
 
 from locust.env import Environment
 
-from loadtest.options import OPTIONS
+from loadtest.config.options import OPTIONS
 from loadtest.swarm.users import BaseUser
 from servers.errors import SetupError
 

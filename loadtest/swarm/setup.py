@@ -9,11 +9,11 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from loadtest.analysis.plan import Plan
-from loadtest.credentials import Credentials, full_url, public_url
+from loadtest.config.credentials import Credentials, full_url, public_url
+from loadtest.config.settings import Settings
+from loadtest.planning.plan import Plan
 from loadtest.runs import folder
 from loadtest.runs.records import Server
-from loadtest.settings import Settings
 from loadtest.swarm.kit import Kit
 from loadtest.swarm.messages import Job
 from loadtest.swarm.probe import Probe
@@ -23,9 +23,10 @@ from loadtest.workload.dataset import read_dataset
 from loadtest.workload.images import bundled_images, read_images
 from loadtest.workload.replay import prepare_replay
 from loadtest.workload.trace import read_trace
-from servers import launch, registry
+from servers import registry
 from servers.adapter import Adapter, Facts
 from servers.errors import SetupError
+from servers.launch import start as launch
 
 # Workers have no use for these, and they may hold keys.
 _MASTER_ONLY = ("server-args", "server-metrics-url", "gpu-metrics-url")

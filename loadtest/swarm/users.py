@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import gevent
 from locust import User
 
+from loadtest.config.lengths import parse_length
 from loadtest.swarm import calls
-from loadtest.workload.lengths import parse_length
 from loadtest.workload.prompts import Prompt, user_says
 
 if TYPE_CHECKING:

@@ -12,12 +12,12 @@ from locust.env import Environment
 
 from loadtest.analysis.statistics import GapHistogram, quantile
 from loadtest.runs.records import Health, Request, Stage
-from loadtest.swarm.client import NoConnection
-from loadtest.swarm.clock import ask_for_prompt_wakeups
 from loadtest.swarm.driver import Driver
 from loadtest.swarm.kit import Kit
 from loadtest.swarm.locust_stats import tell_locust
 from loadtest.swarm.messages import Batch, Begin, Drain, Job, Order, Ready, Report
+from loadtest.transport.client import NoConnection
+from loadtest.transport.clock import ask_for_prompt_wakeups
 from servers.errors import SetupError
 
 _REPORT_EVERY_S = 0.1

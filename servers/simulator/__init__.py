@@ -3,9 +3,9 @@
 import sys
 from dataclasses import replace
 
-from servers import vllm
 from servers.adapter import Command, Launch
-from servers.openai import owned_by
+from servers.adapters import vllm
+from servers.adapters.openai import owned_by
 
 OWNER = "loadtest-simulator"
 

@@ -8,7 +8,7 @@ import onnxruntime
 from aiohttp import web
 from prometheus_client import generate_latest
 
-from servers.onnx import SERVER_NAME
+from servers.adapters.onnx import SERVER_NAME
 from servers.vision.service import Refusal, Service
 
 MAX_BODY_BYTES = 64 * 2**20

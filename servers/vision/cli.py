@@ -5,8 +5,8 @@ import signal
 import socket
 import sys
 
+from servers.adapters.onnx import require_runtime
 from servers.errors import SetupError
-from servers.onnx import require_runtime
 from servers.vision.options import Options, parse
 
 BACKLOG = 4096

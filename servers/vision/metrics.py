@@ -1,4 +1,4 @@
-"""The server's Prometheus metrics. `servers.onnx` maps them to loadtest's readings."""
+"""The server's Prometheus metrics. `servers.adapters.onnx` maps them to loadtest's readings."""
 
 from collections.abc import Callable
 

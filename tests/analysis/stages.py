@@ -1,8 +1,8 @@
 """Stages made from chosen records, so that the right figures are known."""
 
 from loadtest.analysis.stage import measure_stage
+from loadtest.config.settings import parse_settings
 from loadtest.runs.records import Health, Request, Stage, StageBegan, StageEnded
-from loadtest.settings import parse_settings
 
 
 def settings_of(**flags):

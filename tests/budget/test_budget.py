@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 from loadtest.analysis.summary import summarise
 from loadtest.budget.totals import make_budget
+from loadtest.cli import budget as verb
 from loadtest.runs import folder
 from loadtest.runs.records import (
     Health,
@@ -26,7 +27,6 @@ from loadtest.runs.records import (
     StageBegan,
     StageEnded,
 )
-from loadtest.verbs import budget as verb
 from servers.errors import SetupError
 
 TRAINING = """

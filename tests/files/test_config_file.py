@@ -1,6 +1,6 @@
 import pytest
 
-from loadtest.config_file import read_config
+from loadtest.config.config_file import read_config
 from servers.errors import SetupError
 
 TOML = """host = "http://localhost:8000/#v1"  # where

@@ -5,7 +5,7 @@ import sys
 import PIL.Image
 import pytest
 
-from loadtest.inspection import main
+from loadtest.cli.inspect import main
 from servers.errors import SetupError
 
 TRACE = "time,input_tokens,output_tokens\n14,30,3\n10,10,1\n10.5,20,2\n"
@@ -56,7 +56,7 @@ def test_an_incomplete_trace_is_not_taken_for_prompts(save, text, cause):
 
 def test_a_closed_pipe_is_quiet(save):
     path = save("time_s,input_tokens,output_tokens\n" + "0,1,1\n1,1,1\n" * 10_000)
-    code = "import sys; from loadtest.inspection import main; sys.exit(main(sys.argv[1:]))"
+    code = "import sys; from loadtest.cli.inspect import main; sys.exit(main(sys.argv[1:]))"
     command = [sys.executable, "-c", code, path, "--jsonl"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.readline()

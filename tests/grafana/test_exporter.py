@@ -15,15 +15,15 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from loadtest.analysis.stage import measure_stage
 from loadtest.analysis.summary import conclude
-from loadtest.observer import Pulse
+from loadtest.config.settings import parse_settings
+from loadtest.engine.observer import Pulse
+from loadtest.live import exporter as exporter_module
+from loadtest.live import run_state as live
+from loadtest.live.exporter import Exporter
+from loadtest.live.histogram import BOUNDS_S, Histogram
+from loadtest.live.series import READINGS
 from loadtest.runs.records import Burst, Health, Request, Run, Server, Stage, StageBegan, StageEnded
 from loadtest.runs.sample import Sample
-from loadtest.settings import parse_settings
-from loadtest.telemetry import exporter as exporter_module
-from loadtest.telemetry import live
-from loadtest.telemetry.exporter import Exporter
-from loadtest.telemetry.histogram import BOUNDS_S, Histogram
-from loadtest.telemetry.series import READINGS
 from servers.adapter import COUNTERS, GAUGES
 from servers.errors import SetupError
 from tests.grafana.tools import debian, get, succeeds

@@ -7,8 +7,8 @@ import re
 import pytest
 import yaml
 
-from loadtest.telemetry.exporter import LINGER_S
-from loadtest.telemetry.series import HISTOGRAMS, VALUES
+from loadtest.live.exporter import LINGER_S
+from loadtest.live.series import HISTOGRAMS, VALUES
 from tests.grafana.tools import BOARDS, GRAFANA, PAGES, ROOT, debian, installed, panels, succeeds
 
 TYPES = {"timeseries": "TimeSeries", "heatmap": "Heatmap", "stat": "Stat", "bargauge": "BarGauge"}

@@ -3,8 +3,8 @@ import json
 
 import pytest
 
-from loadtest.analysis.comparison import compare, read_entry
-from loadtest.verbs.compare import main
+from loadtest.cli.compare import main
+from loadtest.comparison.runs import compare, read_entry
 from servers.errors import SetupError
 from tests.report.folders import (
     SIGN_OFF,

@@ -9,7 +9,7 @@ import pytest
 SCRIPT = """
 import json, sys
 from functools import partial
-from loadtest.swarm.sockets import Sockets
+from loadtest.transport.sockets import Sockets
 import gevent, socket
 
 sys.platform = sys.argv[1]

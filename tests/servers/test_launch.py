@@ -10,10 +10,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from servers import launch, registry
+from servers import registry
 from servers.adapter import Adapter, Command
 from servers.errors import SetupError
-from servers.supervisor import redacted
+from servers.launch import start as launch
+from servers.launch.supervisor import redacted
 from tests.servers.tools import eventually, gone, launched
 from tests.support import free_port
 
@@ -37,7 +38,7 @@ http.server.HTTPServer(("127.0.0.1", int(sys.argv[1])), http.server.SimpleHTTPRe
 CALLER = """
 from gevent import monkey; monkey.patch_all()
 import gevent, os, pathlib, sys, time
-from servers import launch
+from servers.launch import start as launch
 from servers.adapter import Adapter, Command
 code, pids, log = sys.argv[1:]
 adapter = Adapter(name="script", ready_path="/",

@@ -12,7 +12,7 @@ import psutil
 
 from loadtest.runs.sample import Sample
 from loadtest.telemetry import sampler
-from servers import launch
+from servers.launch import start as launch
 
 DATA = Path(__file__).parents[1] / "data" / "metrics"
 _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))

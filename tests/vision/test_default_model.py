@@ -10,7 +10,7 @@ import tritonclient.http as triton
 from loadtest.workload.images import bundled_images
 from loadtest.workload.vision import Payloads, negotiate
 from servers.adapter import Facts
-from servers.onnx import ADAPTER
+from servers.adapters.onnx import ADAPTER
 from servers.vision import model, pixels
 from servers.vision.options import Options
 from tests.vision.helpers import PHOTOS, running, serving

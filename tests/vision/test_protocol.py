@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from servers.adapter import COUNTERS, GAUGES
-from servers.oip import ADAPTERS
+from servers.adapters.oip import ADAPTERS
 from servers.protocols import oip
 from tests.vision.helpers import captured
 

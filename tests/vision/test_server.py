@@ -12,7 +12,7 @@ import pytest
 from onnx import helper
 
 from servers.adapter import COUNTERS, GAUGES
-from servers.onnx import ADAPTER
+from servers.adapters.onnx import ADAPTER
 from servers.vision import model
 from servers.vision.batcher import Batcher
 from servers.vision.options import Options

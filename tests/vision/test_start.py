@@ -15,8 +15,8 @@ import pytest
 from onnx import helper
 
 from servers.adapter import Launch
+from servers.adapters.onnx import ADAPTER
 from servers.errors import SetupError
-from servers.onnx import ADAPTER
 from servers.vision import cache, model, options, precision, providers, source
 from servers.vision.options import Options
 from tests.support import free_port, need

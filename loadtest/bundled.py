@@ -1,9 +1,0 @@
-"""Where the scenarios and the Grafana files are: inside a wheel, or at the top of a checkout."""
-
-from pathlib import Path
-
-
-def bundled_folder(name: str) -> Path:
-    package = Path(__file__).resolve().parent
-    packed = package / "files_to_copy" / name
-    return packed if packed.is_dir() else package.parent / name

@@ -1,0 +1,45 @@
+"""The `loadtest` command. Each verb is imported only when it is used, and none imports Locust."""
+
+import os
+import sys
+from importlib import import_module
+
+from servers.errors import SetupError
+
+# Each module has a `main(argv) -> int`.
+_VERBS = {
+    "run": ("loadtest.cli.run", "run a scenario: chat, vision, ... or your own locustfile"),
+    "report": ("loadtest.cli.report", "rebuild a run's reports, or judge and price it anew"),
+    "compare": ("loadtest.cli.compare", "set runs side by side, or check for a regression"),
+    "budget": ("loadtest.cli.budget", "turn measured capacity into a budget"),
+    "inspect": ("loadtest.cli.inspect", "say what a dataset or trace holds"),
+    "serve": ("loadtest.cli.serve", "start a bundled server: simulator, onnx or monitor"),
+    "init": ("loadtest.cli.init", "copy out the scenarios, dashboards and examples"),
+}
+
+
+def main() -> int:
+    verb, *arguments = sys.argv[1:] or ["--help"]
+    if verb == "--version":
+        from importlib.metadata import version
+
+        print(version("inference-loadtest"))
+        return 0
+    if verb in ("-h", "--help"):
+        print("usage: loadtest VERB [--help] ...\n")
+        print("\n".join(f"  {name:9}{about}" for name, (_, about) in _VERBS.items()))
+        return 0
+    try:
+        if verb not in _VERBS:
+            raise SetupError(f"There is no verb '{verb}'. Choose one of: {', '.join(_VERBS)}.")
+        code: int = import_module(_VERBS[verb][0]).main(arguments)
+        sys.stdout.flush()
+    except SetupError as error:
+        print(f"loadtest: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 4
+    except BrokenPipeError:  # piped into `head`; the final flush must not complain either
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 4
+    return code

@@ -1,0 +1,90 @@
+"""`loadtest compare RUN...`: set runs side by side, and check them against the first."""
+
+import argparse
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from loadtest.analysis.summary import EXIT_MISSED, EXIT_NO_CONCLUSION, EXIT_OK
+from loadtest.comparison.runs import compare, read_entry
+from loadtest.config import units
+from loadtest.report.comparison import comparison_markdown, print_comparison
+from servers.errors import SetupError
+
+T = TypeVar("T")
+
+_EXIT_CODES = {"pass": EXIT_OK, "regression": EXIT_MISSED, "inconclusive": EXIT_NO_CONCLUSION}
+
+
+def main(argv: list[str]) -> int:
+    given = _parser().parse_intermixed_args(argv)
+    folders: list[Path] = given.runs
+    if len(folders) < 2:
+        raise SetupError("Give at least two run folders, the baseline first.")
+    tolerance = _parsed("--tolerance", given.tolerance, units.percent)
+    replicas: tuple[int, ...] = ()
+    if given.tested_replicas is not None:
+        counts = units.several(units.whole(1))
+        replicas = _parsed("--tested-replicas", given.tested_replicas, counts)
+        if len(replicas) != len(folders) or 1 not in replicas:
+            raise SetupError(
+                f"--tested-replicas takes a count for each of the {len(folders)} runs, in their "
+                "order, and one of them must be 1."
+            )
+    entries = [read_entry(f, name) for f, name in zip(folders, _names(folders), strict=True)]
+    comparison = compare(entries, tolerance, replicas)
+    if given.format == "json":
+        whole = msgspec.to_builtins(comparison) | {"summaries": [e.summary for e in entries]}
+        sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(whole)) + b"\n")
+    elif given.format == "markdown":
+        sys.stdout.buffer.write(comparison_markdown(entries, comparison).encode() + b"\n")
+    else:
+        print_comparison(entries, comparison)
+    return _EXIT_CODES[comparison.result]
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="loadtest compare",
+        usage="%(prog)s BASELINE RUN... [FLAGS]",
+        description="Set runs side by side. Exits 3 if one is worse than the first by more than "
+        "both the tolerance and the noise, and 4 if that cannot be told.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("runs", metavar="RUN", type=Path, nargs="+", help="Run folders.")
+    parser.add_argument(
+        "--tolerance",
+        metavar="PERCENT",
+        default="10%",
+        help="How much worse a figure may be. Default: 10%%.",
+    )
+    parser.add_argument(
+        "--tested-replicas",
+        metavar="N,...",
+        help="How many replicas served each run, such as 1,2,4, for scaling efficiency.",
+    )
+    parser.add_argument(
+        "--format", choices=("text", "markdown", "json"), default="text", help="Default: text."
+    )
+    return parser
+
+
+def _parsed(flag: str, text: str, parse: Callable[[str], T]) -> T:
+    try:
+        return parse(text)
+    except ValueError as expected:
+        raise SetupError(f"{flag} takes {expected}, not '{text}'.") from None
+
+
+def _names(folders: list[Path]) -> list[str]:
+    """Each folder's own name, with its parent's where that is needed to tell them apart."""
+    for depth in (1, 2):
+        names = ["/".join(folder.resolve().parts[-depth:]) for folder in folders]
+        if len(set(names)) == len(names):
+            break
+    else:
+        names = [f"{place}: {folder.resolve().name}" for place, folder in enumerate(folders, 1)]
+    return [name.encode(errors="replace").decode() for name in names]

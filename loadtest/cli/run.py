@@ -1,0 +1,59 @@
+"""`loadtest run SCENARIO FLAGS`: becomes a headless, quiet Locust."""
+
+import argparse
+import os
+import socket
+import sys
+from pathlib import Path
+
+from loadtest.config.bundled import bundled_folder
+from loadtest.config.options import GROUPS, help_text
+from servers.errors import SetupError
+
+
+def main(argv: list[str]) -> int:
+    scenarios = {path.stem: path for path in sorted(bundled_folder("scenarios").glob("[a-z]*.py"))}
+    if not argv or {"-h", "--help"} & set(argv):
+        _print_help(list(scenarios))
+        return 0 if argv else 2
+    name, *flags = argv
+    file = scenarios.get(name.replace("-", "_"), Path(name))
+    if file.suffix != ".py" or not file.is_file():
+        raise SetupError(
+            f"There is no scenario '{name}'. Give the path of a locustfile, or one of: "
+            f"{', '.join(scenarios)}."
+        )
+    command = [sys.executable, "-P", "-m", "loadtest.swarm", "-f", str(file)]
+    command += ["--headless", "--loglevel", "ERROR"]
+    if any(flag.startswith("--processes") for flag in flags) and "--worker" not in flags:
+        # Not Locust's fixed port, so that two runs can share a machine.
+        with socket.create_server(("127.0.0.1", 0)) as spare:
+            port = str(spare.getsockname()[1])
+        if not any(flag.startswith("--master") for flag in flags):
+            command += ["--master-bind-port", port, "--master-port", port]
+    # Replacing this process leaves signals and the exit code with Locust.
+    return os.execv(sys.executable, [*command, *flags])
+
+
+def _print_help(scenarios: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        prog="loadtest run",
+        usage="%(prog)s SCENARIO [FLAGS]",
+        description=f"SCENARIO is a locustfile, or one of: {', '.join(scenarios)}.",
+        epilog="Locust's own flags work too, such as --config, -u, -t, --processes and --master.",
+    )
+    parser.add_argument(
+        "--host",
+        metavar="URL",
+        help="A running server. Without it or --launch, a bundled one starts.",
+    )
+    for title, options in GROUPS.items():
+        group = parser.add_argument_group(title)
+        for option in options:
+            if option.metavar:
+                group.add_argument(
+                    f"--{option.name}", metavar=option.metavar, help=help_text(option)
+                )
+            else:
+                group.add_argument(f"--{option.name}", action="store_true", help=help_text(option))
+    parser.print_help()

@@ -1,0 +1,202 @@
+"""Every flag of a run: its help, its default and how its text is read.
+
+All flags are declared as text, because Locust's web form ignores types and its messages to workers
+carry only plain values. `settings.py` turns the text into values.
+"""
+
+import json
+import re
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from loadtest.config import units
+from loadtest.config.lengths import parse_length
+from loadtest.config.slo import parse_slo
+
+
+@dataclass(frozen=True)
+class Option:
+    name: str
+    metavar: str  # empty for a switch
+    help: str
+    parse: Callable[[str], Any] = str
+    default: str | None = None
+    # Flags that run programs or may hold keys are neither shown in the web form nor taken from it.
+    private: bool = False
+
+    @property
+    def field(self) -> str:
+        return self.name.replace("-", "_")
+
+
+def _switch(text: str) -> bool:
+    return units.one_of("true", "false")(text) == "true"
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, dict):
+        raise ValueError("""a JSON object such as '{"temperature": 0}'""")
+    return value
+
+
+def _headers(text: str) -> dict[str, str]:
+    found = [re.fullmatch(r"([\w.-]+):\s*([ -~]*)", line.strip()) for line in text.split("\n")]
+    if not all(found):
+        raise ValueError("'Name: value' in plain ASCII")
+    return {match[1]: match[2] for match in found if match}
+
+
+def _words(text: str) -> tuple[str, ...]:
+    try:
+        return tuple(shlex.split(text))
+    except ValueError:
+        raise ValueError("arguments whose quotes are closed") from None
+
+
+def _currency(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z]{3}", text):
+        raise ValueError("a three-letter code such as INR or USD")
+    return text.upper()
+
+
+def _share(low: float, high: float) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        if not low <= (value := units.percent(text)) <= high:
+            raise ValueError(f"a percentage from {low * 100:g}% to {high * 100:g}%")
+        return value
+
+    return parse
+
+
+_count = units.whole(1, 1_000_000)
+_time = units.some_seconds
+
+# fmt: off
+SERVER = (
+    Option("server", "NAME", "The adapter: vllm, llama.cpp, sglang, openai, onnx, triton, ... "
+           "Detected when left out."),
+    Option("model", "NAME", "The model. Detected when the server has only one."),
+    Option("launch", "NAME", "Start this server on loopback, and stop it afterwards.",
+           private=True),
+    Option("server-args", "TEXT", "More arguments for the launched server.", _words, private=True),
+    Option("server-python", "PATH", "The Python that has the launched server.", private=True),
+    Option("start-timeout", "TIME", "How long a launched server may take to start.", _time, "20m"),
+    Option("server-pid", "PID", "A running server's process, for peak memory.", units.whole(1)),
+    Option("server-metrics-url", "URL", "The server's Prometheus page, where it is not the usual "
+           "one.", private=True),
+    Option("gpu-metrics-url", "URL,...", "DCGM exporter, Triton or 'loadtest serve monitor' pages "
+           "on the server's machine.", units.several(str), private=True),
+    Option("provider", "NAME", "For a launched vision server: cpu, cuda or tensorrt.",
+           units.one_of("cpu", "cuda", "tensorrt")),
+    Option("precision", "NAME", "For a launched vision server: fp32, fp16 or int8.",
+           units.one_of("fp32", "fp16", "int8")),
+)
+CONNECTION = (
+    Option("api-key-env", "NAME", "The variable that holds the key (OPENAI_API_KEY if left out).",
+           private=True),
+    Option("header", "'NAME: VALUE'", "An extra header; repeatable. ${VARIABLE} in the value is "
+           "read from the environment.", _headers, private=True),
+    Option("extra-body", "JSON", "Fields to add to each LLM request; null removes one.",
+           _json_object, private=True),
+    Option("ca-file", "PATH", "Certificates to trust instead of the system's.", private=True),
+    Option("endpoint", "NAME", "The LLM route: chat or completions.",
+           units.one_of("chat", "completions"), "chat"),
+    Option("connect-timeout", "TIME", "Deadline for a connection.", _time, "10s"),
+    Option("idle-timeout", "TIME", "Deadline for the first token, and for each next one.", _time,
+           "60s"),
+    Option("request-timeout", "TIME", "Deadline for a whole request.", _time, "10m"),
+    Option("down-time", "TIME", "How long the server may be down before the run ends.", _time,
+           "15s"),
+)
+LOAD = (
+    Option("concurrency", "N,...", "Closed-loop stages: this many users, each sending again when "
+           "answered (1,4,16 if no load is given).", units.several(_count)),
+    Option("rate", "N,...", "Open-loop stages: arrivals a second.", units.several(units.positive)),
+    Option("find-capacity", "", "Search for the highest rate that meets the SLO.", _switch,
+           "false"),
+    Option("max-rate", "N", "The highest rate a search may try.", units.positive, "1000"),
+    Option("time-budget", "TIME", "The longest a search may take.", _time, "30m"),
+    Option("stage-time", "TIME", "Each stage's measured window (30s; 10s on a bundled server).",
+           _time),
+    Option("warmup-time", "TIME", "Load before each window (5s, or one request's time up to 30s).",
+           units.seconds),
+    Option("arrivals", "NAME", "poisson, constant or bursty (also called gamma).",
+           units.one_of("poisson", "constant", "bursty", "gamma"), "poisson"),
+    Option("burstiness", "N", "For bursty arrivals, the gaps' deviation over their mean; Poisson's "
+           "is 1.", units.positive, "2"),
+    Option("max-in-flight", "N", "Arrivals beyond this many open visits are counted, not sent.",
+           _count, "4096"),
+    Option("trace", "PATH", "Recorded traffic to replay."),
+    Option("speed-up", "N", "Replay the trace this many times as fast.", units.positive, "1"),
+    Option("spike-rate", "N", "For a spike, arrivals a second in the burst (5 times --rate).",
+           units.positive),
+    Option("spike-time", "TIME", "For a spike, the burst's length (a sixth of the stage).", _time),
+    Option("seed", "N", "Repeat another run's prompts and arrivals. A prefix cache may remember "
+           "them.", units.whole(0, 2**63)),
+)
+WORKLOAD = (
+    Option("input-tokens", "N,...", "Prompt length: 512, 128-1024, normal:MEAN:SD or "
+           "lognormal:MEAN:SD. A list sweeps.", units.several(parse_length), "256"),
+    Option("output-tokens", "N", "Answer length, in the same forms; with --dataset, its cap.",
+           parse_length, "128"),
+    Option("shared-prefix", "PERCENT", "The share of each synthetic prompt that all have in "
+           "common.", units.percent, "0%"),
+    Option("dataset", "PATH", "Your prompts, or for vision your images."),
+    Option("turns", "N", "Turns in a conversation.", _count, "4"),
+    Option("think-time", "TIME", "The mean pause where a scenario calls think().", units.seconds,
+           "2s"),
+    Option("images", "PATH", "Images for vision-language chat (the bundled photos if left out)."),
+    Option("images-per-request", "N", "Images in each request (1).", units.whole(1, 1024)),
+    Option("uplink", "SPEED", "Send each request at this speed, such as 2Mbit/s.",
+           units.bits_per_second),
+    Option("preprocess", "TEXT", "How the client prepares tensors for a vision server."),
+    Option("class-names", "PATH", "Class names, for a vision server that answers with scores."),
+    Option("save-text", "", "Keep prompts and answers in the run folder.", _switch, "false"),
+)
+# These only judge and price the records, so `loadtest report` can change them afterwards.
+SIGN_OFF = (
+    Option("slo", "LIMITS", "Such as 'ttft_p95<500ms,tpot_p95<60ms,errors<1%'.", parse_slo),
+    Option("confidence", "PERCENT", "The confidence each limit is tested at.", _share(0.5, 0.9999),
+           "95%"),
+    Option("peak-rate", "N", "Requests a second that the fleet must carry.", units.positive),
+    Option("average-rate", "N", "Requests a second over the month.", units.positive),
+    Option("headroom", "PERCENT", "Capacity to leave unused at the peak.", _share(0, 0.99), "0%"),
+    Option("spares", "N", "Replicas beyond those that carry the peak.", units.whole(0), "0"),
+    Option("replicas", "N", "The fleet you plan, to check against the peak.", _count),
+    Option("price-per-hour", "N", "What the tested replica costs, before tax.", units.number),
+    Option("currency", "CODE", "The report's currency, such as INR.", _currency),
+    Option("exchange-rate", "N", "Units of --currency for one unit of the price.", units.positive),
+    Option("tax", "PERCENT", "Tax on the price, such as 18%.", units.percent, "0%"),
+)
+OUTPUT = (
+    Option("measure-cost-split", "", "Add three stages that measure the input:output cost ratio.",
+           _switch, "false"),
+    Option("out", "DIR", "The run folder (a new one under runs/ if left out)."),
+    Option("metrics-port", "N", "Serve Prometheus metrics on this port.", units.whole(1, 65535),
+           private=True),
+    Option("metrics-host", "ADDRESS", "The address that --metrics-port binds.", str, "127.0.0.1",
+           private=True),
+)
+# fmt: on
+
+GROUPS = {
+    "server": SERVER,
+    "connection": CONNECTION,
+    "load": LOAD,
+    "workload": WORKLOAD,
+    "sign-off": SIGN_OFF,
+    "output": OUTPUT,
+}
+OPTIONS = {option.name: option for group in GROUPS.values() for option in group}
+
+
+def help_text(option: Option) -> str:
+    """The help with its default, escaped for argparse."""
+    default = f" Default: {option.default}." if option.default and option.metavar else ""
+    return (option.help + default).replace("%", "%%")

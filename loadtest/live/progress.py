@@ -1,0 +1,88 @@
+"""The terminal while a run lasts: one line, cheap to redraw, and then the result."""
+
+import os
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from loadtest.analysis.figures import Summary
+from loadtest.config.settings import Settings
+from loadtest.engine.observer import Observer, Pulse
+from loadtest.runs.records import Request, Run, Stage
+
+_BAR = 20
+_REDRAW_S = 0.25
+
+
+class Progress(Observer):
+    def __init__(self) -> None:
+        self._live = sys.stderr.isatty()
+        self._stage: Stage | None = None
+        self._folder = Path()
+        self._name = self._simulated = ""
+        self._ok = self._failed = 0
+        self._drawn_at = 0.0
+
+    def preparing(self, step: str) -> None:
+        self._say(step)
+
+    def run_began(self, run: Run, settings: Settings, folder: Path) -> None:
+        self._folder, self._simulated = folder, " (simulated)" if run.server.simulated else ""
+        self._say(f"Testing {run.server.model} on {run.server.adapter}, into {folder}")
+        for warning in run.warnings:
+            self._say(f"Warning: {warning}")
+
+    def stage_began(self, stage: Stage) -> None:
+        self._stage, self._ok, self._failed = stage, 0, 0
+        load = f"{stage.rate:.4g}/s" if stage.rate else f"concurrency {stage.concurrency}"
+        role = "" if stage.role == "load" else f" {stage.role},"
+        self._name = f"Stage {stage.index + 1},{role} {load}"
+        if not self._live:
+            self._say(
+                f"{self._name}: {stage.warmup_s:.3g} s of warm-up, {stage.seconds:.5g} s measured"
+            )
+
+    def requests_ended(self, requests: Sequence[Request]) -> None:
+        self._ok += sum(request.outcome == "ok" for request in requests)
+        self._failed += sum(request.outcome == "failed" for request in requests)
+
+    def pulsed(self, pulse: Pulse) -> None:
+        if not (self._live and self._stage) or time.monotonic() < self._drawn_at + _REDRAW_S:
+            return
+        self._drawn_at = time.monotonic()
+        share = (pulse.elapsed_s - self._stage.warmup_s) / self._stage.seconds
+        filled = round(min(max(share, 0), 1) * _BAR)
+        phase = "warm-up" if share < 0 else "drain" if share > 1 else f"{share:.0%}"
+        line = (
+            f"{self._name} [{'#' * filled:<{_BAR}}] {phase}  {self._ok:,} ok, "
+            f"{self._failed:,} failed, {pulse.in_flight:,} in flight"
+        )
+        with suppress(OSError):
+            width = os.get_terminal_size(sys.stderr.fileno()).columns or 80
+            print(f"\r\x1b[K{line[: width - 1]}", end="", file=sys.stderr, flush=True)
+
+    def stage_ended(self, so_far: Summary) -> None:
+        from loadtest.report.text import number
+
+        stage = so_far.stages[-1]
+        result = "invalid" if not stage.valid else stage.slo.result if stage.slo else "done"
+        e2e = f", e2e p95 {number(stage.e2e_ms.p95)} ms" if stage.e2e_ms else ""
+        figures = f"{number(stage.requests_per_s)} requests/s{e2e}{self._simulated}"
+        self._say(f"{self._name}: {result}; {figures}")
+
+    def run_ended(self, summary: Summary | None, problem: str | None) -> None:
+        if problem:
+            self._say(f"loadtest: {problem}")
+        if summary:
+            from loadtest.report.terminal import print_summary
+
+            self._say("")
+            with suppress(OSError):
+                print_summary(summary, self._folder)
+
+    def _say(self, line: str) -> None:
+        text = "".join(c if c.isprintable() or c == "\n" else " " for c in line)
+        with suppress(OSError):  # a closed terminal must not end the run
+            print(("\r\x1b[K" if self._live else "") + text, file=sys.stderr, flush=True)

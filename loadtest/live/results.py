@@ -1,0 +1,52 @@
+"""A summary's figures as metrics, for the capacity dashboard."""
+
+from collections.abc import Iterator
+
+from loadtest.analysis.figures import Cost, StageFigures, Summary
+from loadtest.live.series import Series, series
+from loadtest.runs.records import Stage
+
+_CODES = {"pass": 1, "inconclusive": 0, "fail": -1}
+_Figures = Iterator[tuple[Series, float | None]]
+
+
+def stage_labels(stage: Stage | StageFigures) -> dict[str, str]:
+    users = f"{stage.concurrency} user{'' if stage.concurrency == 1 else 's'}"
+    return {"stage": str(stage.index + 1), "load": f"{stage.rate:.4g}/s" if stage.rate else users}
+
+
+def results(summary: Summary) -> dict[Series, float]:
+    return {key: value for key, value in _figures(summary) if value is not None}
+
+
+def _figures(summary: Summary) -> _Figures:
+    currency = (summary.pricing and summary.pricing.currency) or ""
+    for stage in summary.stages:
+        yield from _stage(stage, currency)
+    if verdict := summary.verdict:
+        yield series("verdict"), _CODES[verdict.result]
+        yield series("capacity_requests_per_second"), verdict.capacity_rps
+        yield series("fleet_replicas"), verdict.replicas
+        yield series("fleet_cost_per_month", currency=currency), verdict.monthly_cost
+        yield from _costs("capacity_cost", verdict.cost_at_capacity or Cost(), currency=currency)
+
+
+def _stage(stage: StageFigures, currency: str) -> _Figures:
+    labels = stage_labels(stage)
+    yield series("stage_valid", **labels), stage.valid
+    yield series("stage_requests_per_second", **labels), stage.requests_per_s
+    for metric in ("ttft", "itl", "tpot", "e2e"):
+        if spread := getattr(stage, f"{metric}_ms"):
+            yield series("stage_p95_seconds", **labels, metric=metric), spread.p95 / 1000
+    yield from _costs("stage_cost", stage.cost, **labels, currency=currency)
+    if stage.slo:
+        yield series("stage_result", **labels), _CODES[stage.slo.result]
+        for limit in stage.slo.limits:
+            if limit.samples:
+                key = series("stage_slo_attainment_ratio", **labels, limit=limit.limit)
+                yield key, 1 - limit.misses / limit.samples
+
+
+def _costs(name: str, cost: Cost, /, **labels: str) -> _Figures:
+    for field in cost.__struct_fields__:
+        yield series(name, **labels, per=field.removeprefix("per_")), getattr(cost, field)

@@ -1,0 +1,93 @@
+"""One run's metrics as they stand now."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Iterator
+
+from loadtest.analysis.cost import hourly_cost
+from loadtest.analysis.figures import Summary
+from loadtest.config.settings import Settings
+from loadtest.engine.observer import Pulse
+from loadtest.live.results import results, stage_labels
+from loadtest.live.series import READINGS, Series, series
+from loadtest.live.totals import Totals
+from loadtest.runs.records import Run, Stage
+from loadtest.runs.sample import Sample
+
+_STRAIN_S = 2.0  # a scrape interval, so that no stall falls between two scrapes
+_FRESH_S = 5.0  # an older sample of the server is no longer shown as the present
+_Values = Iterator[tuple[Series, float]]
+
+
+class LiveRun:
+    def __init__(self, run: Run, settings: Settings) -> None:
+        self.labels = {"run": run.name, "scenario": run.scenario, "model": run.server.model}
+        self.totals = Totals(run.kind, settings.slo)
+        self._fixed = dict(_fixed(run, settings))
+        self._stage: Stage | None = None
+        self._pulses: deque[Pulse] = deque()
+        self._started = self._started_before = 0
+        self._readings: dict[str, float] = {}
+        self._sampled_at = -math.inf
+        self._results: dict[Series, float] = {}
+
+    def begin_stage(self, stage: Stage) -> None:
+        self._stage, self._started_before = stage, self._started
+        self._pulses.clear()
+
+    def pulse(self, pulse: Pulse) -> None:
+        self._started = max(self._started, self._started_before + pulse.started)
+        self._pulses.append(pulse)
+        while self._pulses[0].elapsed_s < pulse.elapsed_s - _STRAIN_S:
+            self._pulses.popleft()
+
+    def sample(self, sample: Sample) -> None:
+        self._readings, self._sampled_at = sample.values, time.monotonic()
+
+    def end_stage(self, summary: Summary | None) -> None:
+        self._stage = None
+        # Dashboards show a result's last value after the run. One that is taken back, such as the
+        # capacity of a run that then broke off, has to be overwritten, or it would stay on show.
+        withdrawn = dict.fromkeys(self._results, math.nan)
+        self._results = withdrawn | (results(summary) if summary else {})
+
+    def values(self) -> _Values:
+        yield from self._fixed.items()
+        yield from self.totals.values()
+        yield series("requests_started_total"), self._started
+        if self._stage:
+            yield from _load(self._stage, list(self._pulses))
+        if time.monotonic() - self._sampled_at < _FRESH_S:
+            for key, value in self._readings.items():
+                if key in READINGS:
+                    yield series(READINGS[key][0]), value
+        yield from self._results.items()
+
+
+def _fixed(run: Run, settings: Settings) -> _Values:
+    yield series("run_info", kind=run.kind, server=run.server.adapter), 1
+    yield series("simulated"), run.server.simulated
+    if settings.price_per_hour is not None:
+        cost = hourly_cost(settings.price_per_hour, settings.exchange_rate, settings.tax)
+        yield series("replica_cost_per_hour", currency=settings.currency or ""), cost
+
+
+def _load(stage: Stage, pulses: list[Pulse]) -> _Values:
+    at_s = (pulses[-1].elapsed_s if pulses else 0) - stage.warmup_s
+    phase = "warmup" if at_s < 0 else "window" if at_s < stage.seconds else "drain"
+    yield series("stage"), stage.index + 1
+    yield series("stage_info", **stage_labels(stage), role=stage.role, phase=phase), 1
+    # A drain stops the load once the window's requests have ended, so it has no target.
+    if stage.concurrency and phase != "drain":
+        yield series("target_users"), stage.concurrency
+    if (rate := stage.rate) and phase != "drain":
+        if stage.burst and 0 <= at_s - stage.burst.start_s < stage.burst.seconds:
+            rate = stage.burst.rate
+        yield series("target_arrivals_per_second"), rate
+    # Until a worker has reported, a pulse is all zeros.
+    if heard := [pulse for pulse in pulses if pulse.cpu_share or pulse.started]:
+        yield series("users"), heard[-1].users
+        yield series("requests_in_flight"), heard[-1].in_flight
+        yield series("generator_cpu_ratio"), sum(pulse.cpu_share for pulse in heard) / len(heard)
+        yield series("generator_lag_seconds"), max(pulse.loop_lag_ms for pulse in heard) / 1000

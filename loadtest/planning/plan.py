@@ -1,0 +1,123 @@
+"""Which stage comes next, as a pure function of the settings and the stages measured so far."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import msgspec
+
+from loadtest.analysis import cost_split
+from loadtest.analysis.capacity import find_capacity
+from loadtest.analysis.figures import StageFigures
+from loadtest.config.settings import Settings
+from loadtest.planning.search import next_trial
+from loadtest.runs.records import Burst, Stage
+from servers.errors import SetupError
+
+_DEFAULT_CONCURRENCY = (1, 4, 16)
+_OPENING_S_A_STREAM = 0.001  # connections cannot all be opened in one instant
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    settings: Settings
+    pattern: str
+    synthetic: bool  # whether the stages set the lengths of prompts
+    generates: bool  # and of answers
+    request_s: float  # one request's time on the idle server
+    visit_s: float  # the same for a whole visit, think time included
+    trace_rows: int = 0
+    trace_s: float = 0
+
+    @property
+    def stage_s(self) -> float:
+        return self.settings.stage_time or (10 if self._bundled else 30)
+
+    @property
+    def warmup_s(self) -> float:
+        """Unless told, long enough for the first visits to end, as they do in steady state."""
+        if self.settings.warmup_time is not None:
+            return self.settings.warmup_time
+        return round(max(2 if self._bundled else 5, min(self.visit_s, 30)), 1)
+
+    @property
+    def _bundled(self) -> bool:
+        return not (self.settings.host or self.settings.launch)
+
+    def fixed_stages(self) -> list[Stage]:
+        """The stages that are known beforehand: none in a search."""
+        settings = self.settings
+        if settings.find_capacity:
+            return []
+        if self.pattern == "replay":
+            return [Stage(rate=self.trace_rows / self.trace_s, seconds=self.trace_s, warmup_s=0)]
+        rates = settings.rate or ((1.0,) if self.pattern != "steady" else ())
+        if rates and not settings.concurrency:
+            return [self._stage(n, rate=r) for n, r in itertools.product(self._lengths(), rates)]
+        pairs = itertools.product(self._lengths(), settings.concurrency or _DEFAULT_CONCURRENCY)
+        return [self._stage(length, concurrency=users) for length, users in pairs]
+
+    def next_stage(self, done: Sequence[StageFigures], elapsed_s: float) -> Stage | None:
+        loads = [stage for stage in done if stage.role != "cost-split"]
+        fixed = self.fixed_stages()
+        stage = fixed[len(loads)] if len(loads) < len(fixed) else None
+        if self.settings.find_capacity and len(loads) == len(done):
+            stage = self._search(loads, elapsed_s)
+        if stage is None and self.settings.measure_cost_split:
+            stage = self._cost_split(loads, len(done) - len(loads))
+        return stage and msgspec.structs.replace(stage, index=len(done))
+
+    def _lengths(self) -> list[str | None]:
+        return [length.text for length in self.settings.input_tokens] if self.synthetic else [None]
+
+    def _stage(
+        self, length: str | None, *, concurrency: int | None = None, rate: float | None = None
+    ) -> Stage:
+        return Stage(
+            concurrency=concurrency,
+            rate=rate,
+            seconds=self.stage_s,
+            warmup_s=max(self.warmup_s, ((concurrency or 1) - 1) * _OPENING_S_A_STREAM),
+            input_length=length,
+            output_length=self.settings.output_tokens.text if self.generates else None,
+            burst=self._burst(rate) if rate and self.pattern == "spike" else None,
+        )
+
+    def _burst(self, base_rate: float) -> Burst:
+        """A quarter of the way in, which leaves most of the stage for the recovery."""
+        seconds = self.settings.spike_time or self.stage_s / 6
+        if seconds > self.stage_s / 2:
+            raise SetupError(
+                "--spike-time may be at most half of --stage-time, which covers the time before, "
+                "during and after the burst. Lengthen --stage-time."
+            )
+        return Burst(self.stage_s / 4, seconds, self.settings.spike_rate or 5 * base_rate)
+
+    def _search(self, done: Sequence[StageFigures], elapsed_s: float) -> Stage | None:
+        """A sweep searches its lengths in turn, each with an equal share of the time."""
+        lengths = list(dict.fromkeys(self._lengths()))
+        current = lengths.index(done[-1].input_length) if done else 0
+        for turn, length in enumerate(lengths[current:], current + 1):
+            trial = next_trial(
+                [stage for stage in done if stage.input_length == length],
+                self.settings,
+                stage_s=self.stage_s,
+                overhead_s=self.warmup_s + 3 * self.request_s + 1,
+                request_s=self.request_s,
+                left_s=self.settings.time_budget * turn / len(lengths) - elapsed_s,
+            )
+            if trial:
+                stage = self._stage(length, rate=trial.rate)
+                return msgspec.structs.replace(stage, role=trial.role, seconds=trial.seconds)
+        return None
+
+    def _cost_split(self, loads: Sequence[StageFigures], done: int) -> Stage | None:
+        """At the batch size of the load that is signed for, or else of the busiest stage."""
+        busiest = max(loads, key=lambda stage: stage.requests_per_s or 0, default=None)
+        base = find_capacity(loads, self.settings.find_capacity).carried or busiest
+        if done == 3 or not (base and base.input_tokens and base.output_tokens):
+            return None
+        inputs, outputs = cost_split.mixes(base.input_tokens.mean, base.output_tokens.mean)[done]
+        users = base.concurrency or max(round(base.achieved_concurrency), 1)
+        stage = self._stage(str(inputs), concurrency=users)
+        return msgspec.structs.replace(stage, role="cost-split", output_length=str(outputs))

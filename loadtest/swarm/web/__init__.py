@@ -1,0 +1,1 @@
+"""Our form and panel on Locust's web page."""

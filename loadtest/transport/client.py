@@ -1,0 +1,254 @@
+"""HTTP requests to the server under test: a pool of connections, and deadlines. No retries."""
+
+import errno
+import socket
+import ssl
+import time
+from collections import deque
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+import gevent
+from gevent.event import Event
+
+from loadtest.config.credentials import full_url
+from loadtest.config.settings import Settings
+from loadtest.transport.clock import LoopClock, sleep_until
+from loadtest.transport.connection import Connection
+from servers.errors import SetupError
+from servers.protocols.http import Response
+
+# Servers close a connection that is idle for 5 s, and a request that races the close is lost.
+_MOST_IDLE_S = 4.0
+_ADDRESS_LIFE_S = 30.0
+_UPLINK_SLICE_S = 0.01
+_OUT_OF_SOCKETS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS)
+_ROUTES = ("/chat/completions", "/completions", "/embeddings")
+
+
+class NoConnection(Exception):
+    def __init__(self, kind: str, message: str) -> None:
+        self.kind, self.message = kind, message
+
+
+@dataclass
+class Timing:
+    """What the client saw of one exchange, filled in as it goes."""
+
+    sent_at: float | None = None
+    read_lag_s: float = 0
+    blurred_gaps: int = 0
+
+
+class Client:
+    def __init__(
+        self, url: str, headers: Mapping[str, str], settings: Settings, clock: LoopClock
+    ) -> None:
+        parts = urlsplit(full_url(url))
+        if parts.scheme not in ("http", "https") or not parts.hostname:
+            raise SetupError("--host takes an address such as http://127.0.0.1:8000.")
+        self.keep_alive = True
+        self.offered: Connection | None = None  # the last one that the server left open
+        self._settings, self._clock = settings, clock
+        self._host = parts.hostname
+        self._port = parts.port or (443 if parts.scheme == "https" else 80)
+        self._tls = _tls_context(settings.ca_file) if parts.scheme == "https" else None
+        self._query = "?" + quote(parts.query, safe="%=&+/:,") if parts.query else ""
+        self._root, self._api_root = _roots(quote(parts.path, safe="%/:@"))
+        self._origin = f"{parts.scheme}://{(authority := parts.netloc.rpartition('@')[2])}"
+        self._headers = {
+            "host": authority,
+            "user-agent": "loadtest",
+            "accept-encoding": "identity",  # a compressor would hold tokens back
+            **headers,
+        }
+        self._addresses: list[tuple[int, Any]] = []
+        self._resolved_at = -_ADDRESS_LIFE_S
+        self._idle: deque[Connection] = deque()
+        self._connections: set[Connection] = set()
+
+    def url_of(self, path: str) -> str:
+        return f"{self._origin}{self._root}{path}{self._query}"
+
+    def encode(self, method: str, path: str, headers: Mapping[str, str], body: bytes) -> bytes:
+        target = self._api_root + path[3:] if path.startswith("/v1/") else self._root + path
+        fields = {name.lower(): value for name, value in headers.items()} | self._headers
+        if method != "GET":
+            fields["content-length"] = str(len(body))
+        lines = "".join(f"{name}: {value}\r\n" for name, value in fields.items())
+        return f"{method} {target}{self._query} HTTP/1.1\r\n{lines}\r\n".encode() + body
+
+    def fetch(
+        self,
+        method: str,
+        path: str,
+        headers: Mapping[str, str] | None = None,
+        body: bytes = b"",
+        timeout_s: float | None = None,
+    ) -> Response:
+        """A whole reply, outside the measured load."""
+        response = Response()
+        try:
+            connection = self.pooled() or self.connect()
+        except NoConnection as error:
+            response.fail(error.kind, error.message)
+        else:
+            request = self.encode(method, path, headers or {}, body)
+            self.exchange(connection, request, response, Timing(), timeout_s)
+        return response
+
+    def pooled(self) -> Connection | None:
+        stale = time.monotonic() - _MOST_IDLE_S
+        while self._idle and self._idle[0].idle_since < stale:
+            self._idle.popleft().close()
+        while self._idle:
+            if (connection := self._idle.pop()).open:
+                return connection
+        return None
+
+    def give_back(self, connection: Connection) -> None:
+        if self.keep_alive:
+            self.offered = connection
+            connection.idle_since = time.monotonic()
+            self._idle.append(connection)
+        else:
+            connection.close()
+
+    def connect(self) -> Connection:
+        where = f"{self._host}, port {self._port}"
+        try:
+            with gevent.Timeout(self._settings.connect_timeout, TimeoutError):
+                return self._connect()
+        except TimeoutError:
+            message = f"No connection to {where} in {self._settings.connect_timeout:g} s."
+            raise NoConnection("connect_timeout", message) from None
+        except ssl.SSLCertVerificationError as error:
+            message = f"The certificate is not trusted ({error.verify_message}). See --ca-file."
+            raise NoConnection("tls", message) from None
+        except ssl.SSLError as error:
+            message = f"TLS failed ({error.args[-1]}). Does the server speak plain http?"
+            raise NoConnection("tls", message) from None
+        except (OSError, UnicodeError) as error:
+            code, cause = getattr(error, "errno", None), getattr(error, "strerror", error)
+            kind = "generator_limit" if code in _OUT_OF_SOCKETS else "connect"
+            raise NoConnection(kind, f"Cannot connect to {where}: {cause}.") from None
+
+    def exchange(
+        self,
+        connection: Connection,
+        request: bytes,
+        response: Response,
+        timing: Timing,
+        timeout_s: float | None = None,
+    ) -> None:
+        """Send, and wait until `response` is settled, by the server or by a deadline."""
+        total_s = timeout_s or self._settings.request_timeout
+        settled = Event()
+
+        def on_settled() -> None:
+            # Taken now, since the connection may carry another request before this one resumes.
+            timing.read_lag_s, timing.blurred_gaps = connection.read_lag_s, connection.blurred_gaps
+            settled.set()
+
+        connection.expect(response, on_settled)
+        try:
+            sealed = connection.seal(request)
+            timing.sent_at = time.monotonic()
+            self._write(connection, sealed, timing.sent_at, response, total_s)
+            self._wait(response, settled, time.monotonic(), timing.sent_at + total_s)
+        finally:
+            if not settled.is_set():
+                connection.close()
+
+    def close(self) -> None:
+        for connection in self._connections:
+            connection.close()
+        self._connections.clear()
+        self._idle.clear()
+        self.offered = None
+
+    def _connect(self) -> Connection:
+        if time.monotonic() - self._resolved_at > _ADDRESS_LIFE_S:
+            found = socket.getaddrinfo(self._host, self._port, type=socket.SOCK_STREAM)
+            self._addresses = [(family, address) for family, _, _, _, address in found]
+            self._resolved_at = time.monotonic()
+        addresses = self._addresses
+        for tried, (family, address) in enumerate(addresses):
+            connection = None
+            try:
+                connection = Connection(family, self._clock, self.give_back)
+                connection.connect(address, self._tls, self._host)
+            except BaseException as error:
+                if connection:
+                    connection.close()
+                refused = isinstance(error, OSError) and error.errno
+                if not refused or isinstance(error, ssl.SSLError) or tried == len(addresses) - 1:
+                    raise
+            else:
+                self._addresses = addresses[tried:] + addresses[:tried]
+                self._remember(connection)
+                return connection
+        raise OSError(errno.EHOSTUNREACH, "the name has no address")
+
+    def _remember(self, connection: Connection) -> None:
+        self._connections.add(connection)
+        if len(self._connections) % 1024 == 0:
+            self._connections = {known for known in self._connections if known.open}
+
+    def _write(
+        self, connection: Connection, data: bytes, began: float, response: Response, total_s: float
+    ) -> None:
+        uplink = self._settings.uplink
+        step = max(round(uplink / 8 * _UPLINK_SLICE_S), 1) if uplink else len(data)
+        stalled_s = min(self._settings.idle_timeout, total_s)
+        # If the write fails, the read side reports why, or finds the server's early answer.
+        with suppress(OSError):
+            for start in range(0, len(data), step):
+                piece = memoryview(data)[start : start + step]
+                if uplink:
+                    sleep_until(began + (start + len(piece)) * 8 / uplink)
+                if response.settled or time.monotonic() > began + total_s:
+                    return
+                if not connection.send(piece, stalled_s):
+                    response.at = time.monotonic()
+                    response.fail("idle_timeout", "The server stopped reading the request.")
+
+    def _wait(self, response: Response, settled: Event, sent: float, deadline: float) -> None:
+        """Only tokens count as progress, so endless keep-alives end in a timeout too."""
+        idle_s = self._settings.idle_timeout
+        while not response.settled:
+            now = time.monotonic()
+            quiet_until = (response.times[-1] if response.times else sent) + idle_s
+            if now >= deadline:
+                response.at = now
+                response.fail("total_timeout", "The reply did not end within --request-timeout.")
+            elif now >= quiet_until:
+                response.at = now
+                response.fail("idle_timeout", f"No answer for {idle_s:g} s (--idle-timeout).")
+            else:
+                settled.wait(min(deadline, quiet_until) - now)
+
+
+def _roots(path: str) -> tuple[str, str]:
+    """Where `/health` and the like are, and what stands for `/v1`, given the path in --host."""
+    path = path.rstrip("/")
+    route = next((route for route in _ROUTES if path.endswith(route)), "")
+    path = path.removesuffix(route)
+    if path.endswith(("/v1", "/v2")):
+        return path[:-3], path
+    # A gateway's own layout, such as /v1beta/openai, is kept as it was given.
+    return path, path if route or (path.endswith("/openai") and "/v1" in path) else f"{path}/v1"
+
+
+def _tls_context(ca_file: str | None) -> ssl.SSLContext:
+    try:
+        context = ssl.create_default_context(cafile=ca_file)
+    except OSError as error:
+        raise SetupError(
+            f"Cannot use --ca-file {ca_file}: {error.strerror}. It takes certificates as PEM."
+        ) from None
+    context.set_alpn_protocols(["http/1.1"])
+    return context

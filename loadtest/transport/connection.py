@@ -1,0 +1,214 @@
+"""One socket to the server, read by an event-loop callback with no greenlet switch a token."""
+
+import _socket
+import errno
+import math
+import os
+import socket
+import ssl
+import struct
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import gevent
+from gevent.socket import wait_read, wait_write
+
+from loadtest.transport.clock import LoopClock
+from servers.protocols.http import Response
+
+_SO_TIMESTAMPNS = 35  # Linux only, and not named in the socket module
+_unpack_stamp = struct.Struct("ll").unpack
+_STAMP_SPACE = socket.CMSG_SPACE(struct.calcsize("ll"))
+_READ_BYTES = 65536
+# Python allocates up to this much cheaply, and a token fits.
+_TOKEN_BYTES = 470
+# Merged chunks are the generator's doing only if it looked away for 5 ms, and a tick of its clock.
+_BLUR_S = 0.008
+_TRAILER_WAIT_S = 0.5
+
+
+class Connection:
+    """Carries one reply at a time. `on_settled` and `on_free` are called from the event loop."""
+
+    # Slots keep what the hot path touches in one place in memory.
+    __slots__ = ("__dict__", "_clock", "_response", "_socket", "_tls")
+
+    def __init__(self, family: int, clock: LoopClock, on_free: Callable[["Connection"], None]):
+        self._socket = _socket.socket(family, socket.SOCK_STREAM)
+        self._socket.setblocking(False)
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if sys.platform == "linux":
+            self._socket.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
+        self._clock, self._on_free = clock, on_free
+        self._tls: ssl.SSLObject | None = None
+        self._incoming: ssl.MemoryBIO | None = None
+        self._outgoing: ssl.MemoryBIO | None = None
+        self._response: Response | None = None
+        self._on_settled: Callable[[], None] | None = None
+        self.open = True
+        self.idle_since = 0.0
+        self.read_lag_s = 0.0
+        self.blurred_gaps = 0
+
+    def connect(self, address: Any, tls: ssl.SSLContext | None, host: str) -> None:
+        if (code := self._socket.connect_ex(address)) == errno.EINPROGRESS:
+            wait_write(self._socket.fileno())
+            code = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        if code:
+            raise OSError(code, os.strerror(code))
+        if tls:
+            self._shake_hands(tls, host)
+        self._clock.sockets.add(self._socket.fileno(), self._read)
+
+    def expect(self, response: Response, on_settled: Callable[[], None]) -> None:
+        self._response, self._on_settled = response, on_settled
+        self.read_lag_s, self.blurred_gaps = 0.0, 0
+
+    def seal(self, data: bytes) -> bytes:
+        """The bytes to put on the wire, encrypted before the request's clock starts."""
+        if self._tls and self._outgoing:
+            self._tls.write(data)
+            return self._outgoing.read()
+        return data
+
+    def send(self, data: bytes | memoryview, stalled_s: float = math.inf) -> bool:
+        """False if the server took nothing for `stalled_s`."""
+        give_up = time.monotonic() + stalled_s
+        while self.open:
+            try:
+                sent = self._socket.send(data)
+            except BlockingIOError:
+                if time.monotonic() > give_up:
+                    return False
+            else:
+                if sent == len(data):
+                    break
+                data, give_up = memoryview(data)[sent:], time.monotonic() + stalled_s
+            with suppress(TimeoutError):
+                wait_write(self._socket.fileno(), timeout=1)
+        return True
+
+    def close(self) -> None:
+        if self.open:
+            self.open = False
+            self._clock.sockets.remove(self._socket.fileno())
+            # The loop must forget the descriptor before its number can be used again.
+            gevent.get_hub().loop.closing_fd(self._socket.fileno())
+            gevent.get_hub().loop.run_callback(self._socket.close)
+        if self._response:
+            self._response.release()
+        self._response = self._on_settled = None
+
+    def _shake_hands(self, context: ssl.SSLContext, host: str) -> None:
+        # TLS runs over memory, so that the socket is still read with its timestamps.
+        incoming, outgoing = self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._tls = context.wrap_bio(incoming, outgoing, server_hostname=host)
+        while True:
+            try:
+                self._tls.do_handshake()
+            except ssl.SSLWantReadError:
+                self.send(outgoing.read())
+                wait_read(self._socket.fileno())
+                if not (data := self._socket.recv(_READ_BYTES)):
+                    raise ssl.SSLError("the server closed the connection") from None
+                incoming.write(data)
+            else:
+                self.send(outgoing.read())
+                return
+
+    def _decrypt(self, data: bytes) -> tuple[bytes, bool]:
+        """The plain text, and whether the server has said goodbye."""
+        assert self._tls and self._incoming
+        self._incoming.write(data)
+        plain = b""
+        try:
+            while piece := self._tls.read(16384):
+                plain += piece
+                if not self._incoming.pending:
+                    return plain, False
+        except ssl.SSLWantReadError:
+            return plain, False
+        except ssl.SSLZeroReturnError:
+            pass
+        return plain, True
+
+    def _read(self) -> None:
+        """The hot path: it runs once a token."""
+        try:
+            data, stamps, _, _ = self._socket.recvmsg(_TOKEN_BYTES, _STAMP_SPACE)
+            ended = not data
+            if len(data) == _TOKEN_BYTES:
+                with suppress(OSError):  # met again at the next read, as the end of the stream
+                    more, later, _, _ = self._socket.recvmsg(_READ_BYTES, _STAMP_SPACE)
+                    data, stamps = data + more, later or stamps
+            if self._tls and data:
+                data, ended = self._decrypt(data)
+        except BlockingIOError:
+            return
+        except OSError as error:
+            self._lost(error)
+            return
+        if (response := self._response) is None:
+            if data or ended:  # an idle connection that the server closed, or wrote to unasked
+                self.close()
+            return
+        if stamps:
+            seconds, nanoseconds = _unpack_stamp(stamps[0][2])
+            at = seconds - self._clock.wall_offset + nanoseconds * 1e-9
+        else:
+            at = time.monotonic()
+            self._clock.stamps_missing += bool(data)
+        before = len(response.times)
+        if not response.feed(data, at) or ended or not stamps:
+            if ended:
+                response.closed(at)
+            self._note_lag(response, before, exact=bool(stamps))
+            self._note_end(response)
+
+    def _note_lag(self, response: Response, before: int, exact: bool) -> None:
+        """A stamp is the last packet's, so it is late for any chunk that waited to be read."""
+        added = len(response.times) - before
+        unwatched_s = max(response.at - self._clock.sockets.watched_until, 0)
+        # A lone token in a reply that goes on was the last packet; so was a whole reply's end.
+        doubtful = added > 1 or (added and response.settled) or not exact
+        if doubtful and not before and (added or response.settled):
+            self.read_lag_s = unwatched_s
+        if unwatched_s > _BLUR_S and added:
+            self.blurred_gaps += added - exact
+
+    def _note_end(self, response: Response) -> None:
+        if response.settled:
+            self._wake()
+            # After a 500, uvicorn closes the connection without saying that it will.
+            if response.complete and response.keep_alive and response.status != 500:
+                response.release()
+                self._response = None
+                self._on_free(self)
+            elif response.fault or response.status > 299 or not response.keep_alive:
+                self.close()
+        if response.ended_at is not None and self._response is response:
+            gevent.spawn_later(_TRAILER_WAIT_S, self._end_unended, response)
+
+    def _end_unended(self, response: Response) -> None:
+        """The stream said [DONE], and the server has left its body open."""
+        if self._response is response:
+            response.closed(response.at)
+            self._wake()
+            self.close()
+
+    def _lost(self, error: OSError) -> None:
+        if response := self._response:
+            response.at = time.monotonic()
+            if response.status > 299 or response.ended_at is not None:
+                response.closed(response.at)
+            response.fail("connection_lost", f"The connection broke: {error.strerror or error}.")
+            self._wake()
+        self.close()
+
+    def _wake(self) -> None:
+        if self._on_settled:
+            self._on_settled()
+            self._on_settled = None

@@ -1,0 +1,122 @@
+"""Making one call and turning what happened into its record."""
+
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from loadtest.config.credentials import Credentials
+from loadtest.runs.records import Request
+from loadtest.swarm.calls import Call
+from loadtest.transport.client import Client, NoConnection, Timing
+from loadtest.transport.clock import LoopClock, sleep_until
+from loadtest.transport.connection import Connection
+from servers.protocols.openai import ChatStream
+
+_LONGEST_MESSAGE = 400
+
+
+class Sender:
+    """Sends for one stage, whose clock reads 0 at `began`, and hands each record to `emit`."""
+
+    def __init__(
+        self,
+        client: Client,
+        clock: LoopClock,
+        credentials: Credentials,
+        *,
+        stage: int,
+        began: float,
+        emit: Callable[[Request], None],
+        worker: int = 0,
+        most_in_flight: int = 1,
+    ) -> None:
+        self._client, self._clock, self._credentials = client, clock, credentials
+        self._stage, self._began, self._worker = stage, began, worker
+        self._emit, self._most_in_flight = emit, most_in_flight
+        self.sending = True
+        self.started = 0
+        self.in_flight: dict[int, Call] = {}
+        self.owed: dict[int, float] = {}  # the start of each call that has not ended, sent or not
+
+    def send(
+        self, call: Call, *, due: float | None = None, step: int = 0, lag_s: float = 0
+    ) -> Request | None:
+        """With `due`, the clock starts then; without, at the first byte written.
+
+        `lag_s` is time the generator has already lost since this user's last reply. Returns None
+        if the stage stopped sending before the call was due.
+        """
+        entered, timing = time.monotonic(), Timing()
+        record = Request(self._stage, 0, "cancelled", 0, self._worker, step, labels=call.labels)
+        record.scheduled = due is not None
+        self.owed[id(call)] = due or entered
+        try:
+            connection, ready = self._connection(record, due or entered)
+            if not self.sending:
+                self._client.give_back(connection)
+                return None
+            if due and len(self.in_flight) >= self._most_in_flight:
+                self._client.give_back(connection)
+                raise NoConnection("not_sent", "--max-in-flight requests were already in flight.")
+            self.in_flight[id(call)] = call
+            self.started += 1
+            try:
+                self._client.exchange(connection, call.request, call.response, timing)
+            finally:
+                record.send_lag_ms = _ms((timing.sent_at or ready) - ready + lag_s)
+        except NoConnection as error:
+            sleep_until(due or entered)
+            call.response.at = time.monotonic()
+            call.response.fail(error.kind, error.message)
+            call.response.release()
+        finally:
+            self.in_flight.pop(id(call), None)
+            del self.owed[id(call)]
+            if timing.sent_at or call.response.fault:
+                self._complete(record, call, timing, due or timing.sent_at or entered)
+                self._emit(record)
+        return record
+
+    def _connection(self, record: Request, due: float) -> tuple[Connection, float]:
+        """An open connection at `due`, and the moment from which any delay is the generator's."""
+        while True:
+            ready = due
+            if (connection := self._client.pooled()) is None:
+                asked = time.monotonic()
+                connection = self._client.connect()
+                connected = time.monotonic()
+                record.connect_ms = _ms(connected - asked)
+                # The wait for the server is not send lag, but time before and after it is.
+                waited_s = self._clock.sockets.watched_until - max(asked, due)
+                ready += max(waited_s, 0) if record.scheduled else connected - asked
+            sleep_until(due)
+            if connection.open:
+                return connection, ready
+            if record.connect_ms:
+                raise NoConnection("connection_lost", "The server closed a new connection.")
+
+    def _complete(self, record: Request, call: Call, timing: Timing, start: float) -> None:
+        response = call.response
+        record.start_s = max(round(start - self._began, 6), 0)
+        record.e2e_ms = _ms((response.ended_at or time.monotonic()) - start)
+        record.read_lag_ms, record.blurred_gaps = _ms(timing.read_lag_s), timing.blurred_gaps
+        if response.times:
+            record.ttft_ms = _ms(response.times[0] - start)
+        if response.settled and not response.fault:
+            call.read(record)
+        if response.fault:
+            record.outcome, (record.error, message) = "failed", response.fault
+            record.message = self._credentials.redact(message)[:_LONGEST_MESSAGE]
+        elif response.settled:
+            record.outcome = "ok"
+            if len(response.times) > 1:
+                # Rounded before the differences are taken, so that the errors do not add up.
+                at_us = (np.frombuffer(response.times) * 1e6).astype(np.int64)
+                record.gaps_us = np.maximum(at_us[1:] - at_us[:-1], 0).tolist()
+            if isinstance(response, ChatStream) and response.answer_at is not None:
+                record.answer_ms = _ms(response.answer_at - start)
+
+
+def _ms(seconds: float) -> float:
+    return int(seconds * 1e6 + 0.5) / 1000 if seconds > 0 else 0.0

@@ -1,1 +1,0 @@
-"""The verbs of the `loadtest` command: arguments in, exit code out."""

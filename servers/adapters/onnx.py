@@ -1,0 +1,78 @@
+"""The adapter for the bundled vision server, `servers.vision`."""
+
+import atexit
+import importlib.util
+import os
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from servers.adapter import Adapter, Command, Facts, Get, Launch, Metric
+from servers.adapters.oip import READY_PATH, server_metadata
+from servers.errors import SetupError
+
+SERVER_NAME = "loadtest-onnx"
+
+
+def require_runtime(provider: str | None) -> None:
+    """Name the extra to install when this Python has no ONNX Runtime."""
+    if not all(map(importlib.util.find_spec, ("onnxruntime", "onnx"))):
+        extra = {"cuda": "vision-gpu", "tensorrt": "tensorrt"}.get(provider or "", "vision")
+        raise SetupError(
+            f"The vision server needs the {extra} extra. "
+            f'In the loadtest checkout, run: pip install ".[{extra}]"'
+        )
+
+
+def _list_file(paths: Sequence[str]) -> str:
+    """Thousands of paths do not fit on a command line, so they travel in a file."""
+    descriptor, name = tempfile.mkstemp(prefix="loadtest-calibration-", suffix=".txt")
+    with os.fdopen(descriptor, "wb") as file:
+        file.writelines(os.fsencode(Path(path).absolute()) + b"\n" for path in paths)
+    atexit.register(Path(name).unlink, missing_ok=True)
+    return name
+
+
+def _command(launch: Launch) -> Command:
+    if launch.python == sys.executable:
+        require_runtime(launch.provider)
+    argv = [launch.python, "-P", "-m", "servers.vision", f"--port={launch.port}"]
+    chosen = {"model": launch.model, "provider": launch.provider, "precision": launch.precision}
+    argv += [f"--{flag}={value}" for flag, value in chosen.items() if value]
+    if launch.calibration_images:
+        # Always passed, because the precision may come with `launch.args`; only INT8 reads it.
+        argv.append(f"--calibration={_list_file(launch.calibration_images)}")
+    return Command([*argv, *launch.args])
+
+
+def _describe(get: Get, model: str) -> Facts:
+    metadata = server_metadata(get)
+    parameters = metadata.get("parameters") or {}
+    return Facts(
+        version=metadata.get("version"),
+        provider=parameters.get("provider"),
+        precision=parameters.get("precision"),
+    )
+
+
+ADAPTER = Adapter(
+    name="onnx",
+    protocol="oip",
+    recognise=lambda get: server_metadata(get).get("name") == SERVER_NAME,
+    describe=_describe,
+    command=_command,
+    ready_path=READY_PATH,
+    metrics_path="/metrics",
+    metrics={
+        "running": Metric(["vision_images_running"]),
+        "waiting": Metric(["vision_images_waiting"]),
+        "requests": Metric(["vision_inference_seconds_count"]),
+        "images": Metric(["vision_batch_size_sum"]),
+        "batches": Metric(["vision_batch_size_count"]),
+        **{
+            f"{phase}_seconds": Metric([f"vision_{phase}_seconds_sum"])
+            for phase in ("queue", "decode", "inference", "postprocess")
+        },
+    },
+)

@@ -1,0 +1,47 @@
+"""SGLang."""
+
+from servers.adapter import Adapter, Command, Facts, Get, Launch, Metric
+from servers.adapters.openai import context_tokens, owned_by, text_at
+from servers.errors import SetupError
+from servers.launch.interpreter import interpreter_with
+
+
+def _command(launch: Launch) -> Command:
+    if not launch.model:
+        raise SetupError("--launch sglang needs --model: a Hugging Face repository or a folder.")
+    python = interpreter_with("sglang", launch.python, "pip install sglang")
+    serve = ["sglang.launch_server", "--model-path", launch.model]
+    address = ["--host", "127.0.0.1", "--port", str(launch.port)]
+    reports = ["--enable-metrics", "--enable-cache-report"]
+    return Command(
+        [*python.run_module, *serve, *address, *reports, *launch.args], {"PATH": python.path}
+    )
+
+
+def _describe(get: Get, model: str) -> Facts:
+    info = get("/server_info") or get("/get_server_info")
+    return Facts(version=text_at(info, "version"), context_tokens=context_tokens(get, model))
+
+
+ADAPTER = Adapter(
+    name="sglang",
+    recognise=owned_by("sglang"),
+    describe=_describe,
+    command=_command,
+    ready_path="/health",
+    metrics_path="/metrics",
+    metrics={
+        "kv_cache_fraction": Metric(["sglang:token_usage"], combine="max"),
+        "running": Metric(["sglang:num_running_reqs"]),
+        "waiting": Metric(["sglang:num_queue_reqs"]),
+        "prefix_hit_rate": Metric(["sglang:cache_hit_rate"], combine="max"),
+        "preemptions": Metric(["sglang:num_retracted_requests_total"]),
+        "prefix_queries": Metric(["sglang:prompt_tokens_total"]),
+        "prefix_hits": Metric(["sglang:cached_tokens_total"]),
+        "input_tokens": Metric(["sglang:prompt_tokens_total"]),
+        "output_tokens": Metric(["sglang:generation_tokens_total"]),
+        "ttft_seconds": Metric(["sglang:time_to_first_token_seconds_sum"]),
+        "ttft_count": Metric(["sglang:time_to_first_token_seconds_count"]),
+        "requests": Metric(["sglang:num_requests_total"]),
+    },
+)

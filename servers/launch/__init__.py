@@ -1,0 +1,1 @@
+"""Starting a server for a run, and making sure that it ends with it."""
