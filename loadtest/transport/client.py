@@ -1,8 +1,10 @@
 """HTTP requests to the server under test: a pool of connections, and deadlines. No retries."""
 
 import errno
+import re
 import socket
 import ssl
+import string
 import time
 from collections import deque
 from collections.abc import Mapping
@@ -27,6 +29,7 @@ _ADDRESS_LIFE_S = 30.0
 _UPLINK_SLICE_S = 0.01
 _OUT_OF_SOCKETS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS)
 _ROUTES = ("/chat/completions", "/completions", "/embeddings")
+_is_token = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII).fullmatch
 
 
 class NoConnection(Exception):
@@ -57,7 +60,8 @@ class Client:
         self._port = parts.port or (443 if parts.scheme == "https" else 80)
         self._tls = _tls_context(settings.ca_file) if parts.scheme == "https" else None
         self._query = "?" + quote(parts.query, safe="%=&+/:,") if parts.query else ""
-        self._root, self._api_root = _roots(quote(parts.path, safe="%/:@"))
+        self._base = quote(parts.path, safe="%/:@").rstrip("/")
+        self._root, self._api_root = _roots(self._base)
         self._origin = f"{parts.scheme}://{(authority := parts.netloc.rpartition('@')[2])}"
         self._headers = {
             "host": authority,
@@ -75,11 +79,29 @@ class Client:
 
     def encode(self, method: str, path: str, headers: Mapping[str, str], body: bytes) -> bytes:
         target = self._api_root + path[3:] if path.startswith("/v1/") else self._root + path
-        fields = {name.lower(): value for name, value in headers.items()} | self._headers
-        if method != "GET":
-            fields["content-length"] = str(len(body))
-        lines = "".join(f"{name}: {value}\r\n" for name, value in fields.items())
-        return f"{method} {target}{self._query} HTTP/1.1\r\n{lines}\r\n".encode() + body
+        return _message(method, target + self._query, _lower(headers) | self._headers, body)
+
+    def encode_route(
+        self, method: str, path: str, headers: Mapping[str, str], body: bytes
+    ) -> bytes:
+        """A request to the user's own route. Its headers replace those of `--header`.
+
+        `path` follows any path in `--host`, unless it starts with that itself. Raises ValueError,
+        with the cause and the cure, for what cannot be sent.
+        """
+        if path.startswith(self._origin + "/"):
+            path = path.removeprefix(self._origin)
+        elif urlsplit(path).netloc:
+            raise ValueError("A request goes to --host, so give only its path, such as /search.")
+        target = quote("/" + path.removeprefix("/").partition("#")[0], safe=string.punctuation)
+        if not re.match(re.escape(self._base) + "($|[/?])", target):
+            target = self._base + target
+        if self._query:
+            target += "&" + self._query[1:] if "?" in target else self._query
+        for name, value in {method: "", **headers}.items():
+            if not _is_token(name) or not str(value).isprintable():
+                raise ValueError(f"{name!r} cannot be sent: remove its spaces or line breaks.")
+        return _message(method.upper(), target, self._headers | _lower(headers), body)
 
     def fetch(
         self,
@@ -230,6 +252,17 @@ class Client:
                 response.fail("idle_timeout", f"No answer for {idle_s:g} s (--idle-timeout).")
             else:
                 settled.wait(min(deadline, quiet_until) - now)
+
+
+def _lower(headers: Mapping[str, str]) -> dict[str, str]:
+    return {name.lower(): value for name, value in headers.items()}
+
+
+def _message(method: str, target: str, headers: dict[str, str], body: bytes) -> bytes:
+    if body or method not in ("GET", "HEAD"):
+        headers["content-length"] = str(len(body))
+    lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+    return f"{method} {target} HTTP/1.1\r\n{lines}\r\n".encode() + body
 
 
 def _roots(path: str) -> tuple[str, str]:

@@ -17,7 +17,6 @@ from servers.protocols.openai_errors import describe, error_in, error_message, l
 MOST_CHUNKS = 500_000
 MOST_TEXT = 32 << 20
 _FAILED_FINISHES = ("error", "abort", "aborted", "failed", "cancelled", "canceled")
-_HARMLESS_EVENTS = (b"ping", b"keepalive", b"keep-alive", b"heartbeat")
 
 
 class _Delta(msgspec.Struct, gc=False):
@@ -43,6 +42,7 @@ class _Chunk(msgspec.Struct, gc=False):
     usage: Any = None
     error: Any = None
     x_groq: Any = None
+    model: Any = None
 
 
 _decode = msgspec.json.Decoder(_Chunk).decode
@@ -80,7 +80,7 @@ class Usage(Response):
 
 
 class ChatStream(Usage):
-    """A streamed answer. `times` has the arrival of each chunk that counts as a token."""
+    """An answer, streamed or whole. `times` has the arrival of each chunk that counts as a token."""
 
     # Slots keep what the hot path touches in one place in memory.
     __slots__ = ("_head", "_tail", "_text", "_wasted_moulds", "at", "settled", "times")
@@ -88,6 +88,9 @@ class ChatStream(Usage):
     def __init__(self) -> None:
         super().__init__()
         self.answer_at: float | None = None  # the first token after any reasoning
+        self.model: str | None = None  # as the reply names it
+        self.finish_reason: str | None = None
+        self._calls: dict[Any, dict[str, Any]] = {}
         self._text = bytearray()
         self._between_events = True
         self._plain = False  # between events, and between the answer's first token and its end
@@ -105,6 +108,20 @@ class ChatStream(Usage):
     def text(self) -> str:
         """The answer so far, without any reasoning."""
         return self._text.decode(errors="replace")
+
+    @property
+    def tool_calls(self) -> list[dict[str, Any]]:
+        """Put together from their pieces, in the form in which a request sends them back."""
+        return list(self._calls.values())
+
+    def _add_calls(self, pieces: Any) -> None:
+        for at, piece in enumerate(pieces if isinstance(pieces, list) else ()):
+            if isinstance(piece, dict) and isinstance(function := piece.get("function"), dict):
+                empty = {"id": "", "type": "function", "function": {"name": "", "arguments": ""}}
+                call = self._calls.setdefault(str(piece.get("index", at)), empty)
+                call["id"] = piece.get("id") or call["id"]
+                for name in ("name", "arguments"):
+                    call["function"][name] += _text_of(function.get(name))
 
     def feed(self, data: bytes, at: float) -> bool:
         """The hot path: it runs once a token."""
@@ -218,7 +235,7 @@ class ChatStream(Usage):
             self.fail("stream_error", error_message(data) or "The server sent an error event.")
         elif data == b"[DONE]":
             self._done()
-        elif data and self._event not in _HARMLESS_EVENTS and not self._document(data):
+        elif data and self._event not in sse.KEEP_ALIVE_EVENTS and not self._document(data):
             if not last_chance:
                 return
             if data.startswith(b"{"):
@@ -250,6 +267,7 @@ class ChatStream(Usage):
         if isinstance(chunk.x_groq, dict):
             self._count(chunk.x_groq.get("usage"))
         self._count(chunk.usage)
+        self.model = self.model or _text_of(chunk.model) or None
         printed = blank = False
         was_finished = self._finished
         for choice in chunk.choices or ():
@@ -263,6 +281,8 @@ class ChatStream(Usage):
             printed |= bool(text or content or delta.reasoning or delta.reasoning_content)
             printed |= bool(delta.tool_calls or delta.function_call)
             blank |= content == ""
+            self._add_calls(delta.tool_calls)
+            self.finish_reason = _text_of(choice.finish_reason) or self.finish_reason
             self._finished |= bool(choice.finish_reason)
             if choice.error:
                 self.fail("stream_error", describe(choice.error))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 MOST_EVENT_BYTES = 32 << 20
+KEEP_ALIVE_EVENTS = (b"ping", b"keepalive", b"keep-alive", b"heartbeat")
 
 
 class Lines:
