@@ -80,7 +80,7 @@ class Usage(Response):
 
 
 class ChatStream(Usage):
-    """An answer, streamed or whole. `times` has the arrival of each chunk that counts as a token."""
+    """An answer, streamed or whole. `times` has the arrival of each chunk that is a token."""
 
     # Slots keep what the hot path touches in one place in memory.
     __slots__ = ("_head", "_tail", "_text", "_wasted_moulds", "at", "settled", "times")
