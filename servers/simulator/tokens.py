@@ -20,22 +20,27 @@ class Part(msgspec.Struct):
 class Message(msgspec.Struct):
     role: str
     content: str | list[Part] | None = None
+    tool_calls: list[dict[str, object]] | None = None
 
 
 def tokenize(text: str) -> list[str]:
     return _TOKEN.findall(text)
 
 
-def tokenize_chat(messages: Sequence[Message]) -> list[str]:
+def tokenize_chat(messages: Sequence[Message], tools: Sequence[object] = ()) -> list[str]:
     """The template adds four tokens to each message, and three to open the answer."""
-    tokens = []
+    tokens = _tokenize_json(tools)
     for message in messages:
         tokens += ["<start>", message.role, "\n"]
         content = message.content or ""
         for part in [Part("text", content)] if isinstance(content, str) else content:
             tokens += _tokenize_part(part)
-        tokens.append("<end>")
+        tokens += [*_tokenize_json(message.tool_calls), "<end>"]
     return [*tokens, "<start>", "assistant", "\n"]
+
+
+def _tokenize_json(value: object) -> list[str]:
+    return tokenize(msgspec.json.encode(value).decode()) if value else []
 
 
 def _tokenize_part(part: Part) -> list[str]:
@@ -54,6 +59,3 @@ def seed(tokens: Sequence[str]) -> int:
 def natural_length(prompt: Sequence[str]) -> int:
     """Where the answer ends when the request does not ignore the end token: 64 to 319 tokens."""
     return 64 + seed(prompt) % 256
-
-
-ANSWER = tokenize(" This simulated answer comes from no real model.")

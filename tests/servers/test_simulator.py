@@ -123,3 +123,60 @@ def test_a_port_in_use_is_one_line_and_exit_2():
         result = subprocess.run(argv, capture_output=True, text=True, timeout=60)
     assert result.returncode == 2
     assert result.stderr == f"Port {port} on 127.0.0.1 is in use. Choose another --port.\n"
+
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "city": {"type": "string", "maxLength": 4},
+        "days": {"type": "array", "minItems": 2, "items": {"$ref": "#/$defs/day"}},
+        "unit": {"enum": ["C", "F"]},
+    },
+    "required": ["city", "days", "unit"],
+    "$defs": {"day": {"type": "integer", "minimum": 3}},
+}
+FITTING = {"city": "simu", "days": [3, 3], "unit": "C"}
+TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": SCHEMA}}]
+
+
+def test_a_tool_is_called_in_pieces_with_arguments_that_fit(url):
+    with fetch(f"{url}/v1/chat/completions", chat(tools=TOOLS, stream=True)) as response:
+        *events, _ = response.read().decode().removeprefix("data: ").split("\n\ndata: ")
+    choices = [json.loads(event)["choices"][0] for event in events[1:]]
+    calls = [choice["delta"]["tool_calls"][0]["function"] for choice in choices]
+    assert (calls[0]["name"], choices[-1]["finish_reason"]) == ("weather", "tool_calls")
+    assert json.loads("".join(call["arguments"] for call in calls)) == FITTING
+
+
+def test_a_tool_result_gets_a_plain_answer(url):
+    body = chat(tools=TOOLS)
+    called = ask(f"{url}/v1/chat/completions", body)[1]["choices"][0]["message"]
+    body["messages"] += [called, {"role": "tool", "content": "31"}]
+    answer = ask(f"{url}/v1/chat/completions", body)[1]["choices"][0]["message"]
+    assert "simulated" in answer["content"] and "tool_calls" not in answer
+
+
+@pytest.mark.parametrize("ignore_eos", [False, True])
+def test_a_schema_gets_json_that_fits(url, ignore_eos):
+    wanted = {"type": "json_schema", "json_schema": {"name": "w", "schema": SCHEMA}}
+    body = chat(response_format=wanted, ignore_eos=ignore_eos, max_tokens=60)
+    reply = ask(f"{url}/v1/chat/completions", body)[1]
+    assert json.loads(reply["choices"][0]["message"]["content"]) == FITTING
+    assert (reply["usage"]["completion_tokens"] == 60) == ignore_eos
+
+
+def test_rerank_gives_the_best_documents_first(url):
+    body = {"query": "hello", "documents": ["one", "two more", "three"], "top_n": 2}
+    reply = ask(f"{url}/v1/rerank", body)[1]
+    first, second = reply["results"]
+    assert first["relevance_score"] >= second["relevance_score"]
+    assert first["document"]["text"] == body["documents"][first["index"]]
+    assert reply["usage"]["total_tokens"] == 3 + 4
+
+
+def test_upload_takes_a_multipart_file_and_nothing_else(url):
+    form = b'--x\r\nContent-Disposition: form-data; name="image"; filename="a.jpg"\r\n\r\n'
+    kind = {"Content-Type": "multipart/form-data; boundary=x"}
+    status, reply = ask(f"{url}/upload", form + b"12345\r\n--x--\r\n", kind)
+    assert (status, reply["images"], reply["bytes"]) == (200, 1, 5)
+    assert ask(f"{url}/upload", {})[0] == 400
