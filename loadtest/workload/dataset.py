@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import Counter
 from typing import Any
 
 import msgspec
@@ -10,6 +11,8 @@ from loadtest.files import cells, read_records
 from loadtest.files.problems import at_line, lines_named, listed, shown
 from loadtest.files.records import BARE, Record, no_rows
 from loadtest.files.table import column_key
+from loadtest.workload.rows import Message, PackedRows, encode_row, pack_rows
+from loadtest.workload.rows import Row as Row
 from servers.errors import SetupError
 
 _TURN_KEYS = ("messages", "conversations", "conversation")
@@ -31,24 +34,36 @@ _ROLES = {
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model"), "assistant"),
     **{role: role for role in ("system", "developer", "tool", "function")},
 }
+_ASKING = ("user", "tool", "function")
 _TURN_EXTRAS = ("name", "tool_calls", "tool_call_id", "function_call", "reasoning_content")
 # What is left of Hindi once Excel has saved it as plain "CSV".
 _LOST_TEXT = re.compile(rb"\?\? \?{2,}+ \?\?")
 
-Message = dict[str, Any]
-
-
-class Row(msgspec.Struct, frozen=True):
-    messages: list[dict[str, Any]]
-    label: str | None = None
-    expected: str | None = None
-    output_tokens: int | None = None
+# Fields of a request that a row may carry.
+_BODY_FIELDS = {
+    column_key(name): name
+    for name in ("tools", "tool_choice", "response_format", "temperature", "top_p", "stop")
+}
 
 
 class Dataset(msgspec.Struct, frozen=True):
-    rows: list[Row]
+    """`read` counts the file's rows, of which `left_out` give no request.
+
+    `changed` counts the requests that lack something of their row that could change their cost.
+    `models` counts the rows that name each model.
+    """
+
+    packed: PackedRows
     layout: str
     warnings: list[str]
+    read: int
+    left_out: int
+    changed: int
+    models: dict[str, int]
+
+    @property
+    def rows(self) -> list[Row]:
+        return list(self.packed)
 
 
 def read_dataset(path: str) -> Dataset:
@@ -64,7 +79,7 @@ def read_dataset(path: str) -> Dataset:
     for line, record in records.rows:
         try:
             layout, turns = _take_turns(record, records.names)
-            last = max((n for n, turn in enumerate(turns, 1) if turn["role"] == "user"), default=0)
+            last = max((n for n, turn in enumerate(turns, 1) if turn["role"] in _ASKING), default=0)
             row = _take_row(record, turns[:last], records.separator)
             encoded = msgspec.json.encode(row)
         except UnicodeEncodeError:
@@ -104,7 +119,15 @@ def read_dataset(path: str) -> Dataset:
         warn(f"{repeats:,} of {len(rows):,} rows repeat an earlier one, and may hit a prefix cache")
     if alike := cells.lookalike_labels(row.label for row in rows):
         warn(f"the labels {alike}")
-    return Dataset(rows, f"{' and '.join(layouts)} ({records.format})", records.file.warnings)
+    return Dataset(
+        pack_rows(map(encode_row, rows)),
+        f"{' and '.join(layouts)} ({records.format})",
+        records.file.warnings,
+        read=len(rows) + len(empty),
+        left_out=len(empty),
+        changed=0,
+        models=dict(Counter(row.model for row in rows if row.model)),
+    )
 
 
 def _is_total(row: Row) -> bool:
@@ -180,7 +203,10 @@ def _take_row(record: Record, messages: list[Message], separator: str) -> Row:
         if not length:
             raise ValueError("the output length is 0; ask for a token or more, or leave it empty")
     label = cells.label(_take(record, ("label",)), "the label")
-    return Row(messages, label, cells.label(_take(record, _EXPECTED_KEYS), "expected"), length)
+    expected = cells.label(_take(record, _EXPECTED_KEYS), "expected")
+    model = cells.label(_take(record, ("model",)), "the model")
+    body = {name: record.pop(key) for key, name in _BODY_FIELDS.items() if key in record}
+    return Row(messages, label, expected, length, model, body)
 
 
 def matches(expected: str, answer: str) -> bool:

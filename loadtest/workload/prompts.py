@@ -1,15 +1,15 @@
 """Prompts: synthetic ones of a known length, or the rows of the user's file."""
 
 import itertools
-import random
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from loadtest.workload.dataset import Row
+from loadtest.workload.rows import Message, PackedRows, Row
+from loadtest.workload.rows import user_says as user_says
 from loadtest.workload.words import WORDS
 
 _WORDS = np.array([f"{word} " for word in WORDS], "S")
@@ -20,7 +20,8 @@ _SCRAMBLE = 0x9E3779B97F4A7C15  # odd, so that no two numbers give the same prod
 _FEWEST_WORDS = 4
 _CHARACTERS_A_TOKEN = 4
 # Parts of a seed, so that no two uses of randomness draw the same words.
-_OWN, _PREFIX, _BLOCK = 1, 2, 3
+_OWN, _PREFIX, _BLOCK, _ORDER = 1, 2, 3, 4
+_INSTRUCTING_ROLES = ("system", "developer")
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,9 @@ class Prompt:
     labels: dict[str, str] = field(default_factory=dict)
     expected: str | None = None
     repeat: bool = False
+    model: str | None = None  # the model that its row names
+    body: dict[str, Any] = field(default_factory=dict)  # its row's other fields, to send as written
+    next_turn: "Prompt | None" = None  # what its row says next, once this has been answered
 
 
 class Calibration(msgspec.Struct, frozen=True):
@@ -104,8 +108,15 @@ def _draw(rng: np.random.Generator, count: int) -> str:
     return _WORDS[np.concatenate(rounds)[:count]].tobytes().decode()
 
 
-def user_says(text: str) -> list[dict[str, Any]]:
-    return [{"role": "user", "content": text}]
+def join_history(history: Sequence[Message], messages: Sequence[Message]) -> list[Message]:
+    """The conversation so far, then the next prompt without its own system message.
+
+    Chat templates allow one system message, at the start. Adding one there in mid-conversation
+    would change the prefix that the server has cached, so the conversation's own always stands.
+    """
+    if not history:
+        return list(messages)
+    return [*history, *(turn for turn in messages if turn.get("role") not in _INSTRUCTING_ROLES)]
 
 
 def text_of(messages: Sequence[dict[str, Any]]) -> str:
@@ -124,19 +135,34 @@ def estimate_tokens(messages: Sequence[dict[str, Any]]) -> int:
 class Deck:
     """One worker's share of the user's rows, in a seeded order. None repeats until all are sent."""
 
-    def __init__(self, rows: Sequence[Row], seed: int, worker: int, workers: int) -> None:
-        shuffled = random.Random(seed).sample(rows, len(rows))
-        self._rows = shuffled[worker::workers] or shuffled
-        self._turns = itertools.count()
+    def __init__(
+        self, rows: PackedRows | Sequence[Row], seed: int, worker: int, workers: int
+    ) -> None:
+        order = np.arange(len(rows), dtype=np.int32)
+        np.random.default_rng([seed, _ORDER]).shuffle(order)
+        self._rows = rows
+        self._order = order[worker::workers] if worker < len(order) else order
+        self._dealt = itertools.count()
 
-    def deal(self, output_tokens: int, override: bool) -> Prompt:
-        """`output_tokens` caps an answer whose row sets no cap, or with `override` every answer."""
-        lap, place = divmod(next(self._turns), len(self._rows))
-        row = self._rows[place]
-        return Prompt(
-            list(row.messages),
-            output_tokens if override else row.output_tokens or output_tokens,
-            labels={"label": row.label} if row.label else {},
-            expected=row.expected,
-            repeat=lap > 0,
-        )
+    def deal(self, output_tokens: int, cap: bool) -> Prompt:
+        """`output_tokens` is the limit of a row that sets none. With `cap` it lowers any other."""
+        lap, place = divmod(next(self._dealt), len(self._order))
+        row = self._rows[int(self._order[place])]
+        prompt = None
+        for turn in reversed([row, *row.later_turns]):
+            prompt = replace(prompt_of(turn, output_tokens, cap), repeat=lap > 0, next_turn=prompt)
+        assert prompt
+        return prompt
+
+
+def prompt_of(row: Row, output_tokens: int, cap: bool) -> Prompt:
+    """A row as a request. The limit on its answer is as `Deck.deal` says."""
+    own = row.output_tokens or output_tokens
+    return Prompt(
+        list(row.messages),
+        min(own, output_tokens) if cap else own,
+        labels={"label": row.label} if row.label else {},
+        expected=row.expected,
+        model=row.model,
+        body=row.body,
+    )

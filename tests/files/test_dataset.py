@@ -89,8 +89,8 @@ def test_a_batch_file_keeps_content_parts_and_reports_what_it_leaves(save):
     parts = [{"type": "text", "text": "Hi"}]
     body = {"messages": [{**user(parts), "note": 1}], "max_completion_tokens": 7, "tools": [{}]}
     dataset = read_dataset(save(json.dumps({"custom_id": "a", "body": body})))
-    assert dataset.rows == [Row([user(parts)], output_tokens=7)]
-    assert dataset.warnings[0].endswith("not used: 'tools', 'note'")
+    assert dataset.rows == [Row([user(parts)], output_tokens=7, body={"tools": [{}]})]
+    assert dataset.warnings[0].endswith("not used: 'note'")
 
 
 def test_an_alpaca_task_keeps_its_input(save):

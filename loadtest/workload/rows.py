@@ -1,0 +1,92 @@
+"""A dataset's rows, packed so that millions of them are cheap to hold and to send to a worker.
+
+As Python objects, four million short prompts take 2 GB. Here they lie in small compressed blocks,
+in file order, and a row becomes an object only when it is asked for. This module knows nothing of
+files or of layouts.
+"""
+
+import zlib
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import msgspec
+
+Message = dict[str, Any]
+
+# One block is unpacked for each request. This size takes some 30 µs, and still packs text by half.
+_BLOCK_BYTES = 8_192
+# A longer block holds one long row, often an image. Unpacking it would hold up other requests.
+_MOST_COMPRESSED_BYTES = 65_536
+
+
+class Row(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """One request as the user's file has it."""
+
+    messages: list[Message]
+    label: str | None = None
+    expected: str | None = None
+    output_tokens: int | None = None
+    model: str | None = None
+    body: dict[str, Any] = {}  # tools, a schema, sampling fields: sent as written
+    later_turns: list["Row"] = []  # what the user says next, for a scenario that keeps a history
+
+
+_encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder(Row | str).decode
+
+
+def user_says(text: str) -> list[Message]:
+    return [{"role": "user", "content": text}]
+
+
+def encode_row(row: Row | str) -> bytes:
+    """One line of JSON. Bare text stands for a row that has a user's message and nothing else."""
+    return _encode(row)
+
+
+def _decode_row(line: bytes) -> Row:
+    row: Row | str = _decode(line)
+    return Row(user_says(row)) if isinstance(row, str) else row
+
+
+class PackedRows(msgspec.Struct, frozen=True):
+    """A sequence of rows. Block i ends before row `ends[i]`."""
+
+    blocks: list[bytes] = []
+    ends: list[int] = []
+
+    def __len__(self) -> int:
+        return self.ends[-1] if self.ends else 0
+
+    def __getitem__(self, index: int) -> Row:
+        index = range(len(self))[index]
+        block = bisect_right(self.ends, index)
+        lines = zlib.decompress(self.blocks[block]).split(b"\n")
+        return _decode_row(lines[index - self.ends[block]])
+
+    def __iter__(self) -> Iterator[Row]:
+        for block in self.blocks:
+            yield from map(_decode_row, zlib.decompress(block).split(b"\n"))
+
+
+def pack_rows(encoded: Iterable[bytes]) -> PackedRows:
+    """From the lines that `encode_row` gives."""
+    packed = PackedRows()
+    lines: list[bytes] = []
+    size = 0
+
+    def end_block() -> None:
+        level = 1 if size <= _MOST_COMPRESSED_BYTES else 0
+        packed.blocks.append(zlib.compress(b"\n".join(lines), level))
+        packed.ends.append(len(packed) + len(lines))
+
+    for line in encoded:
+        lines.append(line)
+        size += len(line)
+        if size >= _BLOCK_BYTES:
+            end_block()
+            lines, size = [], 0
+    if lines:
+        end_block()
+    return packed
