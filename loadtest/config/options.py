@@ -25,6 +25,8 @@ class Option:
     default: str | None = None
     # Flags that run programs or may hold keys are neither shown in the web form nor taken from it.
     private: bool = False
+    # Given twice on one command line, its values are joined by this. Otherwise the last one wins.
+    joiner: str | None = None
 
     @property
     def field(self) -> str:
@@ -76,6 +78,15 @@ def _share(low: float, high: float) -> Callable[[str], float]:
 
 _count = units.whole(1, 1_000_000)
 _time = units.some_seconds
+# Far beyond what any set of workers can send, so a larger figure is a slip.
+MOST_RATE, MOST_USERS = 100_000, 100_000
+
+
+def _rate(text: str) -> float:
+    if (rate := units.positive(text)) > MOST_RATE:
+        raise ValueError(f"at most {MOST_RATE:,} arrivals a second")
+    return rate
+
 
 # fmt: off
 SERVER = (
@@ -84,12 +95,13 @@ SERVER = (
     Option("model", "NAME", "The model. Detected when the server has only one."),
     Option("launch", "NAME", "Start this server on loopback, and stop it afterwards.",
            private=True),
-    Option("server-args", "TEXT", "More arguments for the launched server.", _words, private=True),
+    Option("server-args", "TEXT", "More arguments for the launched server.", _words, private=True,
+           joiner=" "),
     Option("server-python", "PATH", "The Python that has the launched server.", private=True),
     Option("start-timeout", "TIME", "How long a launched server may take to start.", _time, "20m"),
     Option("server-pid", "PID", "A running server's process, for peak memory.", units.whole(1)),
-    Option("server-metrics-url", "URL", "The server's Prometheus page, where it is not the usual "
-           "one.", private=True),
+    Option("server-metrics-url", "URL,...", "The server's Prometheus page, where it is not the "
+           "usual one, or a page for each replica.", private=True),
     Option("gpu-metrics-url", "URL,...", "DCGM exporter, Triton or 'loadtest serve monitor' pages "
            "on the server's machine.", units.several(str), private=True),
     Option("provider", "NAME", "For a launched vision server: cpu, cuda or tensorrt.",
@@ -101,7 +113,7 @@ CONNECTION = (
     Option("api-key-env", "NAME", "The variable that holds the key (OPENAI_API_KEY if left out).",
            private=True),
     Option("header", "'NAME: VALUE'", "An extra header; repeatable. ${VARIABLE} in the value is "
-           "read from the environment.", _headers, private=True),
+           "read from the environment.", _headers, private=True, joiner="\n"),
     Option("extra-body", "JSON", "Fields to add to each LLM request; null removes one.",
            _json_object, private=True),
     Option("ca-file", "PATH", "Certificates to trust instead of the system's.", private=True),
@@ -116,11 +128,15 @@ CONNECTION = (
 )
 LOAD = (
     Option("concurrency", "N,...", "Closed-loop stages: this many users, each sending again when "
-           "answered (1,4,16 if no load is given).", units.several(_count)),
-    Option("rate", "N,...", "Open-loop stages: arrivals a second.", units.several(units.positive)),
+           "answered (1,4,16 if no load is given).",
+           units.several(units.whole(1, MOST_USERS))),
+    Option("rate", "N,...", "Open-loop stages: arrivals a second.", units.several(_rate)),
+    Option("sweep", "", "Draw the curve of latency against load, and find its knee.", _switch,
+           "false"),
     Option("find-capacity", "", "Search for the highest rate that meets the SLO.", _switch,
            "false"),
-    Option("max-rate", "N", "The highest rate a search may try.", units.positive, "1000"),
+    Option("min-rate", "N", "The rate a search starts from, and the lowest it may try.", _rate),
+    Option("max-rate", "N", "The highest rate a search or sweep may try.", units.positive, "1000"),
     Option("time-budget", "TIME", "The longest a search may take.", _time, "30m"),
     Option("stage-time", "TIME", "Each stage's measured window (30s; 10s on a bundled server).",
            _time),
@@ -135,8 +151,9 @@ LOAD = (
     Option("trace", "PATH", "Recorded traffic to replay."),
     Option("speed-up", "N", "Replay the trace this many times as fast.", units.positive, "1"),
     Option("spike-rate", "N", "For a spike, arrivals a second in the burst (5 times --rate).",
-           units.positive),
+           _rate),
     Option("spike-time", "TIME", "For a spike, the burst's length (a sixth of the stage).", _time),
+    Option("fps", "N", "For cameras, the frames that each one takes a second.", _rate),
     Option("seed", "N", "Repeat another run's prompts and arrivals. A prefix cache may remember "
            "them.", units.whole(0, 2**63)),
 )
@@ -161,7 +178,8 @@ WORKLOAD = (
 )
 # These only judge and price the records, so `loadtest report` can change them afterwards.
 SIGN_OFF = (
-    Option("slo", "LIMITS", "Such as 'ttft_p95<500ms,tpot_p95<60ms,errors<1%'.", parse_slo),
+    Option("slo", "LIMITS", "Such as 'ttft_p95<500ms,tpot_p95<60ms,errors<1%'.", parse_slo,
+           joiner=","),
     Option("confidence", "PERCENT", "The confidence each limit is tested at.", _share(0.5, 0.9999),
            "95%"),
     Option("peak-rate", "N", "Requests a second that the fleet must carry.", units.positive),
@@ -169,7 +187,9 @@ SIGN_OFF = (
     Option("headroom", "PERCENT", "Capacity to leave unused at the peak.", _share(0, 0.99), "0%"),
     Option("spares", "N", "Replicas beyond those that carry the peak.", units.whole(0), "0"),
     Option("replicas", "N", "The fleet you plan, to check against the peak.", _count),
-    Option("price-per-hour", "N", "What the tested replica costs, before tax.", units.number),
+    Option("tested-replicas", "N", "How many replicas the tested address has behind it.", _count,
+           "1"),
+    Option("price-per-hour", "N", "What one replica costs, before tax.", units.number),
     Option("currency", "CODE", "The report's currency, such as INR.", _currency),
     Option("exchange-rate", "N", "Units of --currency for one unit of the price.", units.positive),
     Option("tax", "PERCENT", "Tax on the price, such as 18%.", units.percent, "0%"),
@@ -194,6 +214,9 @@ GROUPS = {
     "output": OUTPUT,
 }
 OPTIONS = {option.name: option for group in GROUPS.values() for option in group}
+DEFAULTS = {name: option.default for name, option in OPTIONS.items() if option.default}
+# Each of these sets the load, so a run takes only one.
+LOAD_FLAGS = ("concurrency", "rate", "sweep", "find-capacity", "trace")
 
 
 def help_text(option: Option) -> str:

@@ -1,16 +1,20 @@
 """Flags, parsed once into frozen settings. Reads no file and no environment."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 from loadtest.config.lengths import Length
-from loadtest.config.options import OPTIONS
+from loadtest.config.options import DEFAULTS, LOAD_FLAGS, OPTIONS
 from loadtest.config.slo import Limit
 from servers.errors import SetupError
 
 # Flag names without their dashes, and the text given for each. Locust's `host` is among them.
 Flags = Mapping[str, str]
+# Lists step up gently. 8,192 and 16,384 rise 24-fold, and 32,768 too.
+_WIDEST_STEP = 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +23,8 @@ class Settings:
 
     flags: Flags
     host: str | None
+    # How flags that may be slips were read. Every output shows these before its result.
+    notices: tuple[str, ...] = ()
 
     server: str | None = None
     model: str | None = None
@@ -44,7 +50,9 @@ class Settings:
 
     concurrency: tuple[int, ...] = ()
     rate: tuple[float, ...] = ()
+    sweep: bool
     find_capacity: bool
+    min_rate: float | None = None
     max_rate: float
     time_budget: float
     stage_time: float | None = None
@@ -56,6 +64,7 @@ class Settings:
     speed_up: float
     spike_rate: float | None = None
     spike_time: float | None = None
+    fps: float | None = None
     seed: int | None = None
 
     input_tokens: tuple[Length, ...]
@@ -78,6 +87,7 @@ class Settings:
     headroom: float
     spares: int
     replicas: int | None = None
+    tested_replicas: int
     price_per_hour: float | None = None
     currency: str | None = None
     exchange_rate: float | None = None
@@ -89,17 +99,40 @@ class Settings:
     metrics_host: str
 
 
-def parse_settings(flags: Flags) -> Settings:
+def parse_settings(flags: Flags, resolved: Flags | None = None) -> Settings:
+    """`resolved` is an earlier run's, so that a later default cannot change that run."""
+    texts = {**DEFAULTS, **{n: text for n, text in (resolved or {}).items() if n in DEFAULTS}}
+    texts |= {name: text for name, text in flags.items() if text.strip() or name != "slo"}
     values = {}
     for option in OPTIONS.values():
-        if (text := flags.get(option.name, option.default)) is None:
+        if (text := texts.get(option.name)) is None:
             continue
         try:
             values[option.field] = option.parse(text.strip())
         except ValueError as expected:
             shown = "" if option.private else f", not '{text}'"
             raise SetupError(f"--{option.name} takes {expected}{shown}.") from None
-    return Settings(flags=dict(flags), host=flags.get("host"), **values)
+    notices = tuple(_notices(flags))
+    return Settings(flags=dict(flags), host=flags.get("host"), notices=notices, **values)
+
+
+def _notices(flags: Flags) -> Iterator[str]:
+    if "slo" in flags and not flags["slo"].strip():
+        yield "--slo is empty, so nothing is judged: this run has no SLO and no verdict."
+    for name in ("input-tokens", "rate", "concurrency"):
+        if _may_be_one_number(text := flags.get(name, "")):
+            yield (
+                f"--{name} {text} was read as a list: {' and '.join(text.split(','))}. For one "
+                "number, write it without a comma."
+            )
+
+
+def _may_be_one_number(text: str) -> bool:
+    """As 8,192 and 1,00,000 may. A list of round steps, such as 128,512 or 50,100, is left be."""
+    if not re.fullmatch(r"[1-9]\d{0,2}(,\d\d)*(,\d{3})+", text):
+        return False
+    steps = [int(part) for part in text.split(",")]
+    return not all(low < high <= _WIDEST_STEP * low for low, high in pairwise(steps))
 
 
 def check_sign_off(settings: Settings, kind: str) -> None:
@@ -138,7 +171,7 @@ _ONLY_FOR = {
 
 def _run_problems(settings: Settings, kind: str, pattern: str) -> Iterator[str]:
     given = settings.flags
-    loads = [f"--{n}" for n in ("concurrency", "rate", "find-capacity", "trace") if n in given]
+    loads = [f"--{n}" for n in LOAD_FLAGS if n in given]
     if len(loads) > 1:
         yield f"{' and '.join(loads)} each set the load. Give one of them."
     if settings.host and settings.launch:

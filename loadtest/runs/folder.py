@@ -9,14 +9,27 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from loadtest.runs.records import FORMAT, Event, Request, Run
+from loadtest.runs.records import FORMAT, Event, Request, Run, Visit
 from loadtest.runs.sample import Sample
 from servers.errors import SetupError
 
 T = TypeVar("T")
 
 RUN, EVENTS, REQUESTS, TELEMETRY = "run.json", "stages.jsonl", "requests.jsonl", "telemetry.jsonl"
-SERVER_LOG = "server.log"
+VISITS, SERVER_LOG = "visits.jsonl", "server.log"
+_FILES_OF_LINES = (EVENTS, REQUESTS, VISITS, TELEMETRY)
+# The defaults that runs had before `Run.resolved` recorded them. They must never change.
+# fmt: off
+_FIRST_DEFAULTS = {
+    "start-timeout": "20m", "endpoint": "chat", "connect-timeout": "10s", "idle-timeout": "60s",
+    "request-timeout": "10m", "down-time": "15s", "find-capacity": "false", "max-rate": "1000",
+    "time-budget": "30m", "arrivals": "poisson", "burstiness": "2", "max-in-flight": "4096",
+    "speed-up": "1", "input-tokens": "256", "output-tokens": "128", "shared-prefix": "0%",
+    "turns": "4", "think-time": "2s", "save-text": "false", "confidence": "95%", "headroom": "0%",
+    "spares": "0", "tax": "0%", "measure-cost-split": "false", "metrics-host": "127.0.0.1",
+    "sweep": "false", "tested-replicas": "1",
+}
+# fmt: on
 
 
 def claim_folder(out: str | None, scenario: str) -> Path:
@@ -41,7 +54,7 @@ def release_folder(path: Path) -> None:
     """Free the name of a run that never started, unless its server left a log worth reading."""
     with suppress(OSError):
         if not (path / SERVER_LOG).exists():
-            for name in (EVENTS, REQUESTS, TELEMETRY):
+            for name in _FILES_OF_LINES:
                 (path / name).unlink(missing_ok=True)
             path.rmdir()
 
@@ -64,8 +77,11 @@ class Appender:
     """Holds the files of lines open, since the load may use up every other descriptor."""
 
     def __init__(self, path: Path) -> None:
-        names = (EVENTS, REQUESTS, TELEMETRY)
-        self._files = {name: (path / name).open("ab", buffering=0) for name in names}
+        self.path = path
+        self._files = {name: (path / name).open("ab", buffering=0) for name in _FILES_OF_LINES}
+
+    def size(self, name: str) -> int:
+        return self._files[name].tell()
 
     def add(self, name: str, record: object) -> None:
         """`record` may also be lines that are already encoded."""
@@ -93,7 +109,9 @@ class Reader:
                 raise SetupError(
                     f"{self.path} has format {version}, from a newer loadtest. Upgrade to read it."
                 )
-            return msgspec.json.decode(data, type=Run)
+            run = msgspec.json.decode(data, type=Run)
+            run.resolved = {**_FIRST_DEFAULTS, **run.resolved, **run.flags}
+            return run
         except OSError:
             raise SetupError(
                 f"{self.path} is not a run folder: it has no readable {RUN}. "
@@ -112,6 +130,10 @@ class Reader:
 
     def requests(self, offset: int = 0) -> Iterator[Request]:
         return self._lines(REQUESTS, msgspec.json.Decoder(Request), offset)
+
+    def visits(self, offset: int = 0) -> Iterator[Visit]:
+        """The earliest run folders have none."""
+        return self._lines(VISITS, msgspec.json.Decoder(Visit), offset)
 
     def _lines(self, name: str, decoder: msgspec.json.Decoder[T], offset: int = 0) -> Iterator[T]:
         try:

@@ -58,13 +58,43 @@ class Request(msgspec.Struct, omit_defaults=True):
     grades: list[Grade] = []
     prompt: Any = None
     answer: str | None = None
+    visit: Count | None = None  # its visit's number, within its stage and worker
+    task: str | None = None  # where it is not the first that the run's `kind` names
+    model: str | None = None  # the model asked for, where it is not the run's
+    other_model: str | None = None  # the model that answered, where it is not the one asked for
+    valid: bool | None = None  # whether the answer fits the schema or tool that was asked for
+    reasoning_tokens: Count | None = None  # the part of `output_tokens` spent on thinking
+    unanswered: bool = False  # it ended while the model was still reasoning
+    # Tokens made between the first chunk and the last, where that is not all but the first (hidden
+    # reasoning, several choices, a first chunk of many tokens). 0 says that it cannot be known.
+    timed_tokens: Count | None = None
+    # From the first chunk to the last, for a stream that was read in bulk and so has no `gaps_us`.
+    streamed_ms: Amount | None = None
 
     @property
     def tpot_ms(self) -> float | None:
         """Absent for one token, and for an answer that came in one chunk."""
-        if not self.gaps_us or not self.output_tokens or self.output_tokens < 2:
-            return None
-        return sum(self.gaps_us) / 1000 / (self.output_tokens - 1)
+        tokens = (self.output_tokens or 0) - 1 if self.timed_tokens is None else self.timed_tokens
+        span_ms = sum(self.gaps_us) / 1000 if self.gaps_us else self.streamed_ms
+        return span_ms / tokens if span_ms is not None and tokens > 0 else None
+
+
+class Visit(msgspec.Struct, omit_defaults=True):
+    """One pass through a user's `visit()`, written when it ends. It may have made no request.
+
+    It has `failed` if any of its requests did, and is `cancelled` if the stage ended first. A
+    camera's frame is `dropped`, and never sent, while the frame before it is unanswered.
+    """
+
+    stage: int
+    start_s: Amount  # from its stage's start
+    outcome: Literal["ok", "failed", "cancelled", "dropped"]
+    visit_ms: Amount  # from its start to its end, without `think_ms`
+    worker: Count = 0
+    number: Count = 0  # the `visit` of its requests
+    requests: Count = 0
+    think_ms: Amount = 0
+    labels: dict[str, str] = {}
 
 
 class Burst(msgspec.Struct, frozen=True):
@@ -77,7 +107,7 @@ class Stage(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The load that one stage was to apply."""
 
     index: Count = 0
-    role: Literal["load", "scout", "proof", "cost-split"] = "load"
+    role: Literal["load", "scout", "proof", "cost-split", "flat-out"] = "load"
     concurrency: Count | None = None
     rate: Span | None = None
     seconds: Span
@@ -118,7 +148,29 @@ class RunEnded(msgspec.Struct, tag="finished", tag_field="event"):
     problem: str | None = None  # why it is incomplete
 
 
-Event = StageBegan | StageEnded | RunEnded
+class StageSetAside(msgspec.Struct, tag="set_aside", tag_field="event"):
+    """The stage was run again under a later index, so it counts for nothing."""
+
+    index: Count
+    reason: str
+
+
+class RunResumed(msgspec.Struct, tag="resumed", tag_field="event"):
+    """`loadtest resume` carried on here. Any earlier `RunEnded` no longer holds."""
+
+    at_s: Amount  # the run's clock stands still during the break
+    started_at: str
+
+
+Event = StageBegan | StageEnded | StageSetAside | RunEnded | RunResumed
+
+
+class RowCounts(msgspec.Struct, frozen=True):
+    """How much of the user's dataset or trace was sent as it was written."""
+
+    read: Count
+    left_out: Count = 0
+    changed: Count = 0
 
 
 class Server(msgspec.Struct, kw_only=True):
@@ -142,12 +194,19 @@ class Run(msgspec.Struct, kw_only=True):
     name: str
     started_at: str
     scenario: str
-    kind: Literal["llm", "embeddings", "vision"]
-    pattern: Literal["steady", "spike", "soak", "replay"]
-    flags: dict[str, str]
+    kind: str  # its task's name, or several joined by "+"
+    pattern: Literal["steady", "spike", "soak", "replay", "cameras"]
+    flags: dict[str, str]  # those that were given
     seed: int
     command: str
     server: Server
     versions: dict[str, str]
     hardware: dict[str, str]  # of the machine that ran the master
     warnings: list[str] = []
+    resolved: dict[str, str] = {}  # `flags`, and the default then in force for every other one
+    rows: RowCounts | None = None
+    user_classes: list[str] = []  # where the scenario has several: the values of the label "user"
+    visit_s: Amount | None = None  # the longest visit's time on the idle server, thinking included
+    predicted: bool = False
+    scenario_file: str | None = None  # a bundled scenario's name, or a path
+    digests: dict[str, str] = {}  # of the scenario and each file that a flag names

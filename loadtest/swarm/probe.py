@@ -99,7 +99,7 @@ class Probe:
         self._check_keep_alive()
         outputs = settings.output_tokens.largest if job.kind == "llm" else 0
         if self._kit.deck:
-            sample = self._try(self._kit.deck.deal(outputs, override=False), cut=True)
+            sample = self._try(self._kit.deck.deal(outputs, False), cut=True)
             return sample.e2e_ms / 1000
         inputs = max(length.largest for length in settings.input_tokens)
         if job.replay:

@@ -105,7 +105,7 @@ class LoadRun:
             name=path.name,
             started_at=datetime.now().astimezone().isoformat(timespec="seconds"),
             scenario=scenario.name,
-            kind=scenario.kind,  # type: ignore[arg-type]
+            kind=scenario.kind,
             pattern=scenario.pattern,  # type: ignore[arg-type]
             flags=flags,
             seed=setup.job.seed,

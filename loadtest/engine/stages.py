@@ -1,0 +1,220 @@
+"""The stage loop: ask the plan, apply that load, write what happened, measure it, and ask again.
+
+It knows workers and the server only through `workers.py`, so the same loop runs in real time and in
+virtual time. It decides nothing about load or verdicts. A stage is measured from the folder, not
+from memory, so that the plan sees exactly what a later `loadtest report` will.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import msgspec
+
+from loadtest.analysis.figures import StageFigures
+from loadtest.analysis.stage import measure_stage
+from loadtest.analysis.summary import conclude
+from loadtest.engine.observer import Observer, Pulse
+from loadtest.engine.workers import Batch, ServerWatch, Workers
+from loadtest.planning.early_end import Misses
+from loadtest.planning.plan import Plan
+from loadtest.runs import folder
+from loadtest.runs.records import Request, Run, RunEnded, Stage, StageBegan, StageEnded
+
+_POLL_S = 0.05  # half the time between a worker's batches
+_LONGEST_DRAIN_S = 30.0  # requests that began after the window are in no latency figure
+_FLUSH_S = 3.0  # for the workers' last records, once their requests are cancelled
+_RECORDS_BETWEEN_BREATHS = 2048  # about 10 ms of decoding
+_decode_lines = msgspec.json.Decoder(Request).decode_lines
+
+
+class _CutShort(Exception):
+    """Its text says why."""
+
+
+@dataclass
+class _Running:
+    """The stage whose load is on."""
+
+    began: StageBegan
+    misses: Misses
+    latest: dict[int, Batch] = field(default_factory=dict)  # by worker
+    left_work: bool = False  # whether it cancelled requests that the server may still hold
+
+    def all(self, holds: Callable[[Batch], bool]) -> bool:
+        return len(self.latest) == self.began.workers and all(map(holds, self.latest.values()))
+
+    def window_done(self) -> bool:
+        return self.all(lambda batch: batch.window_done)
+
+    def drained(self) -> bool:
+        return self.all(lambda batch: batch.health is not None)
+
+
+class StageLoop:
+    """`deadline_s` is a limit on the whole run."""
+
+    def __init__(
+        self,
+        run: Run,
+        plan: Plan,
+        appender: folder.Appender,
+        workers: Workers,
+        server: ServerWatch,
+        observers: Sequence[Observer] = (),
+        deadline_s: float | None = None,
+    ) -> None:
+        self._run, self._plan, self._settings = run, plan, plan.settings
+        self._appender, self._workers, self._server = appender, workers, server
+        self._observers = observers
+        self._began = workers.now()
+        self._deadline_s = deadline_s or math.inf
+        self._running: _Running | None = None
+        self._problem: str | None = None
+        self.stages: list[StageFigures] = []
+
+    def cut_short(self, reason: str) -> None:
+        self._problem = self._problem or reason
+
+    def run(self) -> str | None:
+        """Returns why the run is incomplete, if it is."""
+        try:
+            while stage := self._plan.next_stage(self.stages, self._elapsed_s()):
+                self._run_stage(stage)
+            self._server.last_look()
+            self._take_samples()
+            problem = self._problem
+        except _CutShort as reason:
+            problem = str(reason)
+        self._append(folder.EVENTS, RunEnded(self._elapsed_s(), problem))
+        return problem or self._problem
+
+    def _run_stage(self, stage: Stage) -> None:
+        offset = self._appender.size(folder.REQUESTS)
+        searching = stage.role in ("scout", "proof")
+        running = _Running(
+            StageBegan(stage, self._elapsed_s(), self._workers.count),
+            Misses(stage, self._settings.slo if searching else (), self._settings.confidence),
+        )
+        ended = self._apply_load(running)
+
+        reader = folder.Reader(self._appender.path)
+        requests = self._with_breaths(r for r in reader.requests(offset) if r.stage == stage.index)
+        window = ended.seconds, requests, reader.samples()
+        figures = measure_stage(running.began, ended, *window, self._settings, self._run.pattern)
+        self.stages.append(figures)
+        if self._observers:
+            so_far = conclude(self._run, self._settings, self.stages, [], None)
+            for observer in self._observers:
+                observer.stage_ended(so_far)
+        busy = figures.requests.failed or figures.abandoned or running.left_work
+        if busy and (reason := self._server.wait_until_idle(self._pause)):
+            raise _CutShort(reason)
+
+    def _apply_load(self, running: _Running) -> StageEnded:
+        began, stage = running.began, running.began.stage
+        self._append(folder.EVENTS, began)
+        self._running = running
+        self._workers.begin(stage)
+        for observer in self._observers:
+            observer.stage_began(stage)
+
+        ended = StageEnded(stage.index, 0, stage.seconds, [], cut_short=True)
+        try:
+            while not (running.window_done() or running.misses.hopeless()):
+                self._pause()
+            drain_s = _LONGEST_DRAIN_S
+            if not running.window_done():
+                measured_s = self._elapsed_s() - began.at_s - stage.warmup_s
+                ended.abandoned, ended.seconds = True, min(max(measured_s, _POLL_S), stage.seconds)
+                drain_s = min(2 * self._plan.request_s, drain_s)
+            self._workers.drain(drain_s)
+            while not running.drained():
+                self._pause()
+            ended.cut_short = False
+        finally:
+            if ended.cut_short:
+                self._flush(running)
+            ended.at_s = self._elapsed_s()
+            ended.health = [batch.health for batch in running.latest.values() if batch.health]
+            self._running = None
+            self._append(folder.EVENTS, ended)
+        return ended
+
+    def _pause(self) -> None:
+        """Let a moment pass, and raise if the run cannot go on."""
+        self._take_batches(_POLL_S)
+        self._take_samples()
+        if self._elapsed_s() > self._deadline_s:
+            self.cut_short(
+                "Locust's --run-time ended it. To set a stage's length, use --stage-time."
+            )
+        if lost := self._workers.lost():
+            self.cut_short(f"A worker was lost ({lost}). Check its machine and its log.")
+        if reason := self._problem or self._server.lost():
+            raise _CutShort(reason)
+        if self._running and self._observers:
+            pulse = self._pulse(self._running)
+            for observer in self._observers:
+                observer.pulsed(pulse)
+
+    def _pulse(self, running: _Running) -> Pulse:
+        batches = running.latest.values()
+        return Pulse(
+            elapsed_s=self._elapsed_s() - running.began.at_s,
+            in_flight=sum(batch.in_flight for batch in batches),
+            users=sum(batch.users for batch in batches),
+            started=sum(batch.started for batch in batches),
+            cpu_share=max((batch.cpu_share for batch in batches), default=0),
+            loop_lag_ms=max((batch.loop_lag_ms for batch in batches), default=0),
+        )
+
+    def _flush(self, running: _Running) -> None:
+        self._workers.drain(0)
+        deadline = self._workers.now() + _FLUSH_S
+        while self._workers.now() < deadline and not running.drained():
+            self._take_batches(_POLL_S)
+        self._take_samples()
+
+    def _take_batches(self, seconds: float) -> None:
+        for batch in self._workers.wait(seconds):
+            if (running := self._running) and batch.stage == running.began.stage.index:
+                self._take_batch(running, batch)
+
+    def _take_batch(self, running: _Running, batch: Batch) -> None:
+        running.latest[batch.worker] = batch
+        if batch.answering:
+            self._server.answered()
+        if batch.problem:
+            self.cut_short(batch.problem)
+        self._append(folder.VISITS, batch.visit_lines)
+        if batch.lines:
+            self._append(folder.REQUESTS, batch.lines)
+            requests = _decode_lines(batch.lines)
+            running.left_work |= any(request.outcome == "cancelled" for request in requests)
+            running.misses.add(requests)
+            for observer in self._observers:
+                observer.requests_ended(requests)
+
+    def _take_samples(self) -> None:
+        for sample in self._server.samples():
+            sample.at_s = round(sample.at_s - self._began, 3)
+            self._append(folder.TELEMETRY, sample)
+            for observer in self._observers:
+                observer.sampled(sample)
+
+    def _with_breaths(self, requests: Iterable[Request]) -> Iterator[Request]:
+        """Lets the workers' heartbeats through while a long stage is read back."""
+        for count, request in enumerate(requests, 1):
+            if count % _RECORDS_BETWEEN_BREATHS == 0:
+                self._workers.wait(0.001)
+            yield request
+
+    def _elapsed_s(self) -> float:
+        return round(self._workers.now() - self._began, 3)
+
+    def _append(self, name: str, record: object) -> None:
+        try:
+            self._appender.add(name, record)
+        except OSError as error:
+            self.cut_short(f"Cannot write to the run folder: {error.strerror}. Free some space.")

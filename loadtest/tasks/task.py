@@ -1,0 +1,148 @@
+"""The task contract: all that loadtest needs to know about one kind of request.
+
+A task is a plain record, as an adapter is. Its life in a run:
+
+1. `read_inputs` reads the user's files, before any server is started.
+2. `check` tries the server through `Trials`, and returns what it learnt as frozen `Checked` facts.
+3. On each worker, `calls` gets those facts, and returns the function that builds each `Call`.
+4. The analysis and the reports read `latencies`, `work` and `unit_cost`, never the task's name.
+
+A task knows no socket, clock or Locust.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import msgspec
+
+from loadtest.config.settings import Settings
+from loadtest.runs.records import Request, RowCounts
+from loadtest.workload.dataset import Row
+from loadtest.workload.images import Image
+from loadtest.workload.prompts import Calibration, Writer
+from loadtest.workload.replay import Replay
+from loadtest.workload.trace import Trace
+from servers.adapter import Facts
+from servers.protocols.http import Response
+
+JSON = {"content-type": "application/json"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Call:
+    """One HTTP request, and how its reply is read."""
+
+    path: str
+    body: bytes
+    method: str = "POST"
+    headers: Mapping[str, str] = field(default_factory=lambda: JSON)
+    # Takes the reply's bytes as they come. A reply with a `fault` makes the request a failure.
+    response: Response
+    # Adds to the record of a reply that had no fault. It may still set one.
+    read: Callable[[Request], None] = lambda record: None
+    labels: dict[str, str] = field(default_factory=dict)
+    # The path is the user's own, so it is not fitted to a gateway's layout as /v1/... is.
+    exact_path: bool = False
+    task: str | None = None
+    model: str | None = None
+
+
+class Inputs(msgspec.Struct, frozen=True, kw_only=True):
+    """The user's files, as read. Workers get a copy."""
+
+    rows: list[Row] = []
+    images: list[Image] = []
+    warnings: list[str] = []
+
+
+class Checked(msgspec.Struct, frozen=True, kw_only=True):
+    """What the set-up check learnt. Workers get a copy."""
+
+    model: str
+    server: Facts = Facts()
+    # A typical request's time on the idle server. Without it, one visit is tried to find out.
+    request_s: float | None = None
+    first_request_ms: float | None = None
+    calibration: Calibration = Calibration()
+    replay: Replay | None = None
+    rows: RowCounts | None = None
+    details: bytes = b""  # the task's own facts, in any encoding
+    warnings: list[str] = []
+
+
+class Trials(Protocol):
+    """The server before any load. What is sent here is in no figure."""
+
+    launched: bool  # whether loadtest started it
+    writer: Writer  # of random words that the load will not use
+
+    def page(self, path: str) -> Response:
+        """The reply to a GET, which is sent only once."""
+
+    def get(self, path: str) -> Any:
+        """The JSON of that reply if it is a 200, otherwise None."""
+
+    def describe(self, model: str) -> Facts:
+        """What the server's adapter can learn about the model."""
+
+    def fetch(self, method: str, path: str, headers: Mapping[str, str], body: bytes) -> Response:
+        """A whole reply that needs no record."""
+
+    def send(self, make: Callable[[], Call], expected_tokens: int | None = None) -> Request:
+        """The record of one call, which is made and sent anew while the server answers 429.
+
+        With `expected_tokens`, a slow stream is dropped once its pace is clear. Its record is then
+        `cancelled`, and has the time that so many tokens would have taken.
+        """
+
+    def must_succeed(self, record: Request, hint: str = "") -> Request:
+        """Raises SetupError, with the cause and the cure, if the last call sent has failed."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """What a task builds its calls from."""
+
+    settings: Settings
+    inputs: Inputs
+    checked: Checked
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """One kind of request. Only `name` and `calls` are required."""
+
+    name: str
+    # Called once on each worker, so slow preparation belongs here and not in what it returns.
+    calls: Callable[[Job], Callable[..., Call]]
+    # The flags that only some tasks take, without their dashes.
+    flags: frozenset[str] = frozenset()
+
+    protocol: str = "http"  # adapters of this protocol can serve it
+    bundled_server: str | None = None  # the adapter that is launched when there is no --host
+    # Started twice, so that the second start is timed with the model's caches warm.
+    times_a_warm_start: bool = False
+    first_path: str = "/"  # asked for first, to see whether anything answers
+    read_inputs: Callable[[Settings, Callable[[str], None]], Inputs] = lambda settings, say: (
+        Inputs()
+    )
+    check: Callable[[Trials, Settings, Inputs, Trace | None], Checked] = (
+        lambda trials, settings, inputs, trace: Checked(model=settings.model or "service")
+    )
+    # A cheap request that shows whether the server still works. Without it, a visit is tried.
+    small_call: Callable[[Job, Writer], Call] | None = None
+
+    # Which of ttft, itl, tpot and e2e its replies can have, and so an SLO can limit.
+    latencies: tuple[str, ...] = ("e2e",)
+    # The fields of a request's record that count its work. The last, if any, is the headline:
+    # each has a stage figure FIELD_per_s.
+    work: tuple[str, ...] = ()
+    # The field of `Cost` that its price is quoted in.
+    unit_cost: str = "per_thousand_requests"
+    quality: str = "Match rate"  # the name for the share of its answers that are right
+
+    @property
+    def prices_output_tokens(self) -> bool:
+        """Whether its cost is split between input and output tokens."""
+        return "output_tokens" in self.work
