@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from loadtest.analysis.figures import Summary
 from loadtest.report import details, record, sign_off, stages
-from loadtest.report.table import Table
+from loadtest.report.table import Fact, Table
 from loadtest.report.text import plain
 
 
@@ -60,12 +60,12 @@ def _blocks(summary: Summary, commands: list[str]) -> Iterator[str]:
     yield f"## Warnings\n\n{bullets(sign_off.warnings(summary)) or 'None.'}"
     yield f"## Assumptions\n\n{bullets(summary.assumptions) or 'None.'}"
     yield "## Server, hardware and versions"
-    run = sign_off.Fact("Run", f"{summary.name}, {record.started(summary)}")
+    run = Fact("Run", f"{summary.name}, {record.started(summary)}")
     yield _facts([run, *record.tested(summary), *record.tested_with(summary)])
     yield "## To repeat it"
     # Indented, since a fence could be closed by the command's own text.
     yield "\n".join(f"    {line}" for line in plain("\n".join(commands)).split("\n"))
 
 
-def _facts(facts: Iterable[sign_off.Fact]) -> str:
+def _facts(facts: Iterable[Fact]) -> str:
     return bullets(f"{f.name}: {f.value}" + (f" ({f.detail})" if f.detail else "") for f in facts)

@@ -11,7 +11,8 @@ from loadtest.report.text import plain
 from loadtest.runs.sample import Sample
 
 
-def html_report(summary: Summary, samples: Sequence[Sample], commands: list[str]) -> str:
+def render(template: str, **values: object) -> str:
+    """A page from templates/. base.html needs `notices`, a list of (word, text)."""
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
         autoescape=True,
@@ -20,15 +21,21 @@ def html_report(summary: Summary, samples: Sequence[Sample], commands: list[str]
         lstrip_blocks=True,
     )
     templates.globals["plot"] = plot
+    page = templates.get_template(template).render(values)
+    return "\n".join(line if line.isprintable() else plain(line) for line in page.split("\n"))
+
+
+def html_report(summary: Summary, samples: Sequence[Sample], commands: list[str]) -> str:
     result, reason = sign_off.outcome(summary)
-    page = templates.get_template("report.html").render(
+    return render(
+        "report.html",
         summary=summary,
         subject=sign_off.subject(summary),
         started=record.started(summary),
         notices=list(sign_off.notices(summary)),
         result=result,
         reason=reason,
-        headline=sign_off.headline(summary) or sign_off.best_figures(summary),
+        tiles=sign_off.headline(summary) or sign_off.best_figures(summary),
         fleet_working=sign_off.fleet_working(summary),
         money_tables=list(sign_off.money_tables(summary)),
         limit_tables=list(details.limit_tables(summary)),
@@ -43,4 +50,3 @@ def html_report(summary: Summary, samples: Sequence[Sample], commands: list[str]
         tested_with=record.tested_with(summary),
         commands=commands,
     )
-    return "\n".join(line if line.isprintable() else plain(line) for line in page.split("\n"))

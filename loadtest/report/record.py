@@ -7,7 +7,8 @@ from pathlib import Path
 
 from loadtest.analysis.figures import Summary
 from loadtest.config.options import SIGN_OFF
-from loadtest.report.sign_off import Fact, starts
+from loadtest.report.sign_off import starts
+from loadtest.report.table import Fact
 from loadtest.runs.folder import Reader
 from servers.errors import SetupError
 

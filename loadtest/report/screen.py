@@ -2,7 +2,7 @@
 
 import sys
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from rich.cells import cell_len
 from rich.console import Console
@@ -36,6 +36,12 @@ class Screen:
         for part in (line + self._fit(text)).wrap(self._console, self._console.width):
             part.rstrip()
             self._console.print(part)
+
+    def bullets(self, texts: Iterable[str]) -> None:
+        for text in texts:
+            lines = Text(self._fit(text)).wrap(self._console, self._console.width - 2)
+            for number, line in enumerate(lines):
+                self._console.print(Text(("  " if number else "- ") + line.plain.rstrip()))
 
     def path(self, label: str, path: object) -> None:
         """Never wrapped, so that it can be copied."""

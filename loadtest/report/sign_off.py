@@ -1,21 +1,13 @@
 """What a reader needs first: what was tested, what to beware of, the verdict and the bill."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from loadtest.analysis.figures import Bill, Pricing, StageFigures, Summary
 from loadtest.config.settings import parse_settings
 from loadtest.report.details import main_stage
 from loadtest.report.stages import cost_basis, cost_columns, stage_numbers
-from loadtest.report.table import Column, Table
+from loadtest.report.table import Column, Fact, Table
 from loadtest.report.text import MISSING, given, load, money, number, percent, rate
-
-
-@dataclass(frozen=True)
-class Fact:
-    name: str
-    value: str
-    detail: str = ""
 
 
 def subject(summary: Summary) -> str:

@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import msgspec
 
@@ -31,12 +31,16 @@ _AFTER = ("currency", "tax", "cost_is_a_quote", "errors", "warnings")
 # fmt: on
 
 
-def stages_csv(summary: Summary) -> str:
+def csv_text(rows: Iterable[Iterable[object]], line_end: str = "\r\n") -> str:
+    """Numbers go unrounded, None is an empty cell, and text stays text in a spreadsheet."""
     file = io.StringIO()
-    writer = csv.writer(file)
-    writer.writerow([*_BEFORE, *(path.replace(".", "_") for path in _FIGURES), *_AFTER])
-    writer.writerows(map(_cell, _row(stage, summary)) for stage in summary.stages)
+    csv.writer(file, lineterminator=line_end).writerows(map(_cell, row) for row in rows)
     return file.getvalue()
+
+
+def stages_csv(summary: Summary) -> str:
+    heading = [*_BEFORE, *(path.replace(".", "_") for path in _FIGURES), *_AFTER]
+    return csv_text([heading, *(_row(stage, summary) for stage in summary.stages)])
 
 
 def _row(stage: StageFigures, summary: Summary) -> Iterator[object]:

@@ -1,9 +1,10 @@
-"""A table as plain text cells, which the terminal, Markdown and HTML each lay out."""
+"""Tables, facts and sections as plain text, which the terminal, Markdown and HTML each lay out."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from loadtest.report.plot import Chart
 from loadtest.report.text import MISSING
 
 
@@ -24,6 +25,22 @@ class Table:
     note: str = ""
     marked_row: int | None = None  # the stage that is signed for, or a total
 
+    @classmethod
+    def of_rows(
+        cls,
+        title: str,
+        headings: Sequence[str],
+        rows: Sequence[Sequence[str]],
+        note: str = "",
+        marked_row: int | None = None,
+    ) -> "Table":
+        """A table whose rows each hold a name and then figures."""
+        columns = [
+            Column(heading, [row[at] for row in rows], words=at == 0)
+            for at, heading in enumerate(headings)
+        ]
+        return cls(title, columns, note, marked_row)
+
     @property
     def rows(self) -> list[tuple[str, ...]]:
         return list(zip(*(column.cells for column in self.columns), strict=True))
@@ -32,6 +49,25 @@ class Table:
     def groups(self) -> list[list[Column]]:
         runs = itertools.groupby(self.columns, lambda column: column.group or id(column))
         return [list(columns) for _, columns in runs]
+
+
+@dataclass(frozen=True)
+class Fact:
+    name: str
+    value: str
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Section:
+    """A titled part of a report. Only the HTML page draws the charts."""
+
+    title: str
+    paragraphs: Sequence[str] = ()
+    facts: Sequence[Fact] = ()
+    tables: Sequence[Table] = ()
+    charts: Sequence[Chart] = ()
+    commands: Sequence[str] = ()
 
 
 def measured(columns: Iterable[Column]) -> list[Column]:
