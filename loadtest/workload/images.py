@@ -1,5 +1,6 @@
 """The user's images: a folder, one image, or a table of paths, labels and groups."""
 
+import io
 import os
 import unicodedata
 import warnings
@@ -13,15 +14,12 @@ from loadtest.files import cells, read_records
 from loadtest.files.problems import at_line, listed
 from loadtest.files.records import BARE
 from servers.errors import SetupError
+from servers.vision import formats
 
 PATH_KEYS = ("path", "imagepath", "filepath", "filename", "imagefile", "file", "image")
 _LABEL_KEYS = ("label", "class", "classname")
 COLUMN_KEYS = (*PATH_KEYS, *_LABEL_KEYS)
 _NEEDS = "a list of images needs a header with a `path` column"
-
-_FORMATS = ("JPEG", "PNG", "WEBP")
-# A file named so is meant as an image, and is reported rather than ignored if it cannot be sent.
-_SUFFIXES = ".jpg .jpeg .jfif .png .webp .bmp .gif .tif .tiff .heic .heif .avif"
 
 
 class Image(msgspec.Struct, frozen=True):
@@ -72,19 +70,22 @@ def bundled_images() -> ImageSet:
 
 
 def named_as_image(name: str) -> bool:
-    return Path(name).suffix.lower() in _SUFFIXES.split()
+    return Path(name).suffix.lower() in formats.SUFFIXES
 
 
 def has_image_content(file: Path) -> bool:
+    return os.path.isfile(file) and formats.media_type(file) is not None  # noqa: PTH113
+
+
+def image_file(image: Image) -> tuple[bytes, str]:
+    """The file's bytes and its media type, such as image/png."""
     try:
-        if not file.is_file():
-            return False
-        with file.open("rb") as stream:
-            start = stream.read(12)
-    except OSError:
-        return False
-    webp = start.startswith(b"RIFF") and start.endswith(b"WEBP")
-    return webp or start.startswith((b"\xff\xd8\xff", b"\x89PNG"))
+        data = Path(image.path).read_bytes()
+    except OSError as error:
+        raise SetupError(f"Cannot read {image.path}: {error.strerror}.") from None
+    if (media_type := formats.media_type(io.BytesIO(data))) is None:
+        raise SetupError(f"{image.path} is no longer an image. Restore it, or leave it out.")
+    return data, media_type
 
 
 def _from_folder(folder: Path, notes: list[str]) -> list[Image]:
@@ -160,19 +161,16 @@ def _locate(written: str, folder: Path) -> Path:
 
 
 def _fault(path: str) -> str | None:
-    import PIL.Image
-
+    """Why the bundled server would refuse the file."""
     if not os.path.isfile(path):  # noqa: PTH113 - Path's raises for a name that is too long
         return "no such file"
+    if Path(path).stat().st_size >= formats.MAX_BODY_BYTES:
+        return f"it is over {formats.MAX_BODY_BYTES >> 20} MiB"
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            with PIL.Image.open(path, formats=_FORMATS) as image:
-                # A JPEG decodes much faster at an eighth of its size, and still reads every byte.
-                image.draft(None, (1, 1))
-                image.load()
-    except PIL.UnidentifiedImageError:
-        return "not a JPEG, PNG or WebP image"
-    except (OSError, ValueError, SyntaxError, PIL.Image.DecompressionBombError) as error:
-        return f"cannot be decoded ({error})"
+        with warnings.catch_warnings(action="ignore"), formats.opened(Path(path)) as image:
+            # A JPEG decodes much faster at an eighth of its size, and still reads every byte.
+            image.draft(None, (1, 1))
+            image.load()
+    except formats.BadImage as error:
+        return str(error)
     return None

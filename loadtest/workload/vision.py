@@ -21,7 +21,7 @@ from loadtest.workload.images import Image
 from loadtest.workload.oip_model import Http, Metadata, call, choose_input, find_model, model_path
 from servers.errors import SetupError
 from servers.protocols import oip
-from servers.vision import classes, pixels
+from servers.vision import classes, formats, pixels
 from servers.vision.preprocess import Preprocess, parse
 
 __all__ = ["Answer", "Http", "Payload", "Payloads", "VisionPlan", "negotiate"]
@@ -70,22 +70,22 @@ class Payloads:
     def __init__(self, plan: VisionPlan, images: Sequence[Image]) -> None:
         self._plan = plan
         self._classes = labels.Classes(plan.class_names, None)
-        self._deck = []
+        self._prepared = []
         for image in _spread(images)[: plan.sample_size]:
-            self._deck.append((image, _prepare(plan, image)))
+            self._prepared.append((image, _prepare(plan, image)))
             time.sleep(0)  # under Locust, lets the worker's heartbeat out
-        self._dealt = 0
+        self._sent = 0
 
     def next(self, rng: random.Random) -> Payload:
         """Every image is sent once, in random order, before any is sent again."""
-        deck, hand = self._deck, []
+        prepared, chosen = self._prepared, []
         for _ in range(self._plan.per_request):
-            # One step of a shuffle, because shuffling a large deck whole would stall the loop.
-            top, pick = self._dealt, rng.randrange(self._dealt, len(deck))
-            deck[top], deck[pick] = deck[pick], deck[top]
-            hand.append(deck[top])
-            self._dealt = (top + 1) % len(deck)
-        images, parts = zip(*hand, strict=True)
+            # One step of a shuffle, because shuffling a large list whole would stall the loop.
+            top, pick = self._sent, rng.randrange(self._sent, len(prepared))
+            prepared[top], prepared[pick] = prepared[pick], prepared[top]
+            chosen.append(prepared[top])
+            self._sent = (top + 1) % len(prepared)
+        images, parts = zip(*chosen, strict=True)
         return _payload(self._plan, images, parts)
 
     def read(
@@ -202,7 +202,7 @@ def _prepare(plan: VisionPlan, image: Image) -> bytes:
             array = np.frombuffer(data, np.uint8)
         else:
             array = np.array([data if plan.binary else base64.b64encode(data)], object)
-    except (OSError, pixels.BadImage) as error:
+    except (OSError, formats.BadImage) as error:
         raise SetupError(f"Cannot use {image.path}: {error}. Take it out of --dataset.") from None
     return oip.encode_data(array, binary=plan.binary)
 

@@ -9,9 +9,9 @@ from aiohttp import web
 from prometheus_client import generate_latest
 
 from servers.adapters.onnx import SERVER_NAME
+from servers.vision.formats import MAX_BODY_BYTES
 from servers.vision.service import Refusal, Service
 
-MAX_BODY_BYTES = 64 * 2**20
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 

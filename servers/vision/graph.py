@@ -15,7 +15,8 @@ from onnx import TensorProto, helper, version_converter
 
 from servers.errors import SetupError
 from servers.protocols.oip import DATATYPES, Array, TensorSpec
-from servers.vision.pixels import BadImage, to_tensor
+from servers.vision.formats import BadImage
+from servers.vision.pixels import to_tensor
 from servers.vision.precision import MODEL_FILE, SUMMARY_FILE, Summary
 from servers.vision.preprocess import Preprocess
 

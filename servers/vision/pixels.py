@@ -3,13 +3,11 @@
 import io
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image
 
 from servers.protocols.oip import DTYPES, Array
+from servers.vision import formats
 from servers.vision.preprocess import FILTERS, Preprocess
-
-FORMATS = ("JPEG", "PNG", "WEBP")
-MAX_PIXELS = 64_000_000
 
 # What undoes each EXIF orientation.
 _TURNS = {
@@ -21,14 +19,6 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-
-
-class BadImage(ValueError):
-    """The bytes are not an image that can be decoded."""
-
-
-class OversizedImage(BadImage):
-    """Decoding the image would take too much memory."""
 
 
 def to_tensor(data: bytes, recipe: Preprocess) -> Array:
@@ -47,21 +37,12 @@ def to_tensor(data: bytes, recipe: Preprocess) -> Array:
 
 
 def _decode(data: bytes, recipe: Preprocess) -> Image.Image:
-    try:
-        image = Image.open(io.BytesIO(data), formats=FORMATS)
-        if image.width * image.height > MAX_PIXELS:
-            raise Image.DecompressionBombError
+    with formats.opened(io.BytesIO(data)) as image:
         # JPEG decodes much faster at 1/2, 1/4 or 1/8 scale. Twice the detail needed is kept.
         side = round(2 * max(recipe.size) / (recipe.crop or 1))
         image.draft(None, (side, side))
         image.load()
         return _flatten(_upright(image), "L" if recipe.color == "grey" else "RGB")
-    except Image.DecompressionBombError:
-        raise OversizedImage(f"it has over {MAX_PIXELS // 10**6} megapixels") from None
-    except UnidentifiedImageError:
-        raise BadImage("it is not a JPEG, PNG or WebP image") from None
-    except Exception as error:  # Pillow's decoders raise many kinds for a damaged file
-        raise BadImage(f"it is damaged: {error}") from None
 
 
 def _upright(image: Image.Image) -> Image.Image:

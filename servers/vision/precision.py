@@ -12,12 +12,12 @@ import onnxruntime
 from servers.errors import SetupError
 from servers.protocols.oip import TensorSpec
 from servers.vision import cache
+from servers.vision.formats import SUFFIXES
 from servers.vision.preprocess import Preprocess
 
 MODEL_FILE = "model.onnx"
 SUMMARY_FILE = "summary.json"
 PHOTOS = Path(__file__).with_name("photos")
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp")
 CALIBRATION_IMAGES = 200
 
 
@@ -83,7 +83,7 @@ def _calibration_images(where: Path) -> list[Path]:
     """A seeded sample of a folder's images, or of those that a text file lists."""
     try:
         if where.is_dir():
-            listed = [path for path in where.rglob("*") if path.suffix.lower() in IMAGE_SUFFIXES]
+            listed = [path for path in where.rglob("*") if path.suffix.lower() in SUFFIXES]
         else:
             lines = where.read_bytes().splitlines()
             listed = [where.parent / os.fsdecode(line) for line in lines]

@@ -12,7 +12,7 @@ import numpy as np
 
 from servers.protocols import oip
 from servers.protocols.oip import Array, Outputs, TensorSpec
-from servers.vision import classes, pixels
+from servers.vision import classes, formats, pixels
 from servers.vision.batcher import Batcher
 from servers.vision.metrics import Metrics
 from servers.vision.model import Model, usable_cores
@@ -143,8 +143,8 @@ class Service:
             return pixels.to_tensor(data, self.model.recipe), started, time.perf_counter()
         except binascii.Error:
             raise Refusal(400, f"image {position}: it is neither an image nor base64") from None
-        except pixels.BadImage as error:
-            status = 413 if isinstance(error, pixels.OversizedImage) else 400
+        except formats.BadImage as error:
+            status = 413 if isinstance(error, formats.OversizedImage) else 400
             raise Refusal(status, f"image {position}: {error}") from None
 
     def _run(self, images: Sequence[Array]) -> list[Outputs]:

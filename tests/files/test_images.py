@@ -5,7 +5,7 @@ import numpy as np
 import PIL.Image
 import pytest
 
-from loadtest.workload.images import Image, bundled_images, read_images
+from loadtest.workload.images import Image, bundled_images, image_file, read_images
 from servers.errors import SetupError
 
 
@@ -63,3 +63,18 @@ def test_the_bundled_photos_are_all_usable():
     assert not found.unreadable
     assert all(Path(image.path).is_absolute() for image in found.images)
     assert any(image.label for image in found.images)
+
+
+@pytest.mark.parametrize(
+    ("kind", "media_type"), [("JPEG", "image/jpeg"), ("PNG", "image/png"), ("WEBP", "image/webp")]
+)
+def test_the_media_type_comes_from_the_content(tmp_path, kind, media_type):
+    path = photo(tmp_path / "misnamed.gif", kind)
+    assert image_file(Image(path)) == (Path(path).read_bytes(), media_type)
+
+
+def test_an_image_that_the_server_would_refuse_is_unreadable(tmp_path):
+    photo(tmp_path / "small.jpg")
+    PIL.Image.new("1", (9000, 8000)).save(tmp_path / "huge.png")
+    [fault] = read_images(str(tmp_path)).unreadable
+    assert fault == f"{tmp_path / 'huge.png'}: it has over 64 megapixels"

@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from servers.errors import SetupError
-from servers.vision.pixels import BadImage, OversizedImage, to_tensor
+from servers.vision.formats import BadImage, OversizedImage
+from servers.vision.pixels import to_tensor
 from servers.vision.preprocess import Preprocess, from_configs, parse, resolve
 from tests.vision.helpers import PHOTOS, encoded, plain
 
