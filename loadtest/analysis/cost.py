@@ -46,6 +46,7 @@ def unit_costs(
     inputs = (stage.input_tokens_per_s or 0) * scale
     outputs = (stage.output_tokens_per_s or 0) * scale
     cost = Cost(per_request=hourly / (stage.requests_per_s * scale))
+    cost.per_thousand_requests = hourly / (stage.requests_per_s * scale) * 1000
     if stage.images_per_s:
         cost.per_thousand_images = hourly / (stage.images_per_s * scale) * 1000
     if inputs:

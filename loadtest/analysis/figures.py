@@ -1,10 +1,10 @@
 """summary.json, as records. A figure that was not measured is None, never 0."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
-from loadtest.runs.records import Burst, Server
+from loadtest.runs.records import Burst, RowCounts, Server
 
 Result = Literal["pass", "fail", "inconclusive"]
 Interval = tuple[float | None, float | None]  # an end is None if the samples are too few for it
@@ -17,6 +17,7 @@ class Spread(msgspec.Struct, kw_only=True):
     p99: float
     max: float
     count: int
+    deviation: float | None = None  # standard; ITL has none
     intervals: dict[str, Interval] = {}  # for p50, p95 and p99, at the run's confidence
 
 
@@ -24,6 +25,14 @@ class Counts(msgspec.Struct):
     ok: int = 0
     failed: int = 0
     cancelled: int = 0
+
+    @property
+    def started(self) -> int:
+        return self.ok + self.failed + self.cancelled
+
+    @property
+    def failure_rate(self) -> float | None:
+        return self.failed / self.started if self.started else None
 
 
 class Cost(msgspec.Struct, kw_only=True):
@@ -34,6 +43,7 @@ class Cost(msgspec.Struct, kw_only=True):
     per_million_output_tokens: float | None = None
     per_thousand_images: float | None = None
     per_request: float | None = None
+    per_thousand_requests: float | None = None
 
 
 class Memory(msgspec.Struct, kw_only=True):
@@ -83,6 +93,19 @@ class LimitResult(msgspec.Struct, kw_only=True):
     interval_ms: Interval = (None, None)
     samples_needed: int | None = None  # to pass, if the share of misses holds
     reason: str = ""
+    failed: int = 0  # the misses that are failures, not slowness
+    group: str | None = None  # such as "label=Hindi"
+    observed_share: float | None = None  # of a limit with no time: the share that its text names
+
+
+class Shortfall(msgspec.Struct, kw_only=True):
+    """Something that a pass needs, and that the records do not show. `claim.py` has the list."""
+
+    need: str  # its name there
+    result: Result  # "fail" if the opposite was shown
+    reason: str
+    cure: str
+    lighter_helps: bool | None = None  # whether a lower load would mend it, where that is known
 
 
 class Judgement(msgspec.Struct, kw_only=True):
@@ -90,6 +113,7 @@ class Judgement(msgspec.Struct, kw_only=True):
     reason: str
     limits: list[LimitResult]
     backlog_growing: bool = False
+    shortfalls: list[Shortfall] = []  # none in a pass; the weightiest first
 
 
 class Score(msgspec.Struct):
@@ -124,6 +148,8 @@ class Slice(msgspec.Struct, kw_only=True):
     ttft_p95_ms: float | None
     e2e_p50_ms: float | None
     e2e_p95_ms: float | None
+    tpot_p50_ms: float | None = None
+    tpot_p95_ms: float | None = None
 
 
 class Recovery(msgspec.Struct, kw_only=True):
@@ -133,6 +159,7 @@ class Recovery(msgspec.Struct, kw_only=True):
     normal_ms: float | None  # recovered means e2e, or TTFT where there is one, back under this
     recovery_s: float | None
     restarted: bool = False  # the server stopped answering at some point
+    outage_start_s: float | None = None  # the first failure, from the start of the window
     outage_s: float | None = None  # from the first failure to the next success
     outage_recovery_s: float | None = None  # from the first failure to normal latency
 
@@ -146,6 +173,14 @@ class Drift(msgspec.Struct, kw_only=True):
     significant: bool
 
 
+class Frames(msgspec.Struct):
+    """The cameras' frames that fell due in the window."""
+
+    due: int
+    answered: int
+    dropped: int
+
+
 class StageFigures(msgspec.Struct, kw_only=True):
     index: int
     role: str
@@ -157,8 +192,11 @@ class StageFigures(msgspec.Struct, kw_only=True):
     seconds: float
     valid: bool = True
     abandoned: bool = False
+    set_aside: str | None = None  # why it was run again. It then counts for nothing
     warnings: list[str] = []
     requests: Counts
+    failure_rate: float | None = None
+    warmup_failed: int = 0
     errors: dict[str, int] = {}
     error_messages: dict[str, str] = {}
     achieved_rate: float  # requests started a second
@@ -166,6 +204,9 @@ class StageFigures(msgspec.Struct, kw_only=True):
     mean_users: float | None = None  # in flight or thinking
     requests_per_visit: float | None = None
     requests_per_s: float | None = None
+    carried_rps: float | None = None  # what a pass would sign for, all tested replicas together
+    peak_rps: float | None = None  # of a spike or a replay: what its busiest stretch carried
+    backlog_growing: bool = False
     goodput_per_s: float | None = None
     input_tokens_per_s: float | None = None
     output_tokens_per_s: float | None = None
@@ -175,6 +216,7 @@ class StageFigures(msgspec.Struct, kw_only=True):
     itl_ms: Spread | None = None
     tpot_ms: Spread | None = None
     e2e_ms: Spread | None = None
+    visit_ms: Spread | None = None  # a whole visit, without its think time
     input_tokens: Spread | None = None
     output_tokens: Spread | None = None
     tokens_estimated: bool = False
@@ -185,7 +227,11 @@ class StageFigures(msgspec.Struct, kw_only=True):
     cost: Cost = msgspec.field(default_factory=Cost)
     slo: Judgement | None = None
     accuracy: Accuracy | None = None
-    by: dict[str, dict[str, Group]] = {}  # "label", "turn", "user" or "phase", then its values
+    valid_answers: Score | None = None  # of the requests that asked for a schema or a tool
+    other_models: dict[str, int] = {}  # replies from a model that was not asked for, by its name
+    frames: Frames | None = None
+    # "label", "turn", "user", "phase", "task", "model" or a scenario's own, then its values.
+    by: dict[str, dict[str, Group]] = {}
     timeline: list[Slice] = []
     recovery: Recovery | None = None
     drift: dict[str, Drift] = {}  # by ttft_ms, e2e_ms, rss_bytes and gpu_memory_bytes
@@ -214,8 +260,14 @@ class Bill(msgspec.Struct, kw_only=True):
 class Verdict(msgspec.Struct, kw_only=True):
     result: Result
     reason: str
+    next_step: str = ""
+    notes: list[str] = []  # such as why a higher load that passed is not signed for
+    shortfalls: list[Shortfall] = []  # none in a pass
+    # Rates are requests a second for one replica, unless their name says otherwise.
     capacity_rps: float | None = None
     capacity_upper_rps: float | None = None  # the lowest load that failed
+    capacity_visits_per_s: float | None = None  # where a visit is not one request
+    sizing_rps: float | None = None  # what --peak-rate is divided by: capacity, or a pattern's peak
     capacity_stage: int | None = None
     limiting: str | None = None  # the limit that broke first
     hints: list[str] = []
@@ -226,6 +278,35 @@ class Verdict(msgspec.Struct, kw_only=True):
     planned_bill: Bill | None = None
     cost_at_capacity: Cost | None = None
     cost_at_average: Cost | None = None
+
+
+class Terms(msgspec.Struct, kw_only=True):
+    """The sign-off flags, as values."""
+
+    slo: list[str] = []
+    confidence: float = 0.95
+    peak_rate: float | None = None
+    average_rate: float | None = None
+    headroom: float = 0
+    spares: int = 0
+    replicas: int | None = None
+    tested_replicas: int = 1
+
+
+class Sweep(msgspec.Struct, kw_only=True):
+    max_rps: float | None
+    knee_rps: float | None
+    knee_stage: int | None = None
+    saturated: bool = True
+    next_command: str | None = None
+
+
+class Break(msgspec.Struct, kw_only=True):
+    """Where `loadtest resume` carried on."""
+
+    at_s: float
+    resumed_at: str
+    problem: str  # why the run had stopped
 
 
 class Summary(msgspec.Struct, kw_only=True):
@@ -247,3 +328,21 @@ class Summary(msgspec.Struct, kw_only=True):
     assumptions: list[str]
     stages: list[StageFigures]
     verdict: Verdict | None  # None without an SLO
+    terms: Terms = msgspec.field(default_factory=Terms)
+    resolved: dict[str, str] = {}  # `flags`, and the default that held for every other one
+    notices: list[str] = []  # how flags that may be slips were read
+    concerns: list[str] = []  # the warnings that belong beside the headline
+    rows: RowCounts | None = None
+    breaks: list[Break] = []
+    sweep: Sweep | None = None
+    predicted: bool = False
+    fit: dict[str, Any] | None = None  # of a prediction
+
+    @property
+    def counted_stages(self) -> list[StageFigures]:
+        return [stage for stage in self.stages if not stage.set_aside]
+
+    @property
+    def signed_stage(self) -> StageFigures | None:
+        index = self.verdict.capacity_stage if self.verdict else None
+        return next((stage for stage in self.stages if stage.index == index), None)

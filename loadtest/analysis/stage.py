@@ -53,6 +53,7 @@ def measure_stage(
         by=_groups(tally),
         timeline=over_time.timeline(tally),
     )
+    stage.failure_rate = stage.requests.failure_rate
     _add_throughput(stage, tally, settings)
     _add_latency(stage, tally, settings.confidence)
 
@@ -71,7 +72,7 @@ def measure_stage(
     invalid = [f"Invalid: {reason}" for reason in reasons_invalid(tally, stage, began, ended)]
     stage.valid = not invalid
     stage.warnings = [*invalid, *cautions(tally, stage)]
-    if settings.slo and plan.role != "cost-split":
+    if settings.slo and plan.role not in ("cost-split", "flat-out"):
         steady = pattern in ("steady", "soak")
         stage.slo = judge(tally, stage, settings.slo, settings.confidence, steady)
     return stage

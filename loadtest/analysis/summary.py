@@ -4,10 +4,13 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+import msgspec
+
 from loadtest.analysis import cost, cost_split
-from loadtest.analysis.figures import Pricing, StageFigures, Summary, Verdict
+from loadtest.analysis.figures import Pricing, StageFigures, Summary, Terms, Verdict
 from loadtest.analysis.stage import measure_stage
 from loadtest.analysis.verdict import sign_off
+from loadtest.config.options import DEFAULTS, SIGN_OFF
 from loadtest.config.settings import Flags, Settings, check_sign_off, parse_settings
 from loadtest.runs.folder import EVENTS, Reader
 from loadtest.runs.records import FORMAT, Request, Run, RunEnded, StageBegan, StageEnded
@@ -15,13 +18,18 @@ from loadtest.runs.sample import Sample
 from servers.errors import SetupError
 
 EXIT_OK, EXIT_SETUP, EXIT_MISSED, EXIT_NO_CONCLUSION = 0, 2, 3, 4
+_SIGN_OFF = frozenset(option.name for option in SIGN_OFF)
 
 
 def summarise(folder: Path, changes: Flags | None = None, problem: str | None = None) -> Summary:
     """`changes` replace the run's own sign-off flags; `problem` is one that a full disk lost."""
+    return _summarise(folder, _changed(Reader(folder).run().flags, changes or {}), problem)
+
+
+def _summarise(folder: Path, flags: Flags, problem: str | None = None) -> Summary:
     reader = Reader(folder)
     run = reader.run()
-    settings = parse_settings(_changed(run.flags, changes or {}))
+    settings = parse_settings(flags, run.resolved)
     check_sign_off(settings, run.kind)
     events, samples = reader.events(), reader.samples()
     endings = [event for event in events if isinstance(event, RunEnded)]
@@ -54,6 +62,30 @@ def summarise(folder: Path, changes: Flags | None = None, problem: str | None = 
     return summary
 
 
+def as_last_judged(folder: Path, changes: Flags | None = None) -> Summary:
+    """The run under the limits and prices of its last report, with any `changes` to those."""
+    own = Reader(folder).run().flags
+    last = _changed(last_flags(folder), changes or {})
+    return _summarise(folder, {n: text for n, text in own.items() if n not in _SIGN_OFF} | last)
+
+
+def last_flags(folder: Path) -> Flags:
+    """The sign-off flags of the last judgement: `loadtest report` keeps them in summary.json."""
+
+    class Judged(msgspec.Struct):
+        flags: dict[str, str]
+
+    try:
+        flags = msgspec.json.decode((folder / "summary.json").read_bytes(), type=Judged).flags
+    except (FileNotFoundError, NotADirectoryError):
+        flags = Reader(folder).run().flags
+    except (OSError, ValueError, RecursionError):
+        raise SetupError(
+            f"{folder / 'summary.json'} cannot be read. Rebuild it: loadtest report {folder}"
+        ) from None
+    return {name: text for name, text in flags.items() if name in _SIGN_OFF}
+
+
 def conclude(
     run: Run,
     settings: Settings,
@@ -74,6 +106,7 @@ def conclude(
             "little difference, or a stage was unsound. Try longer prompts or more load."
         )
     verdict = sign_off(stages, settings, pricing, problem) if settings.slo else None
+    flags = dict(settings.flags)
     gpus = next((sample.gpus for sample in samples if sample.gpus), None)
     return Summary(
         format=FORMAT,
@@ -85,7 +118,7 @@ def conclude(
         kind=run.kind,
         pattern=run.pattern,
         server=run.server,
-        flags=dict(settings.flags),
+        flags=flags,
         command=run.command,
         versions=run.versions,
         hardware=run.hardware | ({"server GPUs": ", ".join(gpus)} if gpus else {}),
@@ -94,18 +127,36 @@ def conclude(
         assumptions=list(_assumptions(run, settings, pricing, stages, verdict)),
         stages=stages,
         verdict=verdict,
+        terms=_terms(settings),
+        resolved=DEFAULTS | {n: t for n, t in run.resolved.items() if n in DEFAULTS} | flags,
+        notices=list(settings.notices),
+        rows=run.rows,
+        predicted=run.predicted,
     )
 
 
-def exit_code(summary: Summary) -> int:
-    if not summary.complete:
-        return EXIT_NO_CONCLUSION
+def outcome(summary: Summary) -> tuple[str, str]:
+    """The verdict's word and its reason. A run with no SLO is "measured", and never passes."""
+    stages = [stage for stage in summary.counted_stages if stage.role != "flat-out"]
     if summary.verdict:
-        codes = {"pass": EXIT_OK, "fail": EXIT_MISSED, "inconclusive": EXIT_NO_CONCLUSION}
-        return codes[summary.verdict.result]
-    measured = any(stage.requests.ok for stage in summary.stages)
-    sound = measured and all(stage.valid for stage in summary.stages)
-    return EXIT_OK if sound else EXIT_NO_CONCLUSION
+        return summary.verdict.result, summary.verdict.reason
+    if not summary.complete:
+        return "inconclusive", "The run is incomplete."
+    if not any(stage.requests.ok for stage in stages):
+        return "inconclusive", "No request succeeded, so nothing was measured."
+    if not all(stage.valid for stage in stages):
+        return "inconclusive", "Not every stage is valid."
+    return "measured", "No SLO was given, so there is no verdict. --slo adds one."
+
+
+def exit_code(summary: Summary) -> int:
+    word, _ = outcome(summary)
+    return {"fail": EXIT_MISSED, "inconclusive": EXIT_NO_CONCLUSION}.get(word, EXIT_OK)
+
+
+def _terms(settings: Settings) -> Terms:
+    values = {name: getattr(settings, name) for name in Terms.__struct_fields__}
+    return Terms(**values | {"slo": [limit.text for limit in settings.slo]})
 
 
 def _changed(flags: Flags, changes: Flags) -> Flags:

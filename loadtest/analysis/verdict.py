@@ -48,7 +48,7 @@ def _verdict(stages: list[StageFigures], settings: Settings, pricing: Pricing | 
         _explain_no_capacity(verdict, found, stages, settings)
         return verdict
 
-    capacity_rps = verdict.capacity_rps = requests_a_second(found.carried)
+    capacity_rps = verdict.capacity_rps = verdict.sizing_rps = requests_a_second(found.carried)
     if (verdict.capacity_upper_rps or 0) <= capacity_rps:
         verdict.capacity_upper_rps = None  # a closed loop can fail at a lower throughput
     verdict.result, verdict.capacity_stage = "pass", found.carried.index

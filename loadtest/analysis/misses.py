@@ -1,0 +1,87 @@
+"""What it is to miss a limit. The verdict, a search's early end and the live metrics all ask here.
+
+A request that failed misses every limit that it falls under. One that was cancelled has missed if
+it had already waited too long. Limits on visits, frames and accuracy are not about one request, so
+no request is a sample of them.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from loadtest.config.slo import Limit
+from loadtest.runs.records import Request
+
+# Holds where the SLO says nothing about errors, or a server could pass by refusing the hard part.
+IMPLIED_ERRORS = Limit("errors<1%", "errors", 0.01)
+_OF_REQUESTS = frozenset({"ttft", "itl", "tpot", "e2e", "errors", "valid"})
+
+
+def with_implied(slo: Sequence[Limit]) -> tuple[Limit, ...]:
+    """The SLO, and the limit on errors that holds if it has none."""
+    own = any(limit.metric == "errors" and not limit.group for limit in slo)
+    return tuple(slo) if own or not slo else (*slo, IMPLIED_ERRORS)
+
+
+def falls_under(request: Request, limit: Limit) -> bool:
+    return limit.metric in _OF_REQUESTS and limit.covers(request.labels)
+
+
+def latency_ms(request: Request, metric: str) -> float | None:
+    """A reply that shows nothing before its end has made its user wait that long for a token."""
+    if metric == "tpot":
+        return request.tpot_ms
+    return request.ttft_ms if metric == "ttft" and request.ttft_ms is not None else request.e2e_ms
+
+
+def missed(request: Request, limit: Limit) -> bool | None:
+    """None if the request is no sample of the limit. ITL's samples are gaps: see `slow_gaps`."""
+    if limit.metric == "itl" or not falls_under(request, limit):
+        return None
+    if limit.metric == "valid":
+        return None if request.valid is None else not request.valid
+    if request.outcome == "failed" or limit.threshold_ms is None:
+        return request.outcome == "failed"
+    value_ms = latency_ms(request, limit.metric)
+    return None if value_ms is None else value_ms > limit.threshold_ms
+
+
+def slow_gaps(request: Request, limit: Limit) -> int:
+    threshold_us = (limit.threshold_ms or 0) * 1000
+    if max(request.gaps_us, default=0) <= threshold_us:
+        return 0
+    return sum(gap_us > threshold_us for gap_us in request.gaps_us)
+
+
+def gaps_in_a_failure(gaps: float, replies: float) -> int:
+    """A failure stands for as many gaps as a reply has; as one gap it would vanish among them."""
+    return max(round(gaps / max(replies, 1)), 1)
+
+
+@dataclass
+class MissCount:
+    """A running count for one limit. It never falls."""
+
+    limit: Limit
+    samples: int = 0
+    misses: int = 0
+    _gaps: int = 0
+    _replies: int = 0
+
+    def add(self, requests: Iterable[Request]) -> None:
+        if self.limit.metric == "itl":
+            self._add_gaps([request for request in requests if falls_under(request, self.limit)])
+            return
+        for request in requests:
+            if (miss := missed(request, self.limit)) is not None:
+                self.samples += 1
+                self.misses += miss
+
+    def _add_gaps(self, requests: Sequence[Request]) -> None:
+        replies = [request for request in requests if request.outcome == "ok" and request.gaps_us]
+        gaps = sum(len(reply.gaps_us) for reply in replies)
+        self._gaps += gaps
+        self._replies += len(replies)
+        failures = sum(request.outcome == "failed" for request in requests)
+        lost = failures * gaps_in_a_failure(self._gaps, self._replies)
+        self.samples += gaps + lost
+        self.misses += sum(slow_gaps(reply, self.limit) for reply in replies) + lost
