@@ -13,7 +13,10 @@ Get = Callable[[str], Any]
 
 @dataclass(frozen=True, kw_only=True)
 class Launch:
-    """What the user asked `--launch` for. The server must listen on 127.0.0.1 at `port`."""
+    """What the user asked `--launch` for. The server must listen on 127.0.0.1 at `port`.
+
+    `timeout_s` is --start-timeout, for a server that has a limit of its own on starting.
+    """
 
     port: int
     python: str
@@ -22,6 +25,7 @@ class Launch:
     provider: str | None = None
     precision: str | None = None
     calibration_images: Sequence[str] = ()
+    timeout_s: float | None = None
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,7 @@ class Metric:
     names: Sequence[str]
     scale: float = 1.0
     combine: Literal["sum", "max"] = "sum"
+    models: Sequence[str] = ()  # read their rows, not the tested model's: an ensemble's steps
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,14 +54,23 @@ class Facts:
     provider: str | None = None
     precision: str | None = None
     context_tokens: int | None = None
+    settings: Mapping[str, str] = field(default_factory=dict)  # by names that are fit to print
+    cache_was_full: bool | None = None  # its start found every download and conversion made
+    caches_replies: bool = False  # a cache answers repeated requests in the model's place
+    metrics: Mapping[str, Metric] = field(default_factory=dict)  # replace the adapter's own
 
 
 @dataclass(frozen=True, kw_only=True)
 class Adapter:
-    """One kind of server. Only `name` is required."""
+    """One kind of server. Only `name` is required.
+
+    `protocol` is the one that its tasks speak: "openai", "oip", or a plug-in's own name.
+    `tuning` is what `loadtest tune` tries without --vary: a flag's name without its dashes, and
+    its values in rising order. The product of the `gpu_flags` is the GPUs that one replica uses.
+    """
 
     name: str
-    protocol: Literal["openai", "oip"] = "openai"
+    protocol: str = "openai"
     recognise: Callable[[Get], bool] = lambda get: False
     describe: Callable[[Get, str], Facts] = lambda get, model: Facts()
     command: Callable[[Launch], Command] | None = None
@@ -64,6 +78,8 @@ class Adapter:
     metrics_path: str | None = None
     metrics: Mapping[str, Metric] = field(default_factory=dict)
     simulated: bool = False
+    tuning: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    gpu_flags: Sequence[str] = ()
 
 
 # The readings that `Adapter.metrics` may supply: levels now, and totals since the server started.
@@ -79,6 +95,7 @@ COUNTERS = (
     "requests",
     "images",
     "batches",
+    "cpu_seconds",
     # Time by phase, summed over requests, so that each divided by `requests` is a mean.
     "queue_seconds",
     "decode_seconds",

@@ -37,7 +37,10 @@ def find(name: str) -> Adapter:
 
 
 def detect(get: Get, protocol: str) -> Adapter:
-    """The first adapter that recognises the server, or else the protocol's generic one."""
+    """The first adapter that recognises the server, or else the protocol's generic one.
+
+    That is the adapter named after the protocol, or a bare one for a protocol that has none.
+    """
     plug_ins, broken = _plug_ins()
     for problem in broken:
         _log.warning(problem)
@@ -47,7 +50,8 @@ def detect(get: Get, protocol: str) -> Adapter:
                 return adapter
         except Exception as error:  # One adapter's fault must not hide the others.
             _log.warning("The %s adapter failed to check the server: %r", adapter.name, error)
-    return find(protocol)
+    generic = (adapter for adapter in _adapters(plug_ins) if adapter.name == protocol)
+    return next(generic, Adapter(name=protocol, protocol=protocol, ready_path="/"))
 
 
 def _adapters(plug_ins: list[Adapter] | None = None) -> Iterator[Adapter]:

@@ -46,6 +46,7 @@ ADAPTER = Adapter(
     command=_command,
     ready_path="/health",
     metrics_path="/metrics",
+    tuning={"parallel": ("1", "2", "4", "8", "16"), "ubatch-size": ("128", "512")},
     metrics={
         "kv_cache_fraction": Metric(["llamacpp:kv_cache_usage_ratio"], combine="max"),
         "running": Metric(["llamacpp:requests_processing"]),

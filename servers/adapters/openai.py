@@ -29,8 +29,14 @@ def count_at(reply: Any, key: str) -> int | None:
 
 
 def context_tokens(get: Get, model: str) -> int | None:
-    """The context length, where the server follows vLLM's way of stating it."""
-    return count_at(model_card(get, model), "max_model_len")
+    """The context length, where the server states it as vLLM does. A LoRA has its parent's."""
+    card = model_card(get, model)
+    if own := count_at(card, "max_model_len"):
+        return own
+    parent = text_at(card, "parent")
+    # A LoRA's parent may be named by its path, which is the `root` of the base model's card.
+    bases = (base for base in _cards(get) if parent in (base.get("id"), base.get("root")))
+    return count_at(next(bases, None), "max_model_len") if parent else None
 
 
 def _cards(get: Get) -> list[dict[str, Any]]:

@@ -30,6 +30,12 @@ ADAPTER = Adapter(
     command=_command,
     ready_path="/health",
     metrics_path="/metrics",
+    tuning={
+        "max-running-requests": ("32", "64", "128", "256", "512"),
+        "chunked-prefill-size": ("1024", "2048", "4096", "8192", "16384"),
+        "kv-cache-dtype": ("auto", "fp8_e4m3"),
+    },
+    gpu_flags=("tp-size", "pp-size", "dp-size", "tensor-parallel-size", "data-parallel-size"),
     metrics={
         "kv_cache_fraction": Metric(["sglang:token_usage"], combine="max"),
         "running": Metric(["sglang:num_running_reqs"]),

@@ -75,6 +75,7 @@ def start(
             provider=provider,
             precision=precision,
             calibration_images=calibration_images,
+            timeout_s=timeout_s,
         )
     )
     try:

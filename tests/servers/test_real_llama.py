@@ -36,7 +36,7 @@ def test_llama_cpp_is_launched_detected_sampled_and_stopped(llama, tmp_path):
             lambda sample: {"rss_bytes", "output_tokens"} <= set(sample.values),
             adapter=llama.name,
             model=model,
-            metrics_url=server.url + llama.metrics_path,
+            metrics_urls=[server.url + llama.metrics_path],
             pid=server.pid,
         ).values
     assert values["output_tokens"] == reply["usage"]["completion_tokens"]

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 import venv
@@ -63,14 +64,14 @@ def test_a_server_of_any_other_shape_gets_the_generic_adapter(reply, caplog):
 def test_a_plug_in_is_launched_detected_and_sampled_beside_broken_ones(tmp_path, monkeypatch):
     folder = plugin.install(tmp_path / "site", broken=True)
     monkeypatch.syspath_prepend(folder)
-    monkeypatch.setenv("PYTHONPATH", folder)
+    monkeypatch.setenv("PYTHONPATH", folder, prepend=os.pathsep)
     assert {"acme", "vllm"} <= set(registry.names())
     with pytest.raises(SetupError, match=r"'absent' did not load.*no_such_module"):
         registry.find("absent")
     with launched(registry.find("acme"), tmp_path) as server:
         assert registry.detect(getter(server.url), "openai").name == "acme"
         fetch(f"{server.url}/v1/completions", {"prompt": "a", "max_tokens": 3}).close()
-        sample = sample_where(lambda s: s.values, adapter="acme", metrics_url=server.url)
+        sample = sample_where(lambda s: s.values, adapter="acme", metrics_urls=[server.url])
     assert sample.values == {"output_tokens": 3}
 
 
@@ -84,7 +85,7 @@ def test_a_plug_in_is_launched_detected_and_sampled_beside_broken_ones(tmp_path,
 def test_each_vllm_build_is_started_its_own_way(tmp_path, monkeypatch, distribution, words):
     (tmp_path / "vllm.py").touch()
     (tmp_path / f"{distribution}-1.dist-info").mkdir()
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setenv("VLLM_HOST_IP", "127.0.0.2")
     venv.create(tmp_path / "env", symlinks=True)
     python = str(tmp_path / "env/bin/python")
@@ -125,3 +126,18 @@ def test_llama_cpp_takes_a_repository(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     argv = command("llama.cpp", model="owner/name-GGUF:Q8_0").argv
     assert argv[1:3] == ["--hf-repo", "owner/name-GGUF:Q8_0"]
+
+
+@pytest.mark.parametrize("parent", ["base", "/models/base"])
+def test_a_lora_has_its_parents_context(parent):
+    cards = [
+        {"id": "other", "max_model_len": 1},
+        {"id": "base", "root": "/models/base", "max_model_len": 4096},
+        {"id": "lora", "parent": parent, "max_model_len": None},
+    ]
+    facts = registry.find("vllm").describe({"/v1/models": {"data": cards}}.get, "lora")
+    assert facts.context_tokens == 4096
+
+
+def test_a_protocol_with_no_adapter_of_its_own_gets_a_bare_one():
+    assert registry.detect(lambda path: None, "smoke-signals").protocol == "smoke-signals"

@@ -68,7 +68,7 @@ def gone(pid):
 
 
 def sources(**fields):
-    nothing = {"metrics_url": None, "headers": {}, "ca_file": None, "pid": None, "gpu_urls": []}
+    nothing = {"headers": {}, "ca_file": None, "pid": None, "gpu_urls": []}
     return sampler.Sources(
         **{"adapter": "vllm", "model": "m", "interval_s": 0.1} | nothing | fields
     )
