@@ -3,45 +3,39 @@
 from collections.abc import Sequence
 
 from loadtest.runs.sample import Sample
+from loadtest.telemetry.gpus import GpuTotals
 from loadtest.telemetry.reading import Gpu, Reading
-
-_ENERGY = "gpu_energy_joules"
-_SUMMED = ("gpu_memory_bytes", "gpu_memory_total_bytes", "gpu_power_watts")
+from loadtest.telemetry.replicas import Replicas
 
 
 class Combiner:
-    """Remembers what it needs so that a gap never looks like a change in the server."""
+    """One for a run. `gpus` is --gpus: the indexes or UUIDs of the server's GPUs."""
 
-    def __init__(self) -> None:
+    def __init__(self, gpus: Sequence[str] = ()) -> None:
         self._gpu_source: int | None = None
-        self._gpus_seen: set[str] = set()
-        self._last_joules: dict[str, float] = {}
-        self._joules = 0.0
+        self._gpu_totals = GpuTotals(gpus)
+        self._replicas = Replicas()
 
     def sample(
         self,
         at_s: float,
         memory: Reading | None,
         nvml: Reading | None,
-        server: Reading | None,
+        server_pages: Sequence[Reading],
         gpu_pages: Sequence[Reading],
     ) -> Sample:
         """A source that is not in use is None."""
-        readings = [each for each in (memory, nvml, server, *gpu_pages) if each]
-        remote = _join(gpu_pages)
-        values = {**(server.values if server else {}), **(memory or remote).values}
-        gpus = self._choose_gpus([remote, nvml or Reading(), server or Reading()])
-        problems = [problem for reading in readings for problem in reading.problems]
-        self._gpus_seen.update(gpus)
-        if gpus and len(gpus) < len(self._gpus_seen):
-            problems.append("A GPU that was read earlier is missing")
-        elif gpus:
-            values |= self._totals(gpus)
+        server, remote = self._replicas.join(server_pages), _join(gpu_pages)
+        gpus = self._gpu_totals.add_up(self._listed_gpus([remote, nvml or Reading(), server]))
+        readings = filter(None, [memory, nvml, *server_pages, server, *gpu_pages, gpus])
         return Sample(
-            at_s, values, list(dict.fromkeys(problems)), [gpu.name for gpu in gpus.values()]
+            at_s,
+            server.values | (memory or remote).values | gpus.values,
+            list(dict.fromkeys(problem for reading in readings for problem in reading.problems)),
+            [gpu.name for gpu in gpus.gpus.values()],
         )
 
-    def _choose_gpus(self, sources: list[Reading]) -> dict[str, Gpu]:
+    def _listed_gpus(self, sources: list[Reading]) -> dict[str, Gpu]:
         """The first source that has GPUs is kept for the run, since each counts memory its way."""
         if self._gpu_source is None:
             for index, source in enumerate(sources):
@@ -54,21 +48,6 @@ class Combiner:
                 return {}
         source = sources[self._gpu_source]
         return {} if source.failed else source.gpus
-
-    def _totals(self, gpus: dict[str, Gpu]) -> dict[str, float]:
-        known = set.intersection(*(set(gpu.values) for gpu in gpus.values()))
-        sums = {key: sum(gpu.values[key] for gpu in gpus.values()) for key in known}
-        totals = {key: sums[key] for key in _SUMMED if key in known}
-        if "gpu_utilisation" in known:
-            totals["gpu_utilisation"] = sums["gpu_utilisation"] / len(gpus)
-        if _ENERGY in known:
-            # Counted from our first look, so a GPU that joins does not bring its whole past.
-            for uuid, gpu in gpus.items():
-                joules = gpu.values[_ENERGY]
-                self._joules += max(0, joules - self._last_joules.get(uuid, joules))
-                self._last_joules[uuid] = joules
-            totals[_ENERGY] = self._joules
-        return totals
 
 
 def _join(pages: Sequence[Reading]) -> Reading:

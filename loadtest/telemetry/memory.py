@@ -1,4 +1,4 @@
-"""The resident memory of a process tree."""
+"""The resident memory and the CPU time of a process tree."""
 
 import contextlib
 
@@ -13,6 +13,7 @@ class Tree:
     def __init__(self, pid: int) -> None:
         self.pid = pid
         self._root: psutil.Process | None = None
+        self._cpu_s = 0.0
         with contextlib.suppress(psutil.Error, ValueError, OverflowError):
             self._root = psutil.Process(pid)
 
@@ -24,6 +25,11 @@ class Tree:
                 return [root, *root.children(recursive=True)]
         return []
 
+    def cpu_so_far(self, seen_s: float) -> float:
+        """A child that leaves the tree takes its time along, but a counter must not fall."""
+        self._cpu_s = max(self._cpu_s, seen_s)
+        return self._cpu_s
+
 
 def read_memory(tree: Tree) -> Reading:
     """Each process's own pages, plus the largest one's share of mapped files and shared memory.
@@ -31,17 +37,18 @@ def read_memory(tree: Tree) -> Reading:
     Workers map the same libraries and weights, so adding up RSS would count those many times.
     PSS is exact, but reading it walks the server's page tables and holds up its allocations.
     """
-    own, shared = 0, 0
+    own, shared, cpu_s = 0, 0, 0.0
     for process in tree.processes():
         try:
-            memory = process.memory_info()
+            memory, cpu = process.memory_info(), process.cpu_times()
         except psutil.NoSuchProcess:
             continue
         except psutil.AccessDenied:
             return failure(f"Not allowed to read the memory of process {process.pid}")
         mapped = getattr(memory, "shared", 0)  # Only Linux tells.
+        cpu_s += cpu.user + cpu.system + cpu.children_user + cpu.children_system
         own += memory.rss - mapped
         shared = max(shared, mapped)
     if not own + shared:
         return failure(f"Process {tree.pid} is not running, so its memory is unknown")
-    return Reading({"rss_bytes": own + shared})
+    return Reading({"rss_bytes": own + shared, "cpu_seconds": tree.cpu_so_far(cpu_s)})

@@ -11,8 +11,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from loadtest.telemetry.memory import Tree, read_memory
-from loadtest.telemetry.nvml import Nvml
-from loadtest.telemetry.pages import MONITOR_GPU, MONITOR_RSS
+from loadtest.telemetry.nvml import WHOLE_DEVICE, Nvml
+from loadtest.telemetry.pages import MONITOR_GPU, MONITOR_OURS, MONITOR_RSS, MONITOR_WHOLE_DEVICE
 from loadtest.telemetry.reading import Reading
 from servers.errors import SetupError
 from servers.listen import listen
@@ -36,12 +36,15 @@ class _Readings(Collector):
             )
         if nvml.failed:
             return
+        if WHOLE_DEVICE in nvml.problems:
+            yield GaugeMetricFamily(MONITOR_WHOLE_DEVICE, "The server's share is not known.", 1)
         for key, name in MONITOR_GPU.items():
             kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-            family = kind(name, "Read from NVML.", labels=["gpu_uuid", "name"])
+            family = kind(name, "Read from NVML.", labels=["gpu_uuid", "name", "gpu", MONITOR_OURS])
             for uuid, gpu in nvml.gpus.items():
                 if key in gpu.values:
-                    family.add_metric([uuid, gpu.name], gpu.values[key])
+                    labels = [uuid, gpu.name, gpu.index or "", str(gpu.ours).lower()]
+                    family.add_metric(labels, gpu.values[key])
             if family.samples:
                 yield family
 

@@ -13,10 +13,13 @@ from servers.adapter import Adapter
 
 _MIB = 2**20
 _FREE = "free"
+_STARTED = "process_start_time_seconds"
 _MODEL_LABELS = ("model_name", "model")
 
 # What `loadtest serve monitor` calls each figure.
 MONITOR_RSS = "loadtest_monitor_rss_bytes"
+MONITOR_OURS = "server"  # a label: "true" on a GPU that the process of --pid is seen to use
+MONITOR_WHOLE_DEVICE = "loadtest_monitor_gpu_whole_device"
 MONITOR_GPU = {
     "gpu_memory_bytes": "loadtest_monitor_gpu_memory_bytes",
     "gpu_memory_total_bytes": "loadtest_monitor_gpu_memory_total_bytes",
@@ -44,16 +47,18 @@ _GPU_METRICS: dict[str, tuple[str, float]] = {
 def read_server_page(page: str, adapter: Adapter, model: str) -> Reading:
     """The adapter's readings for one model, and the GPUs if the page has them, as Triton's does."""
     wanted = [name for metric in adapter.metrics.values() for name in metric.names]
-    rows = _rows(page, [*wanted, *_GPU_METRICS])
-    reading = Reading(gpus=_gpus(rows))
+    rows = _rows(page, [*wanted, *_GPU_METRICS, _STARTED])
+    started_at = next((row.value for row in rows if row.name == _STARTED), None)
+    reading = Reading(gpus=_gpus(rows), started_at=started_at)
     rows = [row for row in rows if row.name in wanted]
     models = {_model(row) for row in rows} - {None}
     # An LLM may be asked for by an alias or a LoRA's name; its page then names just the base.
-    if len(models) != 1 or adapter.protocol != "openai":
-        rows = [row for row in rows if _model(row) in (None, model)]
+    # The Open Inference Protocol has no aliases, so there another name is another model.
+    tested = {None, *models} if len(models) == 1 and adapter.protocol != "oip" else {None, model}
     for key, metric in adapter.metrics.items():
+        its_rows = [row for row in rows if _model(row) in (metric.models or tested)]
         for name in metric.names:
-            if values := [row.value for row in rows if row.name == name]:
+            if values := [row.value for row in its_rows if row.name == name]:
                 combined = max(values) if metric.combine == "max" else sum(values)
                 reading.values[key] = combined * metric.scale
                 break
@@ -64,11 +69,13 @@ def read_server_page(page: str, adapter: Adapter, model: str) -> Reading:
 
 def read_gpu_page(page: str) -> Reading:
     """A page of the DCGM exporter, Triton or our own monitor."""
-    rows = _rows(page, [MONITOR_RSS, *_GPU_METRICS])
+    rows = _rows(page, [MONITOR_RSS, MONITOR_WHOLE_DEVICE, *_GPU_METRICS])
     reading = Reading(gpus=_gpus(rows))
     for row in rows:
         if row.name == MONITOR_RSS:
             reading.values["rss_bytes"] = row.value
+        elif row.name == MONITOR_WHOLE_DEVICE and row.value:
+            reading.problems.append("shows whole GPUs, other programs included")
     if not reading.gpus:
         reading.problems.append("has no GPU metrics")
         reading.failed = not reading.values
@@ -103,7 +110,9 @@ def _gpus(rows: list[Row]) -> dict[str, Gpu]:
         part = labels.get("GPU_I_ID") if "_FB_" in row.name else None
         if (uuid, part, key) not in counted:
             counted.add((uuid, part, key))
-            gpu = gpus.setdefault(uuid, Gpu(labels.get("modelName") or labels.get("name", "GPU")))
+            name = labels.get("modelName") or labels.get("name", "GPU")
+            ours = labels.get(MONITOR_OURS) == "true"
+            gpu = gpus.setdefault(uuid, Gpu(name, index=labels.get("gpu"), ours=ours))
             gpu.values[key] = gpu.values.get(key, 0) + row.value * scale
     for gpu in gpus.values():
         free, reserved = gpu.values.pop(_FREE, None), gpu.values.pop("reserved", 0)

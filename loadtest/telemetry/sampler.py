@@ -5,17 +5,26 @@ import sys
 
 import msgspec
 
+from servers.adapter import Metric
 
-class Sources(msgspec.Struct):
-    """What to read. `headers` go to `metrics_url` only."""
+
+class Sources(msgspec.Struct, kw_only=True):
+    """What to read. `metrics_urls` has a page for each replica, and `gpus` is --gpus.
+
+    `headers` hold the server's key, so they go only to those of its pages that are on `key_host`.
+    """
 
     adapter: str
     model: str
-    metrics_url: str | None
+    metrics_urls: list[str] = []
+    metrics_url: str | None = None
     headers: dict[str, str]
+    key_host: str | None = None
     ca_file: str | None
     pid: int | None
     gpu_urls: list[str]
+    gpus: list[str] = []
+    metrics: dict[str, Metric] = {}  # `Facts.metrics`
     interval_s: float = 0.5
 
 

@@ -1,6 +1,7 @@
 """The child process that `sampler.start` runs."""
 
 import contextlib
+import dataclasses
 import os
 import queue
 import select
@@ -9,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from urllib.parse import urlsplit
 
 import msgspec
 
@@ -21,6 +23,7 @@ from loadtest.telemetry.reading import Reading, failure
 from loadtest.telemetry.sampler import Sources
 from loadtest.telemetry.scrape import page_name, scrape
 from servers import registry
+from servers.adapter import Adapter
 
 _PATIENCE = 0.8  # The share of an interval that a sample waits for its readings.
 
@@ -44,7 +47,7 @@ class _Source:
         try:
             reading = self._results.get(timeout=max(0, deadline - time.monotonic()))
         except queue.Empty:
-            return failure(f"{self._name} is slow to answer")
+            return Reading(problems=[f"{self._name} is slow to answer"], failed=True, late=True)
         self._asked = False
         return reading
 
@@ -57,35 +60,44 @@ class _Source:
 
 def samples(sources: Sources) -> Iterator[Sample]:
     """Takes a sample whenever one is asked for."""
-    adapter = registry.find(sources.adapter)
-    memory = nvml = server = None
+    known = sources.adapter in registry.names()  # a service with no adapter has only its memory
+    adapter = registry.find(sources.adapter) if known else Adapter(name=sources.adapter)
+    adapter = dataclasses.replace(adapter, metrics={**adapter.metrics, **sources.metrics})
+    memory = nvml = None
     if sources.pid is not None:
         tree = Tree(sources.pid)
         memory = _Source("The server's memory", partial(read_memory, tree))
         if not adapter.simulated and not sources.gpu_urls:
-            nvml = _Source("NVML", Nvml(tree).read)
-    if url := sources.metrics_url:
-        read = partial(read_server_page, adapter=adapter, model=sources.model)
-        server = _Source(
-            page_name(url), partial(scrape, url, sources.headers, sources.ca_file, read)
-        )
+            nvml = _Source("NVML", Nvml(tree, sources.gpus).read)
+    read = partial(read_server_page, adapter=adapter, model=sources.model)
+    server_pages = [
+        _Source(page_name(url), partial(scrape, url, _headers(url, sources), sources.ca_file, read))
+        for url in dict.fromkeys(filter(None, [*sources.metrics_urls, sources.metrics_url]))
+    ]
     gpu_pages = [
         _Source(page_name(url), partial(scrape, url, {}, sources.ca_file, read_gpu_page))
         for url in dict.fromkeys(sources.gpu_urls)
     ]
-    combiner = Combiner()
+    combiner = Combiner(sources.gpus)
     while True:
         at_s = time.monotonic()
         deadline = at_s + _PATIENCE * sources.interval_s
-        for source in filter(None, [memory, nvml, server, *gpu_pages]):
+        for source in filter(None, [memory, nvml, *server_pages, *gpu_pages]):
             source.ask()
         yield combiner.sample(
             at_s,
             memory.collect(deadline) if memory else None,
             nvml.collect(deadline) if nvml else None,
-            server.collect(deadline) if server else None,
+            [page.collect(deadline) for page in server_pages],
             [page.collect(deadline) for page in gpu_pages],
         )
+
+
+def _headers(url: str, sources: Sources) -> dict[str, str]:
+    with contextlib.suppress(ValueError):  # a URL that is not valid is reported when it is read
+        if sources.key_host in (None, urlsplit(url).hostname):
+            return sources.headers
+    return {}
 
 
 def main() -> None:

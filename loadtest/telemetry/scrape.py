@@ -38,7 +38,7 @@ def scrape(
     except _BadPage as error:
         reading = failure(str(error))
     except TimeoutError:
-        reading = failure("is slow to answer")
+        reading = Reading(problems=["is slow to answer"], failed=True, late=True)
     except ssl.SSLCertVerificationError as error:
         reading = failure(f"has a certificate that is not trusted: {error.verify_message}")
     except OSError as error:

@@ -23,7 +23,7 @@ THREE_GPUS = [
 ]
 OUR_SHARE = {
     "gpu_memory_bytes": 1500,
-    "gpu_memory_total_bytes": 20000,
+    "gpu_memory_total_bytes": 2e10,
     "gpu_utilisation": 0.5,
     "gpu_power_watts": 300,
     "gpu_energy_joules": 0,
@@ -38,8 +38,8 @@ def gpus(monkeypatch):
     return lambda listed: monkeypatch.setenv("FAKE_GPUS", json.dumps(listed))
 
 
-def look(pid=OURS):
-    return Combiner().sample(0, None, nvml.Nvml(pid and Tree(pid)).read(), None, [])
+def look(pid=OURS, named=()):
+    return Combiner(named).sample(0, None, nvml.Nvml(pid and Tree(pid), named).read(), [], [])
 
 
 @contextlib.contextmanager
@@ -56,7 +56,7 @@ def monitoring(*args):
 def test_the_sampler_counts_only_the_servers_gpus_and_its_memory_on_them(gpus):
     gpus(THREE_GPUS)
     sample = sample_where(lambda sample: not sample.problems, pid=OURS)
-    assert sample.values.pop("rss_bytes") > 0
+    assert sample.values.pop("rss_bytes") > 0 and sample.values.pop("cpu_seconds") > 0
     assert (sample.values, sample.gpus) == (OUR_SHARE, ["Fake 0", "Fake 2"])
 
 
@@ -64,16 +64,40 @@ def test_no_gpu_is_no_problem(gpus):
     assert (look().values, look().problems) == ({}, [])
 
 
-def test_process_ids_from_outside_a_container_give_a_problem_and_no_figure(gpus):
+@pytest.mark.parametrize("listed", [[[THEIRS, 9000]], [], [[OURS, None]], [[OURS, 0]]])
+def test_in_a_container_the_whole_device_is_read_and_labelled(gpus, monkeypatch, listed):
+    monkeypatch.setattr(nvml, "_in_container", lambda: True)
+    gpus([{"processes": [], "used": 10**6}, {"processes": listed}])
+    assert (look().values["gpu_memory_bytes"], look().gpus) == (9e9, ["Fake 1"])
+    assert look().problems == [nvml.WHOLE_DEVICE]
+
+
+def test_on_the_host_another_programs_gpu_is_not_the_servers(gpus, monkeypatch):
+    monkeypatch.setattr(nvml, "_in_container", lambda: False)
     gpus([{"processes": [[THEIRS, 9000]]}])
-    assert look().values == {} and "container" in look().problems[0]
+    assert (look().values, look().problems) == ({}, [])
+
+
+def test_under_mig_memory_comes_from_the_instances(gpus, monkeypatch):
+    monkeypatch.setattr(nvml, "_in_container", lambda: False)
+    parent = {"fails": ["memory", "processes", "utilisation"]}
+    gpus([parent | {"mig": [None, {"fails": ["processes"], "used": 3e9}]}])
+    assert look().values["gpu_memory_bytes"] == 3e9 and "gpu_utilisation" not in look().values
+    assert nvml.WHOLE_DEVICE in look().problems
+    gpus([parent | {"mig": [{"processes": [[OURS, 2e9]]}, {"processes": [[THEIRS, 1e9]]}]}])
+    assert look().values["gpu_memory_bytes"] == 2e9 and nvml.WHOLE_DEVICE not in look().problems
+
+
+def test_named_gpus_are_read_where_the_server_is_not_seen(gpus):
+    gpus(THREE_GPUS)
+    assert look(named=["1"]).gpus == ["Fake 1"]
+    assert look(named=["7"]).values == {}
+    assert "Choose among: 0, 1, 2" in " ".join(look(named=["7"]).problems)
 
 
 @pytest.mark.parametrize(
     ("gpu", "missing"),
     [
-        ({"processes": [[OURS, None]]}, "gpu_memory_bytes"),
-        ({"processes": [[OURS, 0]]}, "gpu_memory_bytes"),
         ({"processes": [[OURS, 1]], "fails": ["utilisation"]}, "gpu_utilisation"),
         ({"processes": [[OURS, 1]], "fails": ["energy"]}, "gpu_energy_joules"),
     ],
@@ -91,7 +115,7 @@ def test_a_lost_gpu_gives_no_partial_total(gpus):
 
 def test_without_a_process_every_gpu_counts_whole(gpus):
     gpus(THREE_GPUS)
-    assert look(None).values["gpu_memory_bytes"] == 27000
+    assert look(None).values["gpu_memory_bytes"] == 27e9
 
 
 def test_the_monitors_page_is_read_back(gpus):

@@ -6,6 +6,7 @@ from loadtest.telemetry.combine import Combiner
 from loadtest.telemetry.pages import read_gpu_page, read_server_page
 from loadtest.telemetry.reading import failure
 from servers import registry
+from servers.adapter import Adapter, Metric
 from tests.servers.tools import DATA
 
 VLLM = registry.find("vllm")
@@ -21,7 +22,7 @@ DCGM, TRITON_GPU = page("documented-dcgm"), page("documented-triton-gpu")
 
 def remote(combiner, *pages):
     readings = [failure("down") if each is None else read_gpu_page(each) for each in pages]
-    return combiner.sample(0, None, None, None, readings)
+    return combiner.sample(0, None, None, [], readings)
 
 
 def test_a_recorded_vllm_page_gives_every_current_reading():
@@ -75,7 +76,7 @@ def test_dcgm_gpus_are_totalled_in_our_units_and_counted_once():
     assert sample.values == {
         "gpu_memory_bytes": 30000 * MIB,
         "gpu_memory_total_bytes": 161000 * MIB,
-        "gpu_utilisation": pytest.approx(0.7),
+        "gpu_utilisation": pytest.approx(0.9),
         "gpu_power_watts": 501,
         "gpu_energy_joules": 0,
     }
@@ -114,7 +115,47 @@ def test_a_total_with_a_part_missing_is_a_gap():
 
 def test_tritons_own_page_gives_gpus_unless_the_user_named_another():
     server = read_server_page(page("triton-2.51") + TRITON_GPU, registry.find("triton"), "resnet18")
-    values = Combiner().sample(0, None, None, server, []).values
+    values = Combiner().sample(0, None, None, [server], []).values
     assert (values["gpu_memory_bytes"], values["gpu_utilisation"]) == (3e9, 0.75)
-    values = Combiner().sample(0, None, None, server, [failure("down")]).values
+    values = Combiner().sample(0, None, None, [server], [failure("down")]).values
     assert values["images"] == 4 and "gpu_memory_bytes" not in values
+
+
+def node(*gpus):
+    """A DCGM page, from each GPU's MiB in use and percent busy."""
+    return "".join(
+        f'DCGM_FI_DEV_{name}{{gpu="{index}",UUID="GPU-ab{index}cd"}} {value}\n'
+        for index, (mib, busy) in enumerate(gpus)
+        for name, value in {"FB_USED": mib, "GPU_UTIL": busy, "POWER_USAGE": 60 + 5 * busy}.items()
+    )
+
+
+def test_one_busy_gpu_among_eight_is_the_servers():
+    sample = remote(Combiner(), node(*[(3, 0)] * 3, (70000, 96), *[(0, 0)] * 4))
+    assert sample.values == pytest.approx(
+        {"gpu_memory_bytes": 70000 * MIB, "gpu_utilisation": 0.96, "gpu_power_watts": 540}
+    )
+    assert (len(sample.gpus), sample.problems) == (1, [])
+
+
+def test_on_a_shared_node_the_busiest_is_judged_unless_the_gpus_are_named():
+    shared = node((50000, 0), (70000, 90), (70000, 70), (0, 0))
+    unnamed = remote(Combiner(), shared)
+    assert unnamed.values["gpu_utilisation"] == pytest.approx(0.9)
+    assert "--gpus" in unnamed.problems[0]
+    for names in (["1", "2"], ["GPU-ab1cd", "AB2"]):
+        named = remote(Combiner(names), shared)
+        assert named.values["gpu_utilisation"] == pytest.approx(0.8)
+        assert (named.values["gpu_memory_bytes"], named.problems) == (140000 * MIB, [])
+    mistyped = remote(Combiner(["1", "8"]), shared)
+    assert mistyped.values == {} and "no GPU 8" in mistyped.problems[0]
+
+
+def test_a_metric_may_name_the_models_to_read():
+    text = "".join(
+        f'nv_inference_exec_count{{model="{name}"}} {count}\n'
+        for name, count in {"ensemble": 100, "resize": 20, "resnet": 10}.items()
+    )
+    steps = Metric(["nv_inference_exec_count"], models=["resize", "resnet"])
+    adapter = Adapter(name="triton", protocol="oip", metrics={"batches": steps})
+    assert read_server_page(text, adapter, "ensemble").values == {"batches": 30}

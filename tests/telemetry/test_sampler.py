@@ -66,19 +66,26 @@ def test_the_child_stamps_our_clock_hides_its_keys_and_ends_with_its_input():
 def test_the_key_goes_only_to_the_servers_page_and_through_no_proxy(monkeypatch):
     monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{free_port()}")
     with pages() as (address, seen, _):
+        port = address.partition(":")[2]
         sample = sample_where(
             lambda sample: not sample.problems,
-            metrics_url=f"http://{address}/server",
+            metrics_urls=[f"http://{address}/server", f"http://localhost:{port}/other"],
+            key_host="127.0.0.1",
             headers={"Authorization": "Bearer sk-1"},
             gpu_urls=[f"http://{address}", f"http://me:pw@{address}/gpu"],
         )
-    assert sample.values == {"running": 3, "gpu_power_watts": 70}
-    assert set(seen) == {("/server", "Bearer sk-1"), ("/metrics", None), ("/gpu", "Basic bWU6cHc=")}
+    assert sample.values == {"running": 6, "gpu_power_watts": 70}
+    assert set(seen) == {
+        ("/server", "Bearer sk-1"),
+        ("/other", None),
+        ("/metrics", None),
+        ("/gpu", "Basic bWU6cHc="),
+    }
 
 
 def test_a_stuck_page_is_a_gap_that_holds_up_nothing_and_is_not_asked_again():
     with pages() as (address, seen, release):
-        stream = samples(sources(metrics_url=f"http://{address}/stuck", pid=os.getpid()))
+        stream = samples(sources(metrics_urls=[f"http://{address}/stuck"], pid=os.getpid()))
         stuck = [next(stream) for _ in range(4)]
         assert len(seen) <= 1
         release.set()
