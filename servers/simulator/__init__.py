@@ -17,5 +17,13 @@ def _command(launch: Launch) -> Command:
 
 
 ADAPTER = replace(
-    vllm.ADAPTER, name="simulator", recognise=owned_by(OWNER), command=_command, simulated=True
+    vllm.ADAPTER,
+    name="simulator",
+    recognise=owned_by(OWNER),
+    command=_command,
+    simulated=True,
+    tuning={
+        "max-sequences": ("8", "16", "32", "64", "128"),
+        "max-batch-tokens": ("256", "512", "2048", "8192"),
+    },
 )

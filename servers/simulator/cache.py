@@ -40,32 +40,33 @@ class Cache:
 
     @property
     def fraction_used(self) -> float:
-        return 1 - self._free / self._blocks
+        return 1 - self.free / self._blocks
 
     @property
-    def _free(self) -> int:
+    def free(self) -> int:
         return self._blocks - self._private - len(self._holders)
 
     def lease(self, keys: Sequence[int], tokens: int) -> Lease | None:
         """Room for `tokens`, reusing the cached start of `keys`; None if they do not fit."""
+        if not keys:
+            return Lease([], blocks_for(tokens)) if self.take(blocks_for(tokens)) else None
         # The last token is always computed, since that is what produces the next one.
         usable = keys[: (tokens - 1) // BLOCK_TOKENS]
         cached = list(takewhile(lambda key: key in self._holders or key in self._idle, usable))
-        if blocks_for(tokens) - sum(key in self._holders for key in cached) > self._free:
+        if blocks_for(tokens) - sum(key in self._holders for key in cached) > self.free:
             return None
-        lease = Lease()
+        lease = Lease(private=blocks_for(tokens) - len(cached))
         self._hold(lease, cached)
-        self.grow(lease, tokens)
+        self.take(lease.private)
         return lease
 
-    def grow(self, lease: Lease, tokens: int) -> bool:
-        """Extends the lease to `tokens`, if there is room."""
-        more = blocks_for(tokens) - len(lease.shared) - lease.private
-        if more > self._free:
+    def take(self, blocks: int) -> bool:
+        """Sets blocks aside, if there is room. The caller adds them to a lease's `private`."""
+        spare = self.free - blocks
+        if spare < 0:
             return False
-        lease.private += more
-        self._private += more
-        while len(self._idle) > self._free:
+        self._private += blocks
+        while len(self._idle) > spare:
             self._idle.popitem(last=False)
         return True
 

@@ -16,13 +16,17 @@ from servers.errors import SetupError
 from servers.listen import listen
 from servers.simulator.api import Api
 from servers.simulator.driver import Driver
-from servers.simulator.engine import Machine
+from servers.simulator.machine import Machine
 
 _CONTEXT_TOKENS = 131072
 _MACHINE_HELP = {
     "step_ms": "the fixed cost of every step",
     "prefill_ms_per_token": "added to a step for each prompt token it computes",
     "decode_ms_per_sequence": "added to a step for each answer it extends",
+    "context_ms_per_1k_tokens": "added to a step for each 1,000 tokens that its answers hold",
+    "attention_ms_per_million": "added to a step for each million pairs of a prompt token and an "
+    "earlier one",
+    "overhead_ms": "the time each request takes to reach the queue",
     "max_sequences": "requests that run at once; the rest queue",
     "max_batch_tokens": "tokens in one step; longer prompts take several",
     "kv_cache_tokens": "the size of the KV cache",

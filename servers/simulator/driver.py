@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from servers.simulator.engine import Engine, Machine, Request, Step
+from servers.simulator.engine import Engine, Request, Step
+from servers.simulator.machine import Machine
 
 _TTFT_BUCKETS = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5,
                  10, 20, 40, 80, 160, 640, 2560)  # fmt: skip
@@ -21,6 +22,7 @@ class _Ticket:
     finish_reason: str
     arrived_s: float
     queued_s: float = 0.0
+    tokens: int = 0
     # The count of tokens generated, once for each token.
     progress: asyncio.Queue[int] = field(default_factory=asyncio.Queue)
 
@@ -28,6 +30,7 @@ class _Ticket:
 class Driver:
     def __init__(self, machine: Machine, model: str) -> None:
         self._engine = engine = Engine(machine)
+        self._overhead_s = machine.overhead_ms / 1000
         self._tickets: dict[Request, _Ticket] = {}
         self._arrival = asyncio.Event()
         self.registry = registry = CollectorRegistry()
@@ -65,14 +68,18 @@ class Driver:
     def submit(self, request: Request, finish_reason: str) -> Iterator[asyncio.Queue[int]]:
         """Gives a queue with an entry for each token. Leaving early aborts the request."""
         ticket = self._tickets[request] = _Ticket(finish_reason, time.monotonic())
-        self._engine.add(request)
-        self._arrival.set()
+        queueing = asyncio.get_running_loop().call_later(self._overhead_s, self._queue, request)
         try:
             yield ticket.progress
         finally:
+            queueing.cancel()
             del self._tickets[request]
             if not request.finished:
                 self._engine.remove(request)
+
+    def _queue(self, request: Request) -> None:
+        self._engine.add(request)
+        self._arrival.set()
 
     async def run(self) -> None:
         # Each step starts when the last was due, not when it woke, so lateness does not add up.
@@ -94,17 +101,18 @@ class Driver:
         """Counts the step's admissions, and returns its start, which is never before an arrival."""
         self._preemptions.inc(step.preemptions)
         tickets = [self._tickets[request] for request in step.first_admitted]
-        start_s = max([free_s, *(ticket.arrived_s for ticket in tickets)])
+        start_s = max([free_s, *(ticket.arrived_s + self._overhead_s for ticket in tickets)])
         for request, ticket in zip(step.first_admitted, tickets, strict=True):
-            ticket.queued_s = start_s - ticket.arrived_s
+            ticket.queued_s = max(start_s - ticket.arrived_s - self._overhead_s, 0)
             self._prefix_queries.inc(request.input_tokens)
             self._prefix_hits.inc(request.cached_tokens or 0)
         return start_s
 
     def _deliver(self, request: Request) -> None:
         ticket = self._tickets[request]
-        ticket.progress.put_nowait(request.generated)
-        if request.generated == 1:
+        ticket.tokens += 1
+        ticket.progress.put_nowait(ticket.tokens)
+        if ticket.tokens == 1:
             self._input_tokens.inc(request.input_tokens)
             self._ttft.observe(time.monotonic() - ticket.arrived_s)
         if request.finished:

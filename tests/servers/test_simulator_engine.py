@@ -3,7 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from servers.simulator.cache import block_keys
-from servers.simulator.engine import Engine, Machine, Request
+from servers.simulator.engine import Engine, Request
+from servers.simulator.machine import Machine
 from servers.simulator.tokens import Message, tokenize, tokenize_chat
 
 
