@@ -1,0 +1,1 @@
+"""Runs in virtual time against a modelled server, and the fitting of that model."""

@@ -1,0 +1,108 @@
+"""The simulator's engine in virtual time.
+
+Most steps only extend the same answers again. A run of those is one event on the clock, which is
+cut short if a request arrives meanwhile. So the cost follows the requests, not the tokens.
+"""
+
+from array import array
+from bisect import bisect_left
+from collections.abc import Mapping
+
+import numpy as np
+
+from loadtest.prediction.clock import Clock
+from loadtest.prediction.server import Call, ServerModel
+from servers.simulator.engine import Engine, Request, Step
+from servers.simulator.machine import Machine
+
+
+class Replica(ServerModel):
+    def __init__(self, machine: Machine | None = None, prefix_caching: bool = True) -> None:
+        self._machine = machine or Machine()
+        self._engine, self._prefix_caching = Engine(self._machine), prefix_caching
+        self._calls: dict[Request, Call] = {}
+        self._requests: dict[Call, Request] = {}
+        self._ends_s = array("d", [0])  # of every step, by its number
+        self._preemptions = 0
+        # The step under way, when it began, and how many more like it are to follow.
+        self._step: Step | None = None
+        self._began_s = 0.0
+        self._repeats = 0
+
+    def serve(self, call: Call) -> None:
+        if call.input_tokens + call.output_tokens > self._machine.kv_cache_tokens:
+            call.fail(call.sent_s, "http_400")
+            return
+        keys = call.block_keys if self._prefix_caching else ()
+        request = self._requests[call] = Request(call.input_tokens, call.output_tokens, keys)
+        self._calls[request] = call
+        call.clock.at(call.sent_s + self._machine.overhead_ms / 1000, self._queue, call)
+
+    def cancel(self, call: Call) -> None:
+        if request := self._requests.pop(call, None):
+            del self._calls[request]
+            self._stop_repeating(call.clock)
+            self._engine.remove(request)
+
+    def readings(self) -> Mapping[str, float]:
+        return {
+            "running": len(self._engine.running),
+            "waiting": len(self._engine.waiting),
+            "kv_cache_fraction": self._engine.cache.fraction_used,
+            "preemptions": self._preemptions,
+        }
+
+    def _queue(self, call: Call) -> None:
+        if request := self._requests.get(call):
+            self._engine.add(request)
+            if not self._step:
+                self._begin(call.clock)
+            elif len(self._engine.waiting) == 1:  # otherwise it waits behind one that cannot start
+                self._stop_repeating(call.clock)
+
+    def _begin(self, clock: Clock) -> None:
+        self._step = step = self._engine.plan()
+        if step:
+            self._preemptions += step.preemptions
+            self._began_s, self._repeats = clock.now, self._engine.repeats_possible(step)
+            clock.at(self._end_s(self._repeats), self._finish, clock, step, self._repeats)
+
+    def _end_s(self, repeat: int) -> float:
+        """Each repeat takes a little longer than the last, as every answer holds one more token."""
+        assert self._step
+        growth_ms = self._machine.context_ms_per_1k_tokens * self._step.answers / 1000
+        return self._began_s + (repeat + 1) * (self._step.ms + growth_ms * repeat / 2) / 1000
+
+    def _stop_repeating(self, clock: Clock) -> None:
+        """The step under way now becomes the last of its run."""
+        current = bisect_left(range(self._repeats), clock.now, key=self._end_s)
+        if current < self._repeats:
+            self._repeats = current
+            clock.at(self._end_s(current), self._finish, clock, self._step, current)
+
+    def _finish(self, clock: Clock, step: Step, repeats: int) -> None:
+        if step is not self._step or repeats != self._repeats:
+            return  # its run was cut short, and has another event
+        if repeats:
+            self._engine.repeat(repeats)
+            self._ends_s.extend(map(self._end_s, range(repeats)))
+        self._ends_s.append(clock.now)
+        self._engine.finish(step)
+        for request in step.prompts:
+            if request.computed >= request.input_tokens and request in self._calls:
+                call = self._calls[request]
+                call.first_token_s = call.first_token_s or clock.now
+        for request in step.finished:
+            self._answer(request)
+        self._step = None
+        self._begin(clock)
+
+    def _answer(self, request: Request) -> None:
+        call = self._calls.pop(request)
+        del self._requests[call]
+        times_s = array("d")
+        for steps in request.token_steps:
+            times_s += self._ends_s[steps.start : steps.stop]
+        times_us = (np.frombuffer(times_s) * 1e6).astype(np.int64)
+        call.cached_tokens = request.cached_tokens
+        call.answer(times_s[0], (times_us[1:] - times_us[:-1]).tolist())

@@ -1,0 +1,71 @@
+"""What a visit asks of a modelled server: lengths and cache keys, where a real one has text."""
+
+import functools
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from loadtest.config.lengths import parse_length
+from loadtest.config.settings import Settings
+from loadtest.runs.records import Stage
+from loadtest.workload.replay import TraceRow
+from servers.simulator.cache import BLOCK_TOKENS
+
+_length = functools.cache(parse_length)
+
+
+@dataclass(slots=True)
+class Turn:
+    """One request of a visit, and the pause after it."""
+
+    input_tokens: int
+    output_tokens: int
+    block_keys: Sequence[int] = ()
+    images: int = 0
+    think_s: float = 0
+    labels: dict[str, str] = field(default_factory=dict)
+
+
+Traffic = Callable[[Stage, random.Random, TraceRow | None], Sequence[Turn]]
+
+
+def synthetic(settings: Settings) -> Traffic:
+    """The visits of the bundled scenarios: a chat, or with --turns a conversation."""
+    turns = settings.turns if "turns" in settings.flags else 0
+
+    def visit(stage: Stage, rng: random.Random, row: TraceRow | None) -> Sequence[Turn]:
+        if row:
+            return [Turn(max(row.input_tokens, 1), row.output_tokens, _keys_of_row(row))]
+        inputs = _length(stage.input_length or settings.input_tokens[0].text)
+        outputs = _length(stage.output_length or settings.output_tokens.text)
+        lengths = [(inputs.draw(rng), outputs.draw(rng)) for _ in range(turns or 1)]
+        shared = round(lengths[0][0] * settings.shared_prefix)
+        if not turns:
+            return [Turn(*lengths[0], block_keys=range(shared // BLOCK_TOKENS))]
+        return conversation(lengths, shared, settings.think_time, rng)
+
+    return visit
+
+
+def conversation(
+    lengths: Sequence[tuple[int, int]], shared_tokens: int, think_s: float, rng: random.Random
+) -> list[Turn]:
+    """Each turn sends all the earlier ones again. `lengths` are its new prompt's and answer's."""
+    shared, own = shared_tokens // BLOCK_TOKENS, rng.getrandbits(60)
+    turns, history = [], 0
+    for number, (prompt, answer) in enumerate(lengths, 1):
+        keys = [*range(shared), *range(own + shared, own + (history + prompt) // BLOCK_TOKENS)]
+        pause_s = rng.uniform(0.5, 1.5) * think_s
+        turns.append(Turn(history + prompt, answer, keys, 0, pause_s, {"turn": str(number)}))
+        history += prompt + answer
+    return turns
+
+
+def _keys_of_row(row: TraceRow) -> list[int]:
+    """A key stands for its block and all before it, as in the cache."""
+    keys: list[int] = []
+    first = 0
+    for number, block in enumerate(row.blocks, 1):
+        first = hash((first, block))
+        keys += range(first, first + number * row.block_tokens // BLOCK_TOKENS - len(keys))
+    return keys[: row.input_tokens // BLOCK_TOKENS]
