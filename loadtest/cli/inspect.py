@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from loadtest.files import read_records
 from loadtest.files.problems import shown
 from loadtest.files.records import BARE, no_rows
-from loadtest.workload import dataset, images, trace
+from loadtest.workload import dataset, images, trace, trace_columns
 from loadtest.workload.dataset import Dataset
 from loadtest.workload.images import ImageSet
 from loadtest.workload.trace import Trace
@@ -67,7 +67,7 @@ def _read(path: str) -> Dataset | Trace | ImageSet:
     source = Path(path).expanduser()
     if source.is_dir() or images.has_image_content(source) or images.named_as_image(path):
         return images.read_images(path)
-    known = {*dataset.COLUMN_KEYS, *trace.COLUMN_KEYS, *images.COLUMN_KEYS}
+    known = {*dataset.COLUMN_KEYS, *trace_columns.COLUMN_KEYS, *images.COLUMN_KEYS}
     records = read_records(path, known, _NEEDS)
     _, first = next(records.rows, (0, {}))
     if not first and not next(records.rows, None):
@@ -79,13 +79,17 @@ def _read(path: str) -> Dataset | Trace | ImageSet:
     bare = str(first.get(BARE, ""))
     if has(("prompt", "messages", "conversations", "body")):
         return dataset.read_dataset(path)
-    if has(trace.TIME_KEYS) and has(trace.INPUT_KEYS) and has(trace.OUTPUT_KEYS):
+    if (
+        has(trace_columns.TIME_KEYS)
+        and has(trace_columns.INPUT_KEYS)
+        and has(trace_columns.OUTPUT_KEYS)
+    ):
         return trace.read_trace(path)
     if has(dataset.PROMPT_KEYS):
         return dataset.read_dataset(path)
     if has(images.PATH_KEYS) or (images.named_as_image(bare) and " " not in bare):
         return images.read_images(path)
-    if has(trace.TIME_KEYS) or has(trace.INPUT_KEYS):
+    if has(trace_columns.TIME_KEYS) or has(trace_columns.INPUT_KEYS):
         return trace.read_trace(path)
     return dataset.read_dataset(path)
 

@@ -1,6 +1,6 @@
 """Reads a config file into flags as one would type them. It does not know which flags exist."""
 
-import json
+import io
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,8 +14,6 @@ from servers.errors import SetupError
 _Entry = tuple[int, str, Any]
 
 _TABLES = (("loadtest",), ("tool", "loadtest"), ("tool", "locust"), ("locust",))
-_CONF_LINE = re.compile(r"-{0,2}(?P<key>\w[\w.-]*)(?:\s*(?P<sign>[:=])|\s|$)(?P<value>.*)")
-_QUOTED = re.compile(r"""(?:"([^"]*)"|'([^']*)'|“([^”]*)”|(\[.*?\]))(?:\s+[#;].*)?""")
 
 
 def read_config(path: str) -> dict[str, str | bool]:
@@ -90,39 +88,33 @@ def _line_of(key: str, text: str, after: int) -> int:
 
 
 def _conf_entries(text: str, path: str) -> Iterator[_Entry]:
-    """ConfigArgParse's syntax, which Locust uses: sections are only comments."""
-    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
-        if not line or line.startswith(("#", ";", "---", "```")):
+    """By Locust's own parser, a line at a time, so that a message can name the line."""
+    import configargparse  # here, because importing it patches argparse
+
+    for number, line in enumerate(text.split("\n"), 1):
+        if line.lstrip().startswith("```"):
             continue
-        if re.fullmatch(r"\[[^=]*\]\s*([#;].*)?", line):
-            continue
-        found = _CONF_LINE.fullmatch(line)
-        if not found:
-            raise at_line(path, number, "this is not a setting; write `name = value`")
         try:
-            yield number, found["key"], _conf_value(found["value"], bool(found["sign"]))
-        except ValueError as error:
-            raise at_line(path, number, f"at {shown(found['key'])}, {error}") from None
+            found = configargparse.DefaultConfigFileParser().parse(io.StringIO(line))
+        except configargparse.ConfigFileParserException:
+            raise at_line(path, number, "this is not a setting; write `name = value`") from None
+        for key, value in found.items():
+            try:
+                yield number, key, _conf_value(value)
+            except ValueError as error:
+                raise at_line(path, number, f"at {shown(key)}, {error}") from None
 
 
-def _conf_value(text: str, has_sign: bool) -> Any:
-    enclosed = _QUOTED.fullmatch(text.strip())
-    if enclosed and enclosed[4] is None:
-        value = enclosed[enclosed.lastindex or 0]
-    elif enclosed:
-        value = enclosed[4]
-    else:
-        value = re.split(r"\s[#;]" if has_sign else r"(?:^|\s)[#;]", text)[0].strip()
-        if not value and not has_sign:
-            return True
-        if value.startswith(("'", '"')) and value.count(value[0]) == 1:
-            raise ValueError("the quote is never closed")
-        if value.startswith("[") and "]" not in value:
-            raise ValueError("the list is never closed; write it on one line")
-    if value.startswith("[") and value.endswith("]"):
-        try:
-            return json.loads(value)
-        except (ValueError, RecursionError):
-            items = re.findall(r"""\s*(?:"([^"]*)"|'([^']*)'|([^,]+))""", value[1:-1].strip())
-            return ["".join(item).strip() for item in items]
-    return {"true": True, "false": False}.get(value.lower(), value)
+def _conf_value(value: Any) -> Any:
+    """The parser leaves quotes on a list's items, and a word processor's on any value."""
+    if isinstance(value, list):
+        return [_unquoted(item) if isinstance(item, str) else item for item in value]
+    if value.startswith(("'", '"')) and value.count(value[0]) == 1:
+        raise ValueError("the quote is never closed")
+    if value.startswith("[") and "]" not in value:
+        raise ValueError("the list is never closed; write it on one line")
+    return {"true": True, "false": False}.get(value.lower(), _unquoted(value))
+
+
+def _unquoted(text: str) -> str:
+    return text[1:-1] if text[:1] + text[-1:] in ('""', "''", "“”") else text

@@ -6,8 +6,11 @@ from servers.errors import SetupError
 
 MAX_RECORD_CHARACTERS = 16_000_000
 MAX_NESTING = 64
+# A small archive can unpack to any size.
+MAX_UNPACKED_BYTES = 4 << 30
 
 TOO_LONG = f"longer than the limit of {MAX_RECORD_CHARACTERS:,} characters"
+TOO_BIG = f"unpacks to more than the limit of {MAX_UNPACKED_BYTES >> 30} GiB; give a sample of it"
 TOO_DEEP = f"the data is nested deeper than the limit of {MAX_NESTING} levels"
 
 

@@ -4,11 +4,12 @@ import json
 import re
 from collections.abc import Collection, Iterator
 from itertools import chain, islice
-from pathlib import Path
 from typing import Any
 
+import filetype
 import msgspec
 
+from loadtest.files import parquet
 from loadtest.files.json_values import DECODER, FILLER, json_document, json_lines
 from loadtest.files.problems import at_line, lines_named, listed, shown
 from loadtest.files.table import (
@@ -16,19 +17,25 @@ from loadtest.files.table import (
     HEADER_WITHIN_LINES,
     ONE_COLUMN,
     Header,
+    Rows,
     column_key,
     find_header,
     named_as_table,
+    split_rows,
     table_rows,
     unknown_header,
 )
-from loadtest.files.text import TextFile
+from loadtest.files.text import Source, TextFile, first_bytes
+from loadtest.files.workbook import read_sheets
 from servers.errors import SetupError
 
 Record = dict[str, Any]
 
 BARE = ""
 """The key of a value that has no name: a line of text, or a string in a JSON array."""
+
+TABLES = ("CSV", "TSV", "Excel")
+"""The formats whose every value is text."""
 
 _JSON_START = re.compile(r'(?:\[\s*)*+(?:\{\s*(?:"[^"\n]*"\s*:|\}|$)|(?<=[\[\s])["\]]|$)|\[{9}')
 _JSON_LINE = re.compile(r"""\s*+(?:[\[\]{},\s]++$|[\[{\s]*+(["'])[^"']*\1\s*:|\{\s*\w+\s*:)""")
@@ -40,7 +47,7 @@ class Records(msgspec.Struct, frozen=True):
     A record's keys are `column_key`s; `names` maps them back to the user's spelling.
     """
 
-    file: TextFile
+    file: Source
     format: str
     rows: Iterator[tuple[int, Record]]
     names: dict[str, str]
@@ -49,23 +56,37 @@ class Records(msgspec.Struct, frozen=True):
 
 def read_records(path: str, known: Collection[str], needs: str) -> Records:
     """`known` column keys tell a header from a title or prose; `needs` says so to the user."""
-    file = TextFile(path)
+    start = first_bytes(path)
+    if start.startswith(parquet.SIGNATURE):
+        names: dict[str, str] = {}
+        rows = _objects(path, parquet.parquet_rows(path), known, names)
+        return Records(Source(path), "Parquet", rows, names)
+    if filetype.guess_extension(start) in ("xlsx", "zip"):
+        return _workbook(Source(path), known, needs)
+    return _text_records(TextFile(path), known, needs)
+
+
+def _text_records(file: TextFile, known: Collection[str], needs: str) -> Records:
+    path = file.path
     start = next(file.chunks(), "")
     filler = FILLER.match(start)
     data = start[filler.end() :] if filler else start
-    if json_format := _json_format(path, data):
+    if json_format := _json_format(file, data):
         values = json_lines(file) if json_format == "JSON Lines" else json_document(file)
         names: dict[str, str] = {}
         return Records(file, json_format, _objects(path, values, known, names), names)
 
     head = [line[:10_000] for line in islice(file.lines(), 2 * HEADER_WITHIN_LINES)]
-    if header := find_header(path, head, known):
-        return _table(file, header, head, known)
+    if header := find_header(file, head, known):
+        if len(header.names) == 1 and not named_as_table(file):
+            file.warn(f"{shown(header.names[0])} on line {header.line} is read as a header")
+        name = "TSV" if header.separator == "\t" else "CSV"
+        return _table(file, name, header, head, split_rows(file, header), known)
     filled = [(line, text) for line, text in enumerate(head, 1) if text.strip()]
     if 2 * sum(bool(_JSON_LINE.match(text)) for _, text in filled) > len(filled):
         cause = 'this looks like JSON but is not; JSON starts with [ or {, and keys are in "quotes"'
         raise at_line(path, filled[0][0], cause)
-    if first_row := unknown_header(path, head):
+    if first_row := unknown_header(file, head):
         raise at_line(path, filled[0][0], f"no known column among {listed(first_row)}; {needs}")
     for line, text in filled:
         if column_key(text) in known:
@@ -73,9 +94,9 @@ def read_records(path: str, known: Collection[str], needs: str) -> Records:
     return Records(file, "text", _text_lines(file), {})
 
 
-def _json_format(path: str, data: str) -> str | None:
+def _json_format(file: Source, data: str) -> str | None:
     first_line = data.partition("\n")[0]
-    if data.startswith('"') and Path(path).suffix.lower() in (".jsonl", ".ndjson"):
+    if data.startswith('"') and file.suffix in (".jsonl", ".ndjson"):
         return "JSON Lines" if _is_json(first_line) else None
     if not data or not _JSON_START.match(data):
         return None
@@ -103,16 +124,17 @@ def _objects(
     first = list(islice(values, 2))
     if len(first) == 1 and (inner := _wrapped_list(first[0][1], known)):
         first = [(first[0][0], item) for item in inner]
-    spelling: tuple[str, ...] = ()
-    keys: list[str] = []
+    keys_of: dict[tuple[str, ...], list[str] | None] = {}
     for line, value in chain(first, values):
         if not isinstance(value, dict):
             yield line, {BARE: value}
             continue
-        if tuple(value) != spelling:
-            spelling = tuple(value)
-            keys = _keys(path, line, spelling, known, names)
-        yield line, dict(zip(keys, value.values(), strict=True))
+        spelling = tuple(value)
+        if spelling not in keys_of:
+            found = _keys(path, line, spelling, known, names)
+            keys_of[spelling] = None if tuple(found) == spelling else found
+        keys = keys_of[spelling]
+        yield line, dict(zip(keys, value.values(), strict=True)) if keys else value
 
 
 def _wrapped_list(value: object, known: Collection[str]) -> list[Any] | None:
@@ -139,7 +161,47 @@ def _keys(
     return list(keys)
 
 
-def _table(file: TextFile, header: Header, head: list[str], known: Collection[str]) -> Records:
+def _workbook(file: Source, known: Collection[str], needs: str) -> Records:
+    """The first sheet that has a header, or else the lines of a sheet with one column."""
+    sheets = {
+        name: (head, rest)
+        for name, rest in read_sheets(file.path).items()
+        if (head := list(islice(rest, HEADER_WITHIN_LINES))) and any(any(row) for _, row in head)
+    }
+    if not sheets:
+        raise no_rows(file.path)
+
+    def known_names(row: list[str]) -> int:
+        return len({column_key(cell) for cell in row}.intersection(known))
+
+    name = next((n for n, (head, _) in sheets.items() if any(known_names(r) for _, r in head)), "")
+    name = name or next(iter(sheets))
+    head, rest = sheets.pop(name)
+    if sheets:
+        file.warn(f"only the sheet {shown(name)} is read, not {listed(list(sheets))}")
+    line, names = max(head, key=lambda row: known_names(row[1]))
+    if not known_names(names):
+        return Records(file, "Excel", _one_column(file, chain(head, rest), needs), {})
+    # A sheet leaves out a row's empty last cells, and notes may stand beside the table.
+    width = max(number for number, name in enumerate(names, 1) if name.strip())
+    rows = ((n, (row + [""] * width)[:width]) for n, row in chain(head[line:], rest))
+    header = Header(line, ",", [name.strip() for name in names])
+    return _table(file, "Excel", header, ["".join(row) for _, row in head], rows, known)
+
+
+def _one_column(file: Source, rows: Rows, needs: str) -> Iterator[tuple[int, Record]]:
+    file.warn("has no header, so each cell is read as it stands")
+    for line, row in rows:
+        filled = [cell.strip() for cell in row if cell.strip()]
+        if len(filled) > 1:
+            raise at_line(file.path, line, f"no known column among {listed(filled)}; {needs}")
+        if filled:
+            yield line, {BARE: filled[0]}
+
+
+def _table(
+    file: Source, format: str, header: Header, head: list[str], rows: Rows, known: Collection[str]
+) -> Records:
     above = [
         line
         for line, text in enumerate(head[: header.line - 1], 1)
@@ -147,26 +209,22 @@ def _table(file: TextFile, header: Header, head: list[str], known: Collection[st
     ]
     if above:
         file.warn(f"skipped {lines_named(above)}, above the header on line {header.line}")
-    if len(header.names) == 1 and not named_as_table(file.path):
-        file.warn(f"{shown(header.names[0])} on line {header.line} is read as a header")
     names: dict[str, str] = {}
     keys = _keys(file.path, header.line, header.names, known, names)
-    rows = (
+    records = (
         (line, dict(zip(keys, map(str.strip, cells), strict=False)))
-        for line, cells in table_rows(file, header)
+        for line, cells in table_rows(file, header, rows)
     )
-    return Records(
-        file, "TSV" if header.separator == "\t" else "CSV", rows, names, header.separator
-    )
+    return Records(file, format, records, names, header.separator)
 
 
 def _text_lines(file: TextFile) -> Iterator[tuple[int, Record]]:
-    suffix = Path(file.path).suffix.lower()
-    if suffix in (".csv", ".tsv", ".json", ".jsonl"):
+    if (suffix := file.suffix) in (".csv", ".tsv", ".json", ".jsonl"):
         file.warn(f"named {suffix} but has no header or keys, so each line is read as it stands")
-    if named_as_table(file.path):
+    if named_as_table(file):
         # A spreadsheet puts quotes around a cell with a comma or a line break.
-        for line, cells in table_rows(file, Header(0, ONE_COLUMN, [ONE_COLUMN])):
+        header = Header(0, ONE_COLUMN, [ONE_COLUMN])
+        for line, cells in table_rows(file, header, split_rows(file, header)):
             yield line, {BARE: cells[0].strip()}
         return
     fences = []

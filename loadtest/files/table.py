@@ -5,12 +5,11 @@ import re
 import unicodedata
 from collections.abc import Collection, Iterator
 from itertools import islice
-from pathlib import Path
 
 import msgspec
 
 from loadtest.files.problems import MAX_RECORD_CHARACTERS, TOO_LONG, at_line, lines_named, listed
-from loadtest.files.text import TextFile
+from loadtest.files.text import Source, TextFile
 
 HEADER_WITHIN_LINES = 30
 FENCE = re.compile(r"```\w*")
@@ -18,6 +17,8 @@ FENCE = re.compile(r"```\w*")
 ONE_COLUMN = "\uffff"
 _SEPARATORS = ",\t;|"
 _NAME = re.compile(r"(?:[^\s.?!।]+\.?(?:\s+|$)){0,4}")
+
+Rows = Iterator[tuple[int, list[str]]]
 
 
 class Header(msgspec.Struct, frozen=True):
@@ -31,11 +32,11 @@ def column_key(name: str) -> str:
     return re.sub(r"[\s_\-.:#()\[\]\ufeff\u200b]", "", unicodedata.normalize("NFKC", name)).lower()
 
 
-def named_as_table(path: str) -> bool:
-    return Path(path).suffix.lower() in (".csv", ".tsv")
+def named_as_table(file: Source) -> bool:
+    return file.suffix in (".csv", ".tsv")
 
 
-def find_header(path: str, head: list[str], known: Collection[str]) -> Header | None:
+def find_header(file: Source, head: list[str], known: Collection[str]) -> Header | None:
     """The early line with the most known column names, unless it may be a line of prose."""
     best, best_count = None, 0
     for index, text in enumerate(head[:HEADER_WITHIN_LINES]):
@@ -46,7 +47,7 @@ def find_header(path: str, head: list[str], known: Collection[str]) -> Header | 
                 continue
             header = Header(index + 1, separator if len(names) > 1 else ONE_COLUMN, names)
             first = all(not line.strip() or FENCE.match(line) for line in head[:index])
-            if _is_header(header, count, first, head[index:], named_as_table(path)):
+            if _is_header(header, count, first, head[index:], named_as_table(file)):
                 best, best_count = header, count
                 if first and (len(names) == 1 or count > 1):
                     return best
@@ -68,7 +69,7 @@ def _is_header(header: Header, known: int, first: bool, lines: list[str], as_tab
     return mostly_fit and (as_table or known > 1 or terse)
 
 
-def unknown_header(path: str, head: list[str]) -> list[str] | None:
+def unknown_header(file: Source, head: list[str]) -> list[str] | None:
     """The first row, if the lines form a table although no column name is known."""
     for separator in _SEPARATORS:
         rows = _split(head, separator)
@@ -78,7 +79,7 @@ def unknown_header(path: str, head: list[str]) -> list[str] | None:
             continue
         first = next(row for row in rows if len(row) == len(body[0]))
         terse = all(_NAME.fullmatch(cell) or cell[-1].isdigit() for cell in first)
-        if named_as_table(path) or (terse and not any(f"{separator} " in t for t in head[:3])):
+        if named_as_table(file) or (terse and not any(f"{separator} " in t for t in head[:3])):
             return first
     return None
 
@@ -89,12 +90,12 @@ def _split(lines: list[str], separator: str) -> list[list[str]]:
     return [row for row in rows if "".join(row).strip()]
 
 
-def table_rows(file: TextFile, header: Header) -> Iterator[tuple[int, list[str]]]:
-    """The non-empty rows below the header, each as wide as the header. Cells keep their spaces."""
+def table_rows(file: Source, header: Header, rows: Rows) -> Rows:
+    """The non-empty ones of `rows`, each as wide as the header. Cells keep their spaces."""
     names, separator = header.names, header.separator
     width = max(index for index, name in enumerate(names, 1) if name)
     short: list[int] = []
-    for line, cells in _cells(file, header):
+    for line, cells in rows:
         if not "".join(cells).strip():
             continue
         if len(cells) != width or width == 1:
@@ -117,7 +118,8 @@ def table_rows(file: TextFile, header: Header) -> Iterator[tuple[int, list[str]]
         )
 
 
-def _cells(file: TextFile, header: Header) -> Iterator[tuple[int, list[str]]]:
+def split_rows(file: TextFile, header: Header) -> Rows:
+    """The cells of each row below the header."""
     separator, latest = header.separator, ""
 
     def source() -> Iterator[str]:

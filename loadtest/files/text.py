@@ -1,73 +1,97 @@
-"""The one place where bytes become text. Every kind of line end becomes a line feed."""
+"""The one place where bytes become text. Every kind of line end becomes a line feed.
+
+filetype says what a file is, and charset-normalizer which encoding it has. A file is read a block
+at a time, so its size costs no memory.
+"""
 
 import codecs
-import re
+import gzip
+import io
+import math
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from loadtest.files.problems import MAX_RECORD_CHARACTERS, TOO_LONG, at_line
+import charset_normalizer
+import filetype
+
+from loadtest.files.problems import (
+    MAX_RECORD_CHARACTERS,
+    MAX_UNPACKED_BYTES,
+    TOO_BIG,
+    TOO_LONG,
+    at_line,
+)
 from servers.errors import SetupError
 
-_CHUNK = 1 << 18
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
-_NOT_TEXT = {
-    b"PK\x03\x04": "an Excel workbook or a zip archive; save it as CSV UTF-8, or unpack it",
-    b"\xd0\xcf\x11\xe0": "an Excel or Word file; save it as CSV UTF-8 or as text",
-    b"\x1f\x8b": "compressed with gzip; unpack it first",
-    b"PAR1\x15": "a Parquet file; export it as JSON Lines or CSV",
-    b"%PDF-": "a PDF; save its content as text",
-    b"{\\rtf": "rich text; save it as plain text",
-    b"\x89PNG": "an image, where a text file is needed",
-    b"\xff\xd8\xff": "an image, where a text file is needed",
-    b"version https://git-lfs": "a Git LFS pointer, not the data; run `git lfs pull`",
-}
-# Western text has an accent here and there. Three in a row are another script's code page, and
-# a well-formed UTF-8 sequence means that two encodings are mixed.
-_NOT_WESTERN = re.compile(
-    rb"[\xc0-\xff]{3}|[\x80-\x84\x86-\x90\x98-\x9f\xa1-\xff]{4}|[\x81\x8d\x8f\x90\x9d]"
-    rb"|[\xc2-\xc5][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}"
-)
+_BLOCK_BYTES = 1 << 18
+# The documented encodings, the likeliest first.
+_ENCODINGS = ["utf_8", "cp1252", "utf_16", "utf_32", "utf_16_le", "utf_16_be"]
+# Another script's code page, read as Windows-1252, scores above this on the library's scale.
+_MOST_CHAOS = 0.5
+_SAVE_AS_UTF8 = "save the file as UTF-8"
 
 
-class TextFile:
-    """A file whose encoding is known. It can be read many times, a piece at a time."""
+def first_bytes(path: str) -> bytes:
+    """Enough to tell what kind of file this is."""
+    file = Path(path).expanduser()
+    try:
+        if not file.is_file():
+            file.stat()
+            kind = "a folder" if file.is_dir() else "a pipe or device"
+            raise SetupError(f"{path} is {kind}; give the path of a saved file")
+        with file.open("rb") as stream:
+            return stream.read(8192)
+    except OSError as error:
+        raise SetupError(f"cannot read {path}: {error.strerror}; check the path") from None
+
+
+class Source:
+    """A user's file, and the warnings about it."""
 
     def __init__(self, path: str) -> None:
         self.path = path
         self.warnings: list[str] = []
-        self._file = Path(path).expanduser()
-        try:
-            if not self._file.is_file():
-                self._file.stat()
-                kind = "a folder" if self._file.is_dir() else "a pipe or device"
-                raise SetupError(f"{path} is {kind}; give the path of a saved file")
-            self._encoding = self._detect_encoding()
-        except OSError as error:
-            raise SetupError(f"cannot read {path}: {error.strerror}; check the path") from None
+        # Under `rows.csv.gz`, it is `.csv` that says what the user meant.
+        self.suffix = Path(path.lower().removesuffix(".gz")).suffix
 
     def warn(self, text: str) -> None:
         self.warnings.append(f"{self.path}: {text}")
 
+
+class TextFile(Source):
+    """Text, gzipped or not, whose encoding is known. It can be read many times."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+        self._gzipped = filetype.guess_extension(first_bytes(path)) == "gz"
+        first = next(self._blocks(), b"")
+        _refuse_other_kinds(path, first)
+        # ASCII is the same in UTF-8 and Windows-1252, so it cannot tell them apart.
+        self._encoding = _encoding_of(next((b for b in self._blocks() if not b.isascii()), first))
+        if self._encoding == "cp1252":
+            self.warn(f"not UTF-8, so read as Windows-1252; if accents look wrong, {_SAVE_AS_UTF8}")
+
     def chunks(self) -> Iterator[str]:
         line = 1
-        with self._file.open(encoding=self._encoding) as stream:
-            try:
-                while chunk := stream.read(_CHUNK):
-                    if "\0" in chunk:
-                        line += chunk.count("\n", 0, chunk.index("\0"))
-                        cause = "holds a NUL character, which is not text; save the file as UTF-8"
-                        raise at_line(self.path, line, cause)
-                    line += chunk.count("\n")
+        decoder = codecs.getincrementaldecoder(self._encoding)()
+        decode = io.IncrementalNewlineDecoder(decoder, translate=True).decode
+        try:
+            for block in self._blocks():
+                chunk = decode(block)
+                if "\0" in chunk:
+                    line += chunk.count("\n", 0, chunk.index("\0"))
+                    cause = f"holds a NUL character, which is not text; {_SAVE_AS_UTF8}"
+                    raise at_line(self.path, line, cause)
+                line += chunk.count("\n")
+                if chunk:
                     yield chunk
-            except UnicodeError:
-                raise self._undecodable(self._encoding) from None
+            if chunk := decode(b"", final=True):
+                yield chunk
+        except UnicodeDecodeError as error:
+            line += error.object[: error.start].decode(error.encoding, "ignore").count("\n")
+            cause = f"the text is in no encoding that can be read; {_SAVE_AS_UTF8}"
+            raise at_line(self.path, line, cause) from None
 
     def lines(self) -> Iterator[str]:
         """Each line without its end, and without the marks that joining files leaves behind."""
@@ -85,43 +109,49 @@ class TextFile:
         if rest:
             yield rest
 
-    def _blocks(self) -> Iterator[bytes]:
-        with self._file.open("rb") as stream:
-            while block := stream.read(_CHUNK):
-                yield block
-
-    def _detect_encoding(self) -> str:
-        head = next(self._blocks(), b"")
-        for start, what in _NOT_TEXT.items():
-            if head.startswith(start):
-                raise SetupError(f"{self.path} is {what}")
-        for mark, encoding in _MARKS.items():
-            if head.startswith(mark):
-                return encoding
-        # In UTF-16 each space, digit and line end has a zero byte, always on the same side.
-        even, odd = head[::2].count(0), head[1::2].count(0)
-        if max(even, odd) > max(len(head) // 50, 1, 4 * min(even, odd)):
-            return "utf-16-be" if even > odd else "utf-16-le"
+    def _blocks(self) -> Iterator[bytearray]:
+        """Each ends with an ASCII byte, and so with a whole character."""
+        file = Path(self.path).expanduser()
         try:
-            for _ in codecs.iterdecode(self._blocks(), "utf-8"):
-                pass
-        except UnicodeDecodeError:
-            if any(_NOT_WESTERN.search(block) for block in self._blocks()):
-                raise self._undecodable("utf-8") from None
-            self.warn("not UTF-8, so read as Windows-1252; if accents look wrong, save as UTF-8")
-            return "cp1252"
-        return "utf-8"
+            with gzip.open(file) if self._gzipped else file.open("rb") as stream:
+                while block := bytearray(stream.read(_BLOCK_BYTES)):
+                    while not block[-1:].isascii() and (more := stream.read(64)):
+                        block += more
+                        if len(block) > 4 * MAX_RECORD_CHARACTERS:
+                            raise SetupError(f"{self.path} has a line {TOO_LONG}")
+                    if self._gzipped and stream.tell() > MAX_UNPACKED_BYTES:
+                        raise SetupError(f"{self.path} {TOO_BIG}")
+                    yield block
+        except (OSError, EOFError, zlib.error) as error:
+            raise SetupError(f"cannot read {self.path}: {error}; is the file cut off?") from None
 
-    def _undecodable(self, encoding: str) -> SetupError:
-        line = 1
-        with self._file.open(encoding=encoding, errors="replace") as stream:
-            while chunk := stream.read(_CHUNK):
-                good, bad, _ = chunk.partition("\ufffd")
-                line += good.count("\n")
-                if bad:
-                    break
-        name = encoding.removesuffix("-sig").upper()
-        return at_line(self.path, line, f"the text is not valid {name}; save the file as UTF-8")
+
+def _encoding_of(sample: bytes | bytearray) -> str:
+    """UTF-8 stands for "none of ours" too, since reading it so names the line at fault."""
+    # With no threshold, the library keeps odd but valid text, such as a line of formulae.
+    matches = charset_normalizer.from_bytes(
+        sample, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+    )
+    # Its own first choice for the UTF-8 of "₹500" is Windows-1252, so it only settles UTF-16's
+    # byte order, which takes zero bytes to tell.
+    match = min(
+        matches, key=lambda m: 0 if 0 in sample else _ENCODINGS.index(m.encoding), default=None
+    )
+    if match is None or match.encoding == "utf_8":
+        return "utf-8-sig"
+    return match.encoding if 0 in sample or match.bom or match.chaos < _MOST_CHAOS else "utf-8-sig"
+
+
+def _refuse_other_kinds(path: str, start: bytes | bytearray) -> None:
+    if start.startswith(b"version https://git-lfs"):
+        raise SetupError(f"{path} is a Git LFS pointer, not the data; run `git lfs pull`")
+    kind = filetype.guess(start)
+    # Signatures are short, and a prompt about a BMW starts like a bitmap. Text has no zero byte.
+    if kind and (0 in start or kind.extension in ("pdf", "rtf")):
+        raise SetupError(
+            f"{path} is a .{kind.extension} file ({kind.mime}), where text is needed; "
+            "unpack it, or save its content as UTF-8 text"
+        )
 
 
 def read_text(path: str) -> str:

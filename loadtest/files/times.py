@@ -1,21 +1,22 @@
 """Reads a column of times: numbers, dates or clock times.
 
 `01/02/2024` and `1,250` each have two readings. Both are carried down the column until some row
-rules one out, so no row is guessed on its own.
+rules one out, so no row is guessed on its own. dateutil reads the dates.
 """
 
 import math
 import re
 from array import array
-from datetime import UTC, date, datetime
+from datetime import UTC, datetime
 from functools import lru_cache
 
 import numpy as np
+from dateutil import parser
 from numpy.typing import NDArray
 
 from loadtest.files.cells import number_readings
 from loadtest.files.problems import at_line, shown
-from loadtest.files.text import TextFile
+from loadtest.files.text import Source
 
 NUMBER, DATE, ZONED_DATE, CLOCK = "a number", "a date", "a date with a time zone", "a clock time"
 
@@ -24,17 +25,17 @@ _ISO = "2024-01-31 18:15:46.5"
 _DAY_S = 86_400
 _EPOCH = datetime(1970, 1, 1)
 _ZONED_EPOCH = _EPOCH.replace(tzinfo=UTC)
-_MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec"
+# The seconds are cut out, so that dateutil, at 50 µs a date, is asked only once for each minute.
 _MOMENT = re.compile(
-    r"(?:(?P<day>.{6,40}?)(?:,?\s+|[T:_]))??"
-    r"(?P<hour>\d\d?):(?P<minute>[0-5]\d)(?::(?P<second>[0-6]\d(?:[.,]\d+)?))?\s*(?P<half>[AP]M)?"
-    r"\s*(?P<utc>Z|UTC|GMT)?(?:(?P<sign>[+-])(?P<hours>\d\d):?(?P<minutes>\d\d)?)?",
-    re.IGNORECASE,
+    r"(.{0,40}?)[T:_,\s]*(?<!\d)(\d\d?):(\d\d)(?::([0-6]\d(?:[.,]\d+)?))?(?!:)(\D.*)?"
+)
+_DAY_OR_MONTH_FIRST = re.compile(
+    r"(?:(?:mon|tue|wed|thu|fri|sat|sun)\w*\W*)?(\d\d?)(\W+)\d\d?\W+\d+\.?", re.I
 )
 
 
 class TimeColumn:
-    def __init__(self, file: TextFile, name: str, separator: str) -> None:
+    def __init__(self, file: Source, name: str, separator: str) -> None:
         self.kind = ""
         self._file, self._name, self._separator = file, name, separator
         # With a decimal point or the day first; and with a decimal comma or the month first.
@@ -112,49 +113,56 @@ def _moment(text: str) -> _Readings:
         except ValueError:
             pass
         else:
-            zoned = moment.tzinfo is not None
-            seconds = (moment - (_ZONED_EPOCH if zoned else _EPOCH)).total_seconds()
-            return ZONED_DATE if zoned else DATE, seconds, seconds
+            seconds = _seconds(moment)
+            return ZONED_DATE if moment.tzinfo else DATE, seconds, seconds
     found = _MOMENT.fullmatch(text.strip())
-    if not found:
+    # Without its third part, 15:46 may be hours and minutes, or minutes and seconds.
+    if not found or not (found[1] or found[4]):
         return DATE, None, None
-    day, hour, minute, second, half, utc, sign, hours, minutes = found.groups()
-    hour = int(hour) % 12 + 12 * (half.upper() == "PM") if half else int(hour)
-    seconds = hour * 3600 + int(minute) * 60 + float(second.replace(",", ".") if second else 0)
-    if sign:
-        seconds -= int(f"{sign}1") * (int(hours) * 3600 + int(minutes or 0) * 60)
-    if not day:
-        # Without its third part, 15:46 may be hours and minutes, or minutes and seconds.
-        return (CLOCK, seconds, seconds) if second else (CLOCK, None, None)
-    usual, other = _midnights(day) if hour < 24 else (None, None)
+    day, hour, minute, second, rest = found.groups("")
+    kind, usual, other = _minute(day, int(hour), minute, rest)
+    seconds = float(second.replace(",", ".") or 0)
     return (
-        ZONED_DATE if utc or sign else DATE,
+        kind,
         None if usual is None else usual + seconds,
         None if other is None else other + seconds,
     )
 
 
-@lru_cache(maxsize=1024)
-def _midnights(text: str) -> tuple[int | None, int | None]:
-    """The day's start in seconds, with the day first and with the month first."""
-    numbers = re.findall(r"\d+", text)
-    words = [word[:3] for word in re.findall("[a-z]{3,}", text.lower())]
-    months = [number for number, name in enumerate(_MONTHS.split(), 1) if name in words]
-    if len(months) == 1 and len(numbers) == 2:
-        day, year = sorted(numbers, key=len)
-        return (_midnight(year, str(months[0]), day),) * 2
-    if months or len(numbers) != 3:
-        return None, None
-    if len(numbers[0]) == 4:
-        return (_midnight(*numbers),) * 2
-    day, month, year = numbers
-    # No country writes the month first with dots.
-    return _midnight(year, month, day), None if "." in text else _midnight(year, day, month)
+@lru_cache(maxsize=4096)
+def _minute(day: str, hour: int, minute: str, rest: str) -> _Readings:
+    # A stopwatch runs past 24 hours.
+    days, hour = (0, hour) if day else divmod(hour, 24)
+    # dateutil would read GMT+0530 as POSIX does, five and a half hours west.
+    rest = re.sub(r"(?i)(?:UTC|GMT)(?=[+-])", " ", rest).upper()
+    numeric = _DAY_OR_MONTH_FIRST.fullmatch(day)
+    readings: list[float | None] = []
+    kind = DATE if day else CLOCK
+    for day_first in (True, False):
+        try:
+            moment = parser.parse(
+                f"{day} {hour}:{minute}{rest}",
+                default=_EPOCH,
+                dayfirst=bool(numeric) and day_first,
+                tzinfos=_offset,
+            )
+        except (ValueError, OverflowError):
+            return kind, None, None
+        if day and moment.tzinfo:
+            kind = ZONED_DATE
+        # dateutil swaps day and month where it must, and no country puts the month before a dot.
+        first = moment.day if day_first else moment.month
+        fits = not numeric or (first == int(numeric[1]) and (day_first or "." not in numeric[2]))
+        whole = not day or moment.year != _EPOCH.year or "70" in day
+        readings.append(_seconds(moment) + days * _DAY_S if fits and whole else None)
+    return kind, readings[0], readings[1]
 
 
-def _midnight(year: str, month: str, day: str) -> int | None:
-    try:
-        start = date(int(year) + (2000 if len(year) == 2 else 0), int(month), int(day))
-    except (ValueError, OverflowError):
-        return None
-    return (start - _EPOCH.date()).days * _DAY_S
+def _offset(name: str | None, seconds: int | None) -> int | None:
+    if name and seconds is None:
+        raise ValueError("a zone's name, such as IST or CST, may stand for several offsets")
+    return seconds
+
+
+def _seconds(moment: datetime) -> float:
+    return (moment - (_ZONED_EPOCH if moment.tzinfo else _EPOCH)).total_seconds()

@@ -27,6 +27,8 @@ class Replay(msgspec.Struct, frozen=True):
     seconds: float
     longest_input: int
     rows: bytes
+    read: int = 0  # the rows of the time that is replayed
+    left_out: int = 0  # those of them that are not sent
     spans: bytes = b""  # each row's part of `blocks`
     blocks: bytes = b""
     block_tokens: int = 0
@@ -65,13 +67,22 @@ def prepare_replay(
     if late := int((~in_time).sum()):
         warnings.append(f"--stage-time ends the replay before the trace's last {late:,} rows.")
 
+    # The times of rows without counts are not kept, so they are taken to be spread like the rest.
+    uncounted = round(trace.left_out * float(in_time.mean()))
     rows = np.empty(len(keep), _ROW)
     rows["at_s"], rows["input"], rows["output"] = (
         at_s[keep],
         trace.input_tokens[keep],
         outputs[keep],
     )
-    replay = Replay(len(keep), seconds, int(rows["input"].max()), rows.tobytes())
+    replay = Replay(
+        len(keep),
+        seconds,
+        int(rows["input"].max()),
+        rows.tobytes(),
+        read=int(in_time.sum()) + uncounted,
+        left_out=too_long + uncounted,
+    )
     if trace.block_ids is not None and trace.block_offsets is not None:
         spans = np.empty(len(keep), _SPAN)
         spans["first"], spans["end"] = trace.block_offsets[keep], trace.block_offsets[keep + 1]

@@ -2,48 +2,31 @@
 
 import re
 from array import array
-from itertools import chain
+from itertools import chain, islice
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from loadtest.files import Records, read_records
+from loadtest.files import read_records
 from loadtest.files.cells import count
-from loadtest.files.problems import at_line, listed, shown
-from loadtest.files.records import Record, no_rows
-from loadtest.files.text import TextFile
+from loadtest.files.problems import at_line, lines_named, shown
+from loadtest.files.records import TABLES, Record, no_rows
+from loadtest.files.text import Source
 from loadtest.files.times import NUMBER, TimeColumn
+from loadtest.workload.trace_columns import (
+    COLUMN_KEYS,
+    FIRST_ROWS,
+    NEEDS,
+    TIME_KEYS,
+    UNITS_S,
+    Column,
+    find_columns,
+)
 from servers.errors import SetupError
 
-_UNITS_S = {
-    **dict.fromkeys(("s", "sec", "secs", "seconds"), 1.0),
-    **dict.fromkeys(("ms", "millis", "milliseconds"), 1e-3),
-    **dict.fromkeys(("us", "μs", "microseconds"), 1e-6),
-    **dict.fromkeys(("ns", "nanoseconds"), 1e-9),
-    **dict.fromkeys(("min", "minutes"), 60.0),
-}
-_TIME_NAMES = (
-    *("timestamp", "time", "at", "arrival", "arrivaltime", "arrivedat", "starttime", "start"),
-    *("requesttime", "createdat", "datetime", "offset", "ts", "t"),
-)
-# Each key of a time column, with its unit in seconds if the name states one.
-TIME_KEYS: dict[str, float | None] = {
-    **{name + unit: size for name in _TIME_NAMES for unit, size in _UNITS_S.items()},
-    "seconds": 1.0,
-    **dict.fromkeys((*_TIME_NAMES, "timestamps", "date")),
-}
-_SIZES = ("tokens", "length", "len")
-INPUT_KEYS = (
-    *(side + size for side in ("input", "prompt", "context", "request") for size in _SIZES),
-    *("numprefilltokens", "isl", "input"),
-)
-OUTPUT_KEYS = (
-    *(side + size for side in ("output", "completion", "generated", "response") for size in _SIZES),
-    *("numdecodetokens", "osl", "output", "maxtokens"),
-)
-COLUMN_KEYS = frozenset((*TIME_KEYS, *INPUT_KEYS, *OUTPUT_KEYS, "hashids"))
-_NEEDS = "a trace needs a header such as `time_s,input_tokens,output_tokens`"
+# Beyond any model's context. More is a slip, such as a timestamp in the wrong column.
+MAX_TOKENS = 10_000_000
 
 _LAYOUTS = {
     ("timestamp", "contexttokens", "generatedtokens"): "Azure",
@@ -51,6 +34,15 @@ _LAYOUTS = {
     ("timestamp", "inputlength", "outputlength"): "Mooncake",
 }
 _MOONCAKE_BLOCK_TOKENS = 512
+# Mooncake counts whole milliseconds, so fractions under its keys are seconds. But nobody records
+# a trace with fewer requests than one in this many seconds.
+_LONGEST_MEAN_GAP_S = 100
+# Excel counts days from 1900. These are the years 2015 to 2039.
+_EXCEL_DAYS = (42_005, 51_136)
+# Under this mean gap, numbers in that range are days: as seconds, 1,000 requests would come in one.
+_SURELY_DAYS_GAP = 1e-3
+# Over this span they are seconds, as a trace seldom covers more than a month.
+_SURELY_SECONDS_SPAN = 32
 
 
 class Trace(msgspec.Struct, frozen=True):
@@ -64,49 +56,64 @@ class Trace(msgspec.Struct, frozen=True):
     block_ids: NDArray[np.int64] | None = None
     block_offsets: NDArray[np.int64] | None = None
     block_tokens: int | None = None
+    left_out: int = 0  # calls of a gateway's log that have no token counts
 
 
 def read_trace(path: str) -> Trace:
-    records = read_records(path, COLUMN_KEYS, _NEEDS)
+    records = read_records(path, COLUMN_KEYS, NEEDS)
     file, separator = records.file, records.separator
-    first = next(records.rows, None)
-    if first is None:
+    first = list(islice(records.rows, FIRST_ROWS))
+    if not first:
         raise no_rows(path)
-    time_key, input_key, output_key = keys = _columns(records, *first)
-    time_name, input_name, output_name = (records.names[key] for key in keys)
+    when, prompt, answer = find_columns(records, first)
     # A spreadsheet often keeps the day in a column of its own.
-    day_apart = time_key != "date" and "date" in first[1] and _is_clock(first[1][time_key])
+    opening = first[0][1]
+    day_apart = when.key != "date" and "date" in opening and _is_clock(opening.get(when.key))
 
     # Typed arrays, because a million rows of Python objects would take hundreds of megabytes.
-    times = TimeColumn(file, time_name, separator)
+    times = TimeColumn(file, when.name, separator)
     inputs, outputs, ids, ends = array("i"), array("i"), array("q"), array("q", [0])
-    for line, record in chain([first], records.rows):
+    uncounted = []
+    for line, record in chain(first, records.rows):
         try:
-            time = record.get(time_key)
+            if prompt.within and prompt.holder(record).get(prompt.key) is None:
+                uncounted.append(line)
+                continue
+            time = when.holder(record).get(when.key)
             times.add(f"{record.get('date')} {time}" if day_apart else time, line)
-            inputs.append(count(record.get(input_key), input_name, separator))
-            outputs.append(count(record.get(output_key), output_name, separator))
+            inputs.append(_tokens(prompt, record, separator))
+            outputs.append(_tokens(answer, record, separator))
             if blocks := record.get("hashids"):
                 _append_blocks(ids, blocks)
             ends.append(len(ids))
         except ValueError as error:
             raise at_line(path, line, str(error)) from None
+    if not inputs:
+        raise SetupError(f"{path}: no row has a count under {shown(prompt.name)}; {NEEDS}")
+    if uncounted:
+        file.warn(
+            f"left out {lines_named(uncounted)}, with no {shown(prompt.name)} (failed calls?)"
+        )
 
-    layout = _LAYOUTS.get(keys, "trace")
-    if layout == "Mooncake" and not ids and not records.format.startswith("JSON"):
+    layout = "gateway log" if prompt.within else _LAYOUTS.get((when.key, prompt.key, answer.key))
+    if layout == "Mooncake" and "chatid" in opening:
+        layout = "Bailian"
+    elif not layout or (layout == "Mooncake" and not ids and records.format in TABLES):
         layout = "trace"
     values = times.values()
     unit_s = 1.0
     if times.kind == NUMBER:
-        unit_s = TIME_KEYS[time_key] or _unstated_unit_s(file, time_name, values, layout, bool(ids))
-    # Microseconds are finer than any replay, and rounding to them hides the noise of subtraction.
-    at_s = np.round((values - values.min()) * unit_s, 6)
+        unit_s = TIME_KEYS[when.key] or _unstated_unit_s(file, when.name, values, layout, bool(ids))
+    # Rounding hides the noise of subtraction. Microseconds are finer than any replay, and Excel
+    # keeps milliseconds.
+    at_s = np.round((values - values.min()) * unit_s, 3 if unit_s == UNITS_S["days"] else 6)
     trace = Trace(
         f"{layout} ({records.format})",
         file.warnings,
         at_s,
         np.frombuffer(inputs, np.int32),
         np.frombuffer(outputs, np.int32),
+        left_out=len(uncounted),
     )
     if ids:
         offsets = np.frombuffer(ends, np.int64)
@@ -128,34 +135,44 @@ def _is_clock(value: object) -> bool:
     return bool(re.match(r"\d\d?:\d\d", str(value)))
 
 
-def _columns(records: Records, line: int, record: Record) -> tuple[str, str, str]:
-    chosen = []
-    for what, keys in (("time", TIME_KEYS), ("input", INPUT_KEYS), ("output", OUTPUT_KEYS)):
-        present = [key for key in keys if key in record]
-        if not present:
-            found = listed([records.names.get(key) or record[key] for key in record], 10)
-            raise at_line(records.file.path, line, f"no {what} column among {found}; {_NEEDS}")
-        if others := [records.names[key] for key in present[1:] if key != "date"]:
-            name = shown(records.names[present[0]])
-            records.file.warn(f"the {what} is read from {name}, not from {listed(others)}")
-        chosen.append(present[0])
-    return chosen[0], chosen[1], chosen[2]
+def _tokens(column: Column, record: Record, separator: str) -> int:
+    fields = column.holder(record)
+    tokens = count(fields.get(column.key), column.name, separator)
+    for key in column.apart:
+        tokens += count(fields.get(key) or 0, key, separator)
+    if tokens > MAX_TOKENS:
+        raise ValueError(
+            f"{column.name} is {tokens:,}, and the limit is {MAX_TOKENS:,} tokens; "
+            "check that the row's cells are in their columns"
+        )
+    return tokens
 
 
 def _unstated_unit_s(
-    file: TextFile, name: str, values: NDArray[np.float64], layout: str, has_blocks: bool
+    file: Source, name: str, values: NDArray[np.float64], layout: str, has_blocks: bool
 ) -> float:
     cure = "name the column `time_s` or `time_ms` to state the unit"
     # From 2001 to 2096, Unix time has a different number of digits in each unit.
     for unit in ("seconds", "milliseconds", "microseconds", "nanoseconds"):
-        if values.min() * _UNITS_S[unit] >= 1e9 and values.max() * _UNITS_S[unit] < 4e9:
+        if values.min() * UNITS_S[unit] >= 1e9 and values.max() * UNITS_S[unit] < 4e9:
             file.warn(f"{shown(name)} is read as Unix time in {unit}; {cure}")
-            return _UNITS_S[unit]
-    if layout == "BurstGPT":
+            return UNITS_S[unit]
+    span, fractions = float(np.ptp(values)), bool((values % 1).any())
+    mean_gap = span / max(len(values) - 1, 1)
+    if fractions and _EXCEL_DAYS[0] <= values.min() and values.max() < _EXCEL_DAYS[1]:
+        cure_days = "name the column `time_days` or `time_s` to state the unit"
+        if mean_gap < _SURELY_DAYS_GAP or layout == "Azure":
+            file.warn(f"{shown(name)} is read as Excel's dates, which count days; {cure_days}")
+            return UNITS_S["days"]
+        if span < _SURELY_SECONDS_SPAN:
+            raise SetupError(
+                f"{file.path}: {shown(name)} starts at {values[0]:.6f}, which may be seconds or "
+                f"one of Excel's dates; {cure_days}"
+            )
+    if layout in ("BurstGPT", "Bailian"):
         return 1.0
-    if layout == "Mooncake":
-        # Other traces borrow Mooncake's keys and count in seconds.
-        if not has_blocks or (values % 1).any():
+    if layout == "Mooncake" and (not fractions or mean_gap > _LONGEST_MEAN_GAP_S):
+        if not has_blocks or fractions:
             file.warn(f"{shown(name)} is read as milliseconds, as in Mooncake; {cure}")
         return 1e-3
     if values.max() >= 4e9:
@@ -175,7 +192,7 @@ def _append_blocks(ids: "array[int]", blocks: object) -> None:
             ids.append((int(item.removesuffix(".0")) + 2**63) % 2**64 - 2**63)
 
 
-def _block_tokens(file: TextFile, tokens: NDArray[np.int32], blocks: NDArray[np.int64]) -> int:
+def _block_tokens(file: Source, tokens: NDArray[np.int32], blocks: NDArray[np.int64]) -> int:
     """Mooncake's size if the rows agree with it, or else the power of two that they agree with."""
     tokens, blocks = tokens[blocks > 0], blocks[blocks > 0]
     for size in (_MOONCAKE_BLOCK_TOKENS, *(2**power for power in range(13))):

@@ -16,6 +16,17 @@ def test_every_unicode_encoding_and_line_end_reads_the_same(save, encoding, end)
     assert read_text(save(TEXT.replace("\n", end).encode(encoding))) == TEXT
 
 
+@pytest.mark.parametrize("text", ["₹500\n", "BMW or Audi?\n", "a\u200b\u200cb\n ", "ÉÉ À Ç\n", ""])
+def test_short_or_odd_utf8_is_still_utf8(save, text):
+    assert read_text(save(text)) == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be"])
+def test_a_character_that_straddles_two_blocks_is_read_whole(save, encoding):
+    text = "a" + "नमस्ते 你好\n" * 40_000
+    assert read_text(save(gzip.compress(text.encode(encoding), 1))) == text
+
+
 def test_western_text_in_windows_1252_is_read_however_late_its_first_accent(save):
     text = "plain\n" * 100_000 + "“Ação” costs 5 €"
     assert read_text(save(text.encode("cp1252"))) == text
@@ -26,10 +37,11 @@ def test_western_text_in_windows_1252_is_read_however_late_its_first_accent(save
     [
         "one\nПривет\n".encode("cp1251"),
         "one\n你好世界\n".encode("gbk"),
-        "café\n".encode() + "café\n".encode("cp1252"),
-        "one\ntwo".encode("utf-16")[:-1],
+        "one\nनमस्ते दुनिया".encode()[:-1],
+        "é".encode() * 200_000 + "\ncafé\n".encode("cp1252"),
         b"the first line\nthe second\0\n",
     ],
+    ids=len,
 )
 def test_text_that_would_be_misread_is_refused_by_line(save, content):
     with pytest.raises(SetupError, match=r"line 2: .* UTF-8"):
@@ -38,8 +50,9 @@ def test_text_that_would_be_misread_is_refused_by_line(save, content):
 
 def test_what_is_not_a_text_file_is_named(save, tmp_path):
     for path, cause in [
-        (save(gzip.compress(b"a"), "a.csv"), "gzip"),
-        (save(b"PK\x03\x04", "b.csv"), "Excel"),
+        (save(gzip.compress(b"a" * 99)[:-9], "a.csv"), "cut off"),
+        (save(b"\x89PNG\r\n\x1a\n\0\0", "b.csv"), "image/png"),
+        (save(b"%PDF-1.4", "c.csv"), "pdf"),
         (str(tmp_path), "a folder"),
         (str(tmp_path / "absent"), "No such file"),
     ]:

@@ -58,7 +58,9 @@ def test_each_layout_gives_the_same_requests(save, layout, text):
         ("31 Jan 2024 23:59:59", "February 1, 2024, 00:00:00.5"),
         ("31/Jan/2024:23:59:59 +0000", "01/Feb/2024:05:30:00.5 +0530"),
         ("01/02/2024 10:00:00", "01/02/2024 10:00:01.5"),
+        ("Wed, 31 Jan 2024 23:59:59 GMT", "Thu Feb 01 2024 05:30:00.5 GMT+0530"),
         ("9:59:59", "10:00:00.5"),
+        ("24:59:59", "25:00:00.5"),
         ("999,5", "1.001"),
         ("1700000000", "1700000001.5"),
         ("1700000000000", "1700000001500"),
@@ -85,6 +87,64 @@ def test_other_spellings_of_time_give_the_same_gap(save, times):
 def test_an_ambiguous_time_is_refused(save, times, cause):
     with pytest.raises(SetupError, match=cause):
         read_trace(save(with_times(times)))
+
+
+def test_excel_date_serials_count_days(save):
+    trace = read_trace(save(with_times([45322.75 + seconds / 86_400 for seconds in (0, 1.5, 60)])))
+    assert trace.at_s.tolist() == [0, 1.5, 60]
+    assert "Excel's dates" in trace.warnings[0]
+
+
+def test_numbers_that_may_be_seconds_or_serials_need_a_unit(save):
+    times = ["45322.25", "45322.75", "45323.25"]
+    with pytest.raises(SetupError, match="seconds or one of Excel's dates"):
+        read_trace(save(with_times(times)))
+    assert read_trace(save(with_times(times, "time_days"))).at_s[-1] == 86_400
+    assert read_trace(save(with_times(times, "time_s"))).at_s[-1] == 1
+    assert read_trace(save(with_times(["45322.25", "45922.25"]))).at_s[-1] == 600
+
+
+@pytest.mark.parametrize("row", ["1,1700000000,4", "1,32,10000001"])
+def test_a_row_past_the_token_limit_is_refused_by_line(save, row):
+    with pytest.raises(SetupError, match=r"data.csv, line 3: .*limit is 10,000,000 tokens"):
+        read_trace(save(f"time_s,input_tokens,output_tokens\n0,32,4\n{row}\n"))
+
+
+@pytest.mark.parametrize(
+    ("times", "extra", "last_s"),
+    [
+        ((0.0, 12.25, 61.5), {}, 61.5),
+        ((0, 12, 61), {"chat_id": 1}, 61),
+        ((0, 12, 61), {}, 0.061),
+        ((0.5, 1200.25, 6100.5), {}, 6.1),
+    ],
+)
+def test_mooncakes_keys_count_seconds_in_other_traces(save, times, extra, last_s):
+    rows = [{"timestamp": at, "input_length": 40, "output_length": 8, **extra} for at in times]
+    assert read_trace(save("\n".join(map(json.dumps, rows)))).at_s[-1] == last_s
+
+
+OPENAI = {"prompt_tokens": 100, "completion_tokens": 7}
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        {"usage": OPENAI, "max_tokens": 999, "input": "Hello"},
+        {"request": {"max_tokens": 999}, "response": {"created": 5, "body": {"usage": OPENAI}}},
+        {"response": json.dumps({"usage": OPENAI})},
+        {"usage": {"input_tokens": 10, "cache_read_input_tokens": 90, "output_tokens": 7}},
+        {"reply": {"promptTokenCount": 100, "candidatesTokenCount": 3, "thoughtsTokenCount": 4}},
+        {"input": {"inputTokenCount": 100}, "output": {"outputTokenCount": 7}},
+    ],
+)
+def test_a_gateways_log_gives_its_usage_and_counts_calls_without_any(save, call):
+    calls = enumerate([{"status": 429}, call, {"usage": None}, call])
+    rows = [{"startTime": f"2025-01-01T10:00:0{second}Z", **row} for second, row in calls]
+    trace = read_trace(save("\n".join(map(json.dumps, rows))))
+    assert (trace.at_s.tolist(), trace.left_out) == ([0, 2], 2)
+    assert (trace.input_tokens.tolist(), trace.output_tokens.tolist()) == ([100, 100], [7, 7])
+    assert any("left out lines 1, 3" in warning for warning in trace.warnings)
 
 
 def test_an_unstated_unit_is_announced(save):
