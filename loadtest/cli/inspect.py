@@ -3,8 +3,10 @@
 import argparse
 import os
 import sys
+from array import array
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,7 @@ from numpy.typing import ArrayLike
 from loadtest.files import read_records
 from loadtest.files.problems import shown
 from loadtest.files.records import BARE, no_rows
-from loadtest.workload import dataset, images, trace, trace_columns
+from loadtest.workload import dataset, dataset_row, images, trace, trace_columns
 from loadtest.workload.dataset import Dataset
 from loadtest.workload.images import ImageSet
 from loadtest.workload.trace import Trace
@@ -67,25 +69,24 @@ def _read(path: str) -> Dataset | Trace | ImageSet:
     source = Path(path).expanduser()
     if source.is_dir() or images.has_image_content(source) or images.named_as_image(path):
         return images.read_images(path)
-    known = {*dataset.COLUMN_KEYS, *trace_columns.COLUMN_KEYS, *images.COLUMN_KEYS}
+    known = {*dataset_row.COLUMN_KEYS, *trace_columns.COLUMN_KEYS, *images.COLUMN_KEYS}
     records = read_records(path, known, _NEEDS)
-    _, first = next(records.rows, (0, {}))
-    if not first and not next(records.rows, None):
+    rows = [row for _, row in islice(records.rows, trace_columns.FIRST_ROWS)]
+    if not any(rows):
         raise no_rows(path)
+    first = rows[0]
+    logged = set().union(*map(trace_columns.keys_at_any_depth, rows))
 
     def has(keys: Iterable[str]) -> bool:
         return any(key in first for key in keys)
 
     bare = str(first.get(BARE, ""))
-    if has(("prompt", "messages", "conversations", "body")):
+    needs = (trace_columns.TIME_KEYS, trace_columns.INPUT_KEYS, trace_columns.OUTPUT_KEYS)
+    if has(("prompt", "messages", "conversations")):
         return dataset.read_dataset(path)
-    if (
-        has(trace_columns.TIME_KEYS)
-        and has(trace_columns.INPUT_KEYS)
-        and has(trace_columns.OUTPUT_KEYS)
-    ):
+    if all(logged.intersection(keys) for keys in needs):
         return trace.read_trace(path)
-    if has(dataset.PROMPT_KEYS):
+    if has((*dataset_row.PROMPT_KEYS, *dataset_row.REQUEST_KEYS)):
         return dataset.read_dataset(path)
     if has(images.PATH_KEYS) or (images.named_as_image(bare) and " " not in bare):
         return images.read_images(path)
@@ -100,7 +101,7 @@ def _requests(content: Dataset | Trace | ImageSet) -> Iterator[dict[str, Any]]:
         for at_s, inputs, outputs in columns:
             yield {"at_s": float(at_s), "input_tokens": int(inputs), "output_tokens": int(outputs)}
         return
-    for row in content.rows if isinstance(content, Dataset) else content.images:
+    for row in content.packed if isinstance(content, Dataset) else content.images:
         fields = msgspec.structs.asdict(row)
         if "groups" in fields:
             fields["groups"] = dict(sorted(fields["groups"].items()))
@@ -116,7 +117,7 @@ def _facts(content: Dataset | Trace | ImageSet) -> _Facts:
 def _trace_facts(content: Trace) -> _Facts:
     rows, span_s = len(content.at_s), float(content.at_s[-1])
     yield "layout", content.layout
-    yield "rows", f"{rows:,}"
+    yield "rows", _rows(rows, content.left_out)
     yield "duration", f"{span_s:,.3f} s"
     if span_s:
         busiest = np.searchsorted(content.at_s, content.at_s + 1) - np.arange(rows)
@@ -130,18 +131,36 @@ def _trace_facts(content: Trace) -> _Facts:
 
 
 def _prompt_facts(content: Dataset) -> _Facts:
-    rows = content.rows
+    characters, messages, lengths = array("i"), array("i"), array("i")
+    fields: Counter[str] = Counter()
+    expected = 0
+    for row in content.packed:
+        characters.append(sum(map(_characters, row.messages)))
+        messages.append(len(row.messages))
+        expected += row.expected is not None
+        if row.output_tokens:
+            lengths.append(row.output_tokens)
+        if row.body:
+            fields.update(row.body.keys())
     yield "layout", content.layout
-    yield "rows", f"{len(rows):,}"
-    yield "prompt characters", _spread([sum(map(_characters, row.messages)) for row in rows])
-    if any(len(row.messages) > 1 for row in rows):
-        yield "messages", _spread([len(row.messages) for row in rows])
-    if lengths := [row.output_tokens for row in rows if row.output_tokens]:
+    yield "rows", _rows(len(content.packed), content.left_out, content.changed)
+    yield "prompt characters", _spread(characters)
+    if max(messages) > 1:
+        yield "messages", _spread(messages)
+    if lengths:
         yield "output tokens", f"{_spread(lengths)} (set in {len(lengths):,} rows)"
-    yield from _tally("labels", (row.label for row in rows))
-    if expected := sum(row.expected is not None for row in rows):
+    yield from _tally("models", content.models)
+    yield from _tally("request fields", fields)
+    yield from _tally("labels", content.labels)
+    if expected:
         yield "expected answers", f"{expected:,}"
-    yield "first prompt", shown(rows[0].messages[-1]["content"])
+    yield "first prompt", shown(content.packed[0].messages[-1]["content"])
+
+
+def _rows(usable: int, left_out: int, changed: int = 0) -> str:
+    notes = [f"{changed:,} not as written"] if changed else []
+    notes += [f"{left_out:,} more left out"] if left_out else []
+    return ", ".join([f"{usable:,}", *notes])
 
 
 def _image_facts(content: ImageSet) -> _Facts:
@@ -149,9 +168,11 @@ def _image_facts(content: ImageSet) -> _Facts:
     yield "layout", "images"
     yield "rows", f"{len(found):,} usable, {len(content.unreadable):,} unreadable"
     yield "bytes", _spread([Path(image.path).stat().st_size for image in found])
-    yield from _tally("labels", (image.label for image in found))
+    yield from _tally("labels", Counter(image.label for image in found if image.label))
     for name in sorted({name for image in found for name in image.groups}):
-        yield from _tally(name, (image.groups.get(name) for image in found))
+        yield from _tally(
+            name, Counter(image.groups[name] for image in found if name in image.groups)
+        )
 
 
 def _characters(message: dict[str, Any]) -> int:
@@ -170,8 +191,8 @@ def _spread(values: ArrayLike) -> str:
     )
 
 
-def _tally(name: str, values: Iterable[str | None]) -> _Facts:
-    counts = Counter(filter(None, values))
+def _tally(name: str, counts: Mapping[str, int]) -> _Facts:
     if counts:
-        text = ", ".join(f"{value} ({number:,})" for value, number in counts.most_common(10))
+        commonest = Counter(counts).most_common(10)
+        text = ", ".join(f"{value} ({number:,})" for value, number in commonest)
         yield name, text if len(counts) <= 10 else f"{text} and {len(counts) - 10:,} more"

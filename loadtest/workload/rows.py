@@ -32,22 +32,13 @@ class Row(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     later_turns: list["Row"] = []  # what the user says next, for a scenario that keeps a history
 
 
-_encode = msgspec.json.Encoder().encode
-_decode = msgspec.json.Decoder(Row | str).decode
+encode_row = msgspec.json.Encoder().encode
+"""A row as one line of JSON."""
+_decode_row = msgspec.json.Decoder(Row).decode
 
 
 def user_says(text: str) -> list[Message]:
     return [{"role": "user", "content": text}]
-
-
-def encode_row(row: Row | str) -> bytes:
-    """One line of JSON. Bare text stands for a row that has a user's message and nothing else."""
-    return _encode(row)
-
-
-def _decode_row(line: bytes) -> Row:
-    row: Row | str = _decode(line)
-    return Row(user_says(row)) if isinstance(row, str) else row
 
 
 class PackedRows(msgspec.Struct, frozen=True):

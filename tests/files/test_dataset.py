@@ -8,7 +8,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from loadtest.files.problems import MAX_RECORD_CHARACTERS
-from loadtest.workload.dataset import Row, matches, read_dataset
+from loadtest.workload.dataset import matches, read_dataset
+from loadtest.workload.rows import Row
 from servers.errors import SetupError
 
 QUICK = settings(
@@ -21,7 +22,7 @@ def user(text):
 
 
 def prompts(path):
-    return [row.messages[-1]["content"] for row in read_dataset(path).rows]
+    return [row.messages[-1]["content"] for row in read_dataset(path).packed]
 
 
 @pytest.mark.parametrize("name", ["data.csv", "data.txt", "data.json"])
@@ -40,7 +41,7 @@ def prompts(path):
     ],
 )
 def test_every_layout_reads_the_same_whatever_the_extension(save, text, name):
-    assert read_dataset(save(text, name)).rows == [
+    assert list(read_dataset(save(text, name)).packed) == [
         Row([user("a, b")], "en", None, 1200),
         Row([user("c\nd")], "hi"),
     ]
@@ -77,7 +78,7 @@ def test_a_conversation_ends_at_its_last_user_turn(save):
     record = {"conversations": [{"from": who, "value": text} for who, text in turns]}
     dataset = read_dataset(save(json.dumps([record], indent=1)))
     assert dataset.layout == "ShareGPT (JSON)"
-    assert dataset.rows[0].messages == [
+    assert dataset.packed[0].messages == [
         {"role": "system", "content": "s"},
         user("q1"),
         {"role": "assistant", "content": "a1"},
@@ -87,9 +88,15 @@ def test_a_conversation_ends_at_its_last_user_turn(save):
 
 def test_a_batch_file_keeps_content_parts_and_reports_what_it_leaves(save):
     parts = [{"type": "text", "text": "Hi"}]
-    body = {"messages": [{**user(parts), "note": 1}], "max_completion_tokens": 7, "tools": [{}]}
+    body = {
+        "messages": [{**user(parts), "note": 1}],
+        "max_completion_tokens": 7,
+        "tools": [{"type": "x"}],
+    }
     dataset = read_dataset(save(json.dumps({"custom_id": "a", "body": body})))
-    assert dataset.rows == [Row([user(parts)], output_tokens=7, body={"tools": [{}]})]
+    assert list(dataset.packed) == [
+        Row([user(parts)], output_tokens=7, body={"tools": [{"type": "x"}]})
+    ]
     assert dataset.warnings[0].endswith("not used: 'note'")
 
 
@@ -182,7 +189,7 @@ def test_what_a_csv_writer_wrote_is_read_back(save, texts, separator, encoding, 
 def test_any_text_is_read_or_refused_without_a_crash(save, pieces):
     path = save("".join(pieces))
     try:
-        assert read_dataset(path).rows
+        assert read_dataset(path).packed
     except SetupError as error:
         assert path in str(error)
 
@@ -224,7 +231,7 @@ def test_parts_of_words_and_numbers_do_not_match(expected, answer):
 def test_the_bundled_sample_is_clean_and_does_not_give_its_answers_away():
     dataset = read_dataset(str(Path(__file__).parents[2] / "scenarios/data/prompts.csv"))
     assert not dataset.warnings
-    assert {row.label for row in dataset.rows} == {"English", "Hindi", "mixed"}
-    checked = [row for row in dataset.rows if row.expected]
+    assert {row.label for row in dataset.packed} == {"English", "Hindi", "mixed"}
+    checked = [row for row in dataset.packed if row.expected]
     assert checked
     assert not any(matches(row.expected, row.messages[0]["content"]) for row in checked)

@@ -1,0 +1,272 @@
+"""One record of a dataset as a request.
+
+Each key of a record is sent, or is bookkeeping, or is reported as not used. A file's records
+nearly all have the same keys, so what each key is for is worked out once, as a `_Shape`. A record
+that cannot be read raises ValueError.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from loadtest.files import Records, cells
+from loadtest.files.problems import listed, shown
+from loadtest.files.records import BARE, Record
+from loadtest.files.table import column_key
+from loadtest.workload.dataset_fields import EVERYDAY_WORDS, FIELDS
+from loadtest.workload.messages import ASKING_ROLES, IMAGE_KEYS, TurnReader, from_json
+from loadtest.workload.rows import Message, Row, user_says
+
+_CHAT_KEYS = ("messages", "conversations", "conversation")
+_TEXT_KEYS = ("prompt", "instruction", "question", "query", "input", "text", "textinput")
+# In order of preference, for a file that has several.
+PROMPT_KEYS = (*_CHAT_KEYS, *_TEXT_KEYS, "turns", "texts", "contents")
+# Where a batch file or a gateway's log keeps the whole request.
+REQUEST_KEYS = ("body", "params", "request", "requestbody", "payload")
+_SYSTEM_KEYS = ("system", "systemprompt", "instructions", "systeminstruction")
+_EXPECTED_KEYS = ("expected", "expectedanswer", "expectedoutput")
+_LENGTH_KEYS = (
+    *("maxcompletiontokens", "maxtokens", "maxoutputtokens", "maxnewtokens"),
+    *("outputtokens", "outputlength", "outputlen"),
+)
+_IMAGE_KEYS = tuple(map(column_key, IMAGE_KEYS))
+COLUMN_KEYS = (
+    *(*_CHAT_KEYS, *_TEXT_KEYS, "turns", *_SYSTEM_KEYS, *_EXPECTED_KEYS, *_LENGTH_KEYS),
+    *("label", "body"),
+)
+NEEDS = "prompts need a column or key named `prompt` or `messages`"
+
+# Leaving these out cannot change what a request costs, so it needs no warning.
+_BOOKKEEPING = (
+    *("id", "customid", "questionid", "sessionid", "uid", "method", "url"),
+    *("stream", "streamoptions"),
+)
+# Leaving these out makes a request lighter than its row, which is then counted as changed.
+_COSTLY = {
+    *("input", "context", "contexts", "document", "documents", "passage", "passages", "history"),
+    *("audio", "audios", "video", "videos", "files", "attachments", "previousresponseid"),
+    *("generationconfig", "samplingparams", *_IMAGE_KEYS, *_SYSTEM_KEYS),
+}
+
+
+class _Shape(msgspec.Struct, frozen=True):
+    """The keys of a record that serve each purpose, in order of preference."""
+
+    request: list[str]
+    prompt: list[str]
+    system: list[str]
+    images: list[str]
+    length: list[str]
+    expected: list[str]
+    fields: list[str]
+
+
+class RowReader:
+    """Reads one file's records, and keeps what the user should be told of them."""
+
+    def __init__(self, records: Records) -> None:
+        self.layouts: dict[str, None] = {}
+        self.unused: dict[str, None] = {}  # by the user's own names
+        self.lost: dict[str, None] = {}  # the same, for those that would have cost something
+        self.changed = self.answered = self.with_later_turns = 0
+        self._names, self._separator = records.names, records.separator
+        self._turns = TurnReader(Path(records.file.path).expanduser().parent)
+        self._shapes: dict[tuple[str, ...], _Shape] = {}
+
+    def read(self, record: Record) -> Row | None:
+        """None if it has nothing to ask. Keys are taken out of `record` as they are used."""
+        shape = self._shape(record)
+        request = self._unwrap(record, shape) if shape.request else None
+        if request:
+            shape = self._shape(record)
+        layout, messages, later = self._take_messages(record, shape)
+        body = self._take_fields(record, shape) if shape.fields else {}
+        if len(messages) != 1 or messages[0]["role"] != "user":
+            self._drop_answer(messages, body)
+        if not messages:
+            return None
+        if shape.images or shape.system:
+            self._add_images_and_system(record, shape, messages)
+        if messages[-1]["role"] == "user" and _is_blank(messages[-1]["content"]):
+            return None
+        row = Row(
+            messages,
+            cells.label(record.pop("label"), "the label") if "label" in record else None,
+            cells.label(_take(record, shape.expected), "expected") if shape.expected else None,
+            self._length(_take(record, shape.length)) if shape.length else None,
+            cells.label(record.pop("model"), "the model") if "model" in record else None,
+            body,
+        )
+        if request:
+            layout = "OpenAI batch" if "customid" in record else "requests"
+            # In a whole request, even a field that is not known here is meant for the server.
+            for key, name in request.items():
+                if key in record and key not in (*_BOOKKEEPING, *_COSTLY, *_LENGTH_KEYS):
+                    body[name] = record.pop(key)
+        if layout == "turns":
+            row = self._with_later_turns(row, later)
+        self.layouts[layout] = None
+        if record or self._turns.left_over:
+            self._note_unused(record)
+        return row
+
+    def _shape(self, record: Record) -> _Shape:
+        spelling = tuple(record)
+        if shape := self._shapes.get(spelling):
+            return shape
+        fields = [key for key in record if key in FIELDS]
+        signs = {*fields, *_CHAT_KEYS, *_LENGTH_KEYS, "model"}.difference(EVERYDAY_WORDS)
+        purposes = (
+            *(REQUEST_KEYS, (*PROMPT_KEYS, BARE), _SYSTEM_KEYS, _IMAGE_KEYS),
+            *(_LENGTH_KEYS, _EXPECTED_KEYS, fields if record.keys() & signs else ()),
+        )
+        shape = _Shape(*([key for key in keys if key in record] for keys in purposes))
+        self._shapes[spelling] = shape
+        return shape
+
+    def _unwrap(self, record: Record, shape: _Shape) -> dict[str, str] | None:
+        """Lifts a whole request's fields into `record`, and gives their names by key."""
+        for key in shape.request:
+            request = from_json(record[key])
+            if isinstance(request, dict) and isinstance(request.get("body"), dict):
+                request = request["body"]
+            if isinstance(request, dict) and (key == "body" or not shape.prompt):
+                del record[key]
+                names = {column_key(name): name for name in request if request[name] is not None}
+                record.update((key, request[name]) for key, name in names.items())
+                self._names.update(names)
+                return names
+        return None
+
+    def _take_messages(self, record: Record, shape: _Shape) -> tuple[str, list[Message], list[Any]]:
+        """The layout, the messages, and for a list of the user's turns, that list."""
+        if not shape.prompt:
+            found = listed([self._names[key] for key in record])
+            raise ValueError(f"no prompt among {found}; {NEEDS}")
+        key = shape.prompt[0]
+        if not record[key]:
+            # An export may mix `messages` and `prompt` rows, but an empty prompt never falls back
+            # on some other column.
+            key = next((k for k in shape.prompt if k in (*_CHAT_KEYS, "prompt") and record[k]), key)
+        value = record.pop(key)
+        if type(value) is str and (key in _TEXT_KEYS or key == BARE):
+            # Alpaca keeps the task in `instruction` and its material in `input`.
+            if key == "instruction" and value and (material := _take(record, ["input", "context"])):
+                value = f"{value}\n\n{material}"
+            return "prompts", user_says(value), []
+        if value is None or value == "":
+            return "prompts", [], []
+
+        value = from_json(value)
+        if isinstance(value, list):
+            if key == "texts":
+                return "prompts", self._turns.messages([{"role": "user", "content": value}]), []
+            if key == "turns" and all(map(_is_users_turn, value)):
+                return "turns", self._users_turn(value[0]) if value else [], value
+            if all(isinstance(turn, dict) for turn in value):
+                layout = "ShareGPT" if value and "from" in value[0] else "messages"
+                return layout, self._turns.messages(value), []
+        kind = "a JSON list of turns with `role` and `content`; name plain text `prompt`"
+        kind = "one text" if key in _TEXT_KEYS or key == BARE else kind
+        raise ValueError(f"{key or 'the row'} is {shown(value)}; it must be {kind}")
+
+    def _users_turn(self, turn: Any) -> list[Message]:
+        fields = turn if isinstance(turn, dict) else {"content": turn}
+        rest = {key: value for key, value in fields.items() if column_key(key) not in _LENGTH_KEYS}
+        return self._turns.messages([{**rest, "role": "user"}])
+
+    def _with_later_turns(self, row: Row, turns: list[Any]) -> Row:
+        """Each turn is a request of its own, and AIPerf gives each its own limit."""
+
+        def length(turn: Any) -> int | None:
+            own = {column_key(k): v for k, v in turn.items()} if isinstance(turn, dict) else {}
+            return self._length(_take(own, list(_LENGTH_KEYS))) or row.output_tokens
+
+        later = [
+            Row(self._users_turn(turn), row.label, None, length(turn), row.model, row.body)
+            for turn in turns[1:]
+        ]
+        self.with_later_turns += bool(later)
+        return msgspec.structs.replace(row, output_tokens=length(turns[0]), later_turns=later)
+
+    def _take_fields(self, record: Record, shape: _Shape) -> dict[str, Any]:
+        body = {}
+        for key in shape.fields:
+            if not _is_empty(record[key]):
+                name, reader = FIELDS[key]
+                try:
+                    value = reader(record[key])
+                except ValueError:
+                    continue  # It stays in the record, to be reported.
+                if value not in ([], {}):
+                    body[name] = value
+            del record[key]
+        if isinstance(body.get("extra_body"), dict):  # as OpenAI's own client does
+            body.update(body.pop("extra_body"))
+        return body
+
+    def _drop_answer(self, messages: list[Message], body: dict[str, Any]) -> None:
+        if body.get("continue_final_message"):
+            return
+        asking = (n for n, turn in enumerate(messages, 1) if turn["role"] in ASKING_ROLES)
+        last = max(asking, default=0)
+        self.answered += 0 < last < len(messages)
+        del messages[last:]
+
+    def _add_images_and_system(
+        self, record: Record, shape: _Shape, messages: list[Message]
+    ) -> None:
+        first = next((turn for turn in messages if turn["role"] == "user"), None)
+        for key in shape.images:
+            if first and not _is_empty(record[key]) and self._turns.add_images(first, record[key]):
+                del record[key]
+        if system := _take(record, shape.system):
+            content = system.get("parts", system) if isinstance(system, dict) else system
+            turn = self._turns.messages([{"role": "system", "content": content}])
+            # Some exports hold the same system prompt both beside the turns and in them.
+            if turn != messages[:1]:
+                messages[:0] = turn
+
+    def _length(self, value: object) -> int | None:
+        if value is None:
+            return None
+        if not (length := cells.count(value, "the output length", self._separator)):
+            raise ValueError("the output length is 0; ask for a token or more, or leave it empty")
+        return length
+
+    def _note_unused(self, record: Record) -> None:
+        changed = False
+        for key, value in record.items():
+            if key not in _BOOKKEEPING and not _is_empty(value):
+                costly = key in _COSTLY or (key in FIELDS and key not in EVERYDAY_WORDS)
+                (self.lost if costly else self.unused)[self._names[key] or f"column {key}"] = None
+                changed |= costly
+        while self._turns.left_over:
+            name = self._turns.left_over.pop()
+            costly = column_key(name) in _COSTLY
+            (self.lost if costly else self.unused)[name] = None
+            changed |= costly
+        self.changed += changed
+
+
+def _take(record: Record, keys: list[str]) -> Any:
+    """Removes and returns the first value that is filled in; what stays behind was not used."""
+    for key in keys:
+        if not _is_empty(record.get(key)):
+            return record.pop(key)
+    return None
+
+
+def _is_empty(value: object) -> bool:
+    return value is None or value == "" or value == []
+
+
+def _is_blank(content: object) -> bool:
+    return not (content.strip() if isinstance(content, str) else content)
+
+
+def _is_users_turn(turn: object) -> bool:
+    if isinstance(turn, dict):
+        return turn.get("role") in ("user", None) and "from" not in turn
+    return isinstance(turn, str)
