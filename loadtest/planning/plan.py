@@ -1,5 +1,6 @@
 """Which stage comes next, as a pure function of the settings and the stages measured so far."""
 
+import dataclasses
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,11 +11,16 @@ from loadtest.analysis import cost_split
 from loadtest.analysis.capacity import find_capacity
 from loadtest.analysis.figures import StageFigures
 from loadtest.config.settings import Settings
-from loadtest.planning.search import next_trial
+from loadtest.planning.outlook import Outlook
+from loadtest.planning.search import Search
+from loadtest.planning.sweep import Sweep
+from loadtest.planning.timing import Timing
 from loadtest.runs.records import Burst, Stage
 from servers.errors import SetupError
 
 _DEFAULT_CONCURRENCY = (1, 4, 16)
+# A bundled server is for trying loadtest out, so its stages are short.
+_WINDOW_S, _BUNDLED_WINDOW_S, _WARMUP_S, _BUNDLED_WARMUP_S = 30, 10, 5, 2
 _OPENING_S_A_STREAM = 0.001  # connections cannot all be opened in one instant
 
 
@@ -31,23 +37,28 @@ class Plan:
 
     @property
     def stage_s(self) -> float:
-        return self.settings.stage_time or (10 if self._bundled else 30)
+        return self._timing.window_s(_BUNDLED_WINDOW_S if self._bundled else _WINDOW_S)
 
     @property
     def warmup_s(self) -> float:
-        """Unless told, long enough for the first visits to end, as they do in steady state."""
-        if self.settings.warmup_time is not None:
-            return self.settings.warmup_time
-        return round(max(2 if self._bundled else 5, min(self.visit_s, 30)), 1)
+        return self._timing.warmup_s(_BUNDLED_WARMUP_S if self._bundled else _WARMUP_S)
+
+    @property
+    def _timing(self) -> Timing:
+        return Timing(self.settings, self.request_s, self.visit_s)
+
+    @property
+    def _adaptive(self) -> bool:
+        return self.settings.find_capacity or self.settings.sweep
 
     @property
     def _bundled(self) -> bool:
         return not (self.settings.host or self.settings.launch)
 
     def fixed_stages(self) -> list[Stage]:
-        """The stages that are known beforehand: none in a search."""
+        """The stages that are known beforehand: none in a search or a sweep."""
         settings = self.settings
-        if settings.find_capacity:
+        if self._adaptive:
             return []
         if self.pattern == "replay":
             return [Stage(rate=self.trace_rows / self.trace_s, seconds=self.trace_s, warmup_s=0)]
@@ -61,11 +72,16 @@ class Plan:
         loads = [stage for stage in done if stage.role != "cost-split"]
         fixed = self.fixed_stages()
         stage = fixed[len(loads)] if len(loads) < len(fixed) else None
-        if self.settings.find_capacity and len(loads) == len(done):
-            stage = self._search(loads, elapsed_s)
+        if self._adaptive and len(loads) == len(done):
+            stage, _ = self._adapt(loads, elapsed_s)
         if stage is None and self.settings.measure_cost_split:
             stage = self._cost_split(loads, len(done) - len(loads))
         return stage and msgspec.structs.replace(stage, index=len(done))
+
+    def outlook(self, done: Sequence[StageFigures], elapsed_s: float) -> Outlook | None:
+        """For the stage that `next_stage` gives, if it belongs to a search or a sweep."""
+        adapting = self._adaptive and all(stage.role != "cost-split" for stage in done)
+        return self._adapt(done, elapsed_s)[1] if adapting else None
 
     def _lengths(self) -> list[str | None]:
         return [length.text for length in self.settings.input_tokens] if self.synthetic else [None]
@@ -73,14 +89,21 @@ class Plan:
     def _stage(
         self, length: str | None, *, concurrency: int | None = None, rate: float | None = None
     ) -> Stage:
-        return Stage(
+        stage = Stage(
             concurrency=concurrency,
             rate=rate,
             seconds=self.stage_s,
-            warmup_s=max(self.warmup_s, ((concurrency or 1) - 1) * _OPENING_S_A_STREAM),
+            warmup_s=self.warmup_s,
+            burst=self._burst(rate) if rate and self.pattern == "spike" else None,
+        )
+        return self._completed(stage, length)
+
+    def _completed(self, stage: Stage, length: str | None) -> Stage:
+        return msgspec.structs.replace(
+            stage,
+            warmup_s=max(stage.warmup_s, ((stage.concurrency or 1) - 1) * _OPENING_S_A_STREAM),
             input_length=length,
             output_length=self.settings.output_tokens.text if self.generates else None,
-            burst=self._burst(rate) if rate and self.pattern == "spike" else None,
         )
 
     def _burst(self, base_rate: float) -> Burst:
@@ -93,23 +116,25 @@ class Plan:
             )
         return Burst(self.stage_s / 4, seconds, self.settings.spike_rate or 5 * base_rate)
 
-    def _search(self, done: Sequence[StageFigures], elapsed_s: float) -> Stage | None:
-        """A sweep searches its lengths in turn, each with an equal share of the time."""
-        lengths = list(dict.fromkeys(self._lengths()))
+    def _adapt(
+        self, done: Sequence[StageFigures], elapsed_s: float
+    ) -> tuple[Stage, Outlook] | tuple[None, None]:
+        """Several input lengths are taken in turn, each with an equal share of the time."""
+        lengths, timing = list(dict.fromkeys(self._lengths())), self._timing
         current = lengths.index(done[-1].input_length) if done else 0
         for turn, length in enumerate(lengths[current:], current + 1):
-            trial = next_trial(
-                [stage for stage in done if stage.input_length == length],
-                self.settings,
-                stage_s=self.stage_s,
-                overhead_s=self.warmup_s + 3 * self.request_s + 1,
-                request_s=self.request_s,
-                left_s=self.settings.time_budget * turn / len(lengths) - elapsed_s,
-            )
-            if trial:
-                stage = self._stage(length, rate=trial.rate)
-                return msgspec.structs.replace(stage, role=trial.role, seconds=trial.seconds)
-        return None
+            stages = [stage for stage in done if stage.input_length == length]
+            left_s = self.settings.time_budget * turn / len(lengths) - elapsed_s
+            kind = Sweep if self.settings.sweep else Search
+            planner = kind(stages, timing, left_s)
+            if stage := planner.next_stage():
+                outlook = planner.outlook()
+                later_s = (len(lengths) - turn) * kind([], timing, left_s).outlook().left_s
+                return (
+                    self._completed(stage, length),
+                    dataclasses.replace(outlook, left_s=outlook.left_s + later_s),
+                )
+        return None, None
 
     def _cost_split(self, loads: Sequence[StageFigures], done: int) -> Stage | None:
         """At the batch size of the load that is signed for, or else of the busiest stage."""

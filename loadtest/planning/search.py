@@ -1,225 +1,244 @@
 """The capacity search, as a pure function of the stages measured so far.
 
-Short scouts climb, bracket and narrow on what each stage suggests. Longer proofs then have to show
-it: a load is signed for only once two stages at it, or above it, have passed.
+It only chooses loads. What is signed for is the verdict's business (`find_capacity`), so a poor
+choice here costs time or a lower figure, and never a false pass. The first phase that wants a stage
+gets it, and the search ends when none does:
+
+    repeat     a stage that the generator spoiled is run once more
+    start      at --min-rate, if it is given
+    flat out   closed-loop stages find the ceiling, or a load that is plainly too slow
+    scout      short stages at the likeliest boundary, until it is roughly known
+    prove      stages of a minute or more a little under the boundary, until two have passed
+    bound      a short stage above the signed load shows which limit breaks first
+
+Rates are in the unit of `--rate`: visits a second.
 """
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+from functools import cached_property
 
-import numpy as np
+import msgspec
 
 from loadtest.analysis.binomial import samples_needed
 from loadtest.analysis.capacity import find_capacity, load_of, with_result
+from loadtest.analysis.claim import PROOF_S
 from loadtest.analysis.figures import StageFigures
+from loadtest.analysis.misses import with_implied
+from loadtest.analysis.sweep import flat_out
 from loadtest.analysis.verdict import share_used
-from loadtest.config.settings import Settings
+from loadtest.planning.boundary import Boundary, find_boundary
+from loadtest.planning.flat_out import ceiling, next_ramp_stage
+from loadtest.planning.outlook import Outlook
+from loadtest.planning.timing import Timing, round_rate
+from loadtest.runs.records import Stage
 
-_NARROW_ENOUGH, _WORTH_A_STEP = 1.1, 1.035
-_SCOUT_REQUESTS, _NARROWING_REQUESTS, _PROOF_REQUESTS = 10, 200, 1200
-# For choosing a rate, never for judging one: the share of misses that limits are scaled to, the
-# part of it that a proof can afford, and how many requests count as one.
-_ALLOWED, _PROVABLE, _RUN_LENGTH = 0.05, 0.4, 10
+# A queue near its ceiling takes a few seconds to settle.
+_SCOUT_WARMUP_S, _PROOF_WARMUP_S = 3.0, 5.0
+# A scout has enough requests to pass, and so to confirm a proof, if they fit within these times.
+_SCOUT_S = (10, 35)
+# On a slow server it takes longer, for this many requests at least.
+_FEWEST_SCOUT_REQUESTS, _LONGEST_SCOUT_S = 20, 90
+# Proofs tell far more than scouts do, so scouting ends once the boundary's quartiles are this
+# close, or after this many scouts.
+_ROUGHLY_KNOWN, _MOST_SCOUTS = 1.08, 3
+# While every load has missed, each scout is at most this share of the last, then its square, ...
+_STEP_DOWN = 0.7
 # With a request in flight only this share of the time, a lighter load cannot be any faster.
 _IDLE = 0.1
 
+# A proof aims at this share of the misses allowed. Nearer 1, too few proofs would pass.
+_AIM = 0.7
+# Each proof beyond these that leaves nothing signed lowers the aim, as does a lack of time.
+_PATIENT_PROOFS, _RETREAT, _HURRIED_AIM = 5, 0.7, 0.1
+# A proof wants this many requests, if they take no more than this share of --time-budget.
+_PROOF_REQUESTS, _PROOF_SHARE = 500, 1 / 12
+# Arrivals are random, and a limit may see few of the requests, so a proof plans a tenth more.
+_SPARE_REQUESTS = 1.1
+# Near the boundary, a few proofs cannot tell by chance. Each further one lengthens the next ones.
+_UNLUCKY_PROOFS, _STRETCH, _MOST_STRETCH = 3, 1.4, 4
+# Once a load is signed for, a higher one is worth a proof if it gains this much, while there have
+# been few proofs; or if it gains that much, however many there have been.
+_SMALL_GAIN, _FEW_PROOFS, _LARGE_GAIN = 1.02, 4, 1.15
+# How far to keep under a load that failed, and under one that the generator could not apply.
+_UNDER_FAILED, _UNDER_UNUSABLE = 0.98, 0.9
 
-@dataclass(frozen=True)
-class Trial:
-    role: Literal["scout", "proof"]
-    rate: float
-    seconds: float
-
-
-def next_trial(
-    stages: Sequence[StageFigures],
-    settings: Settings,
-    *,
-    stage_s: float,
-    overhead_s: float,
-    request_s: float,
-    left_s: float,
-) -> Trial | None:
-    """`request_s` is one request's time on the idle server; `overhead_s` a warm-up and a drain."""
-    trial = _wanted(stages, settings, stage_s, overhead_s, request_s, left_s)
-    if trial is None:
-        return None
-    # A first proof leaves time for the one that confirms it.
-    to_come = 2 if trial.role == "proof" and not _passed_at(stages, trial.rate) else 1
-    seconds = min(trial.seconds, left_s / to_come - overhead_s)
-    if trial.role == "proof" and seconds * trial.rate < _fewest_requests(settings):
-        seconds = min(trial.seconds, left_s - overhead_s)
-    return Trial(trial.role, trial.rate, seconds) if seconds >= stage_s else None
+# The upper end is tried this far above the signed load, then further.
+_UPPER_ENDS = (1.25, 1.5, 2, 3)
+# One or two slow requests in a short stage are as likely chance as overload.
+_CHANCE_MISSES = 2
 
 
-def _wanted(
-    stages: Sequence[StageFigures],
-    settings: Settings,
-    stage_s: float,
-    overhead_s: float,
-    request_s: float,
-    left_s: float,
-) -> Trial | None:
-    def scout(rate: float, requests: int = _SCOUT_REQUESTS) -> Trial:
-        rate = min(_rounded(rate), settings.max_rate)
-        return Trial("scout", rate, max(stage_s, min(math.ceil(requests / rate), 3 * stage_s)))
+class Search:
+    """`stages` are those of one input length; `left_s` is what remains of its time."""
 
-    def proof(rate: float, stretch: float = 1) -> Trial:
-        wanted_s = min(_PROOF_REQUESTS / rate, settings.time_budget / 12)
-        seconds = max(stage_s, wanted_s, 1.1 * _fewest_requests(settings) / rate)
-        return Trial("proof", rate, math.ceil(seconds * stretch))
+    def __init__(self, stages: Sequence[StageFigures], timing: Timing, left_s: float) -> None:
+        self._stages, self._timing, self._left_s = stages, timing, left_s
+        self._settings = timing.settings
+        self._tried = [stage for stage in stages if stage.slo]
+        self._proofs = [stage for stage in stages if stage.role == "proof"]
+        self._found = find_capacity(self._tried, confirm=True)
+        self._signed = load_of(self._found.carried) if self._found.carried else 0.0
+        self._lowest = self._settings.min_rate or round_rate(_IDLE / timing.request_s)
+        self._missed = min((load_of(s) for s in self._tried if _looks_missed(s)), default=math.inf)
+        self._met = max((load_of(s) for s in self._tried if _looks_met(s)), default=0.0)
 
-    if not stages:
-        return scout(1 / request_s)
-    last = stages[-1]
-    if not last.valid and sum(not s.valid and s.rate == last.rate for s in stages) == 1:
-        return Trial("proof" if last.role == "proof" else "scout", load_of(last), last.seconds)
-    if proofs := [stage for stage in stages if stage.role == "proof"]:
-        # With little time left, a lower figure that can be proved is better than none.
-        hurried = left_s < 6 * (proof(load_of(last)).seconds + overhead_s)
-        proving = last.role == "proof"
-        rate = _next_proof(stages, proofs, settings.max_rate, hurried) if proving else None
-        if rate is None:
-            above = _upper_end_to_try(stages, proofs, settings.max_rate)
-            return scout(above, _PROOF_REQUESTS) if above else None
-        if rate * request_s < _IDLE / 4:
+    def next_stage(self) -> Stage | None:
+        phases = self._repeat, self._start, self._flat_out, self._scout, self._prove, self._bound
+        wanted = (phase() for phase in phases)
+        return next((stage for stage in wanted if stage and self._fits(stage)), None)
+
+    def outlook(self) -> Outlook:
+        stage = self.next_stage()
+        if not stage:
+            return Outlook(left_s=0)
+        low = self._signed or self._met
+        above = (load_of(s) for s in self._tried if _looks_missed(s) and load_of(s) > low)
+        high = min(above, default=ceiling(self._stages) if stage.rate else 0)
+        # About one proof in two passes.
+        proofs = 0 if self._signed else 2 * self._passes_wanted(stage.rate or math.inf) - 1
+        proof_s = self._timing.takes_s(self._proof_at(stage.rate or self._settings.max_rate))
+        left_s = min(self._timing.takes_s(stage) + proofs * proof_s, self._left_s)
+        return Outlook(left_s=left_s, low_rps=low or None, high_rps=high if high > low else None)
+
+    @cached_property
+    def boundary(self) -> Boundary:
+        guess = max(ceiling(self._stages), self._met) or self._lowest / _IDLE
+        return find_boundary(self._tried, guess)
+
+    # The phases
+
+    def _repeat(self) -> Stage | None:
+        last = self._stages[-1] if self._stages else None
+        if not (last and last.rate) or last.valid or self._unusable <= last.rate:
             return None
-        # Each proof that was too short to tell makes the next ones longer.
-        unsure = [s for s in with_result(proofs, "inconclusive") if not _looks_missed(s)]
-        affordable_stretch = max(left_s / 7 / (proof(rate).seconds + overhead_s), 1)
-        return proof(rate, min(1.4 ** len(unsure), affordable_stretch, 4))
+        return (self._proof_at if last.role == "proof" else self._scout_at)(last.rate)
 
-    high = min((load_of(s) for s in stages if _too_much(s, stages)), default=math.inf)
-    low = max((load_of(s) for s in stages if s.valid and load_of(s) < high), default=0.0)
-    if not low:
-        return scout(high / 3) if high * request_s > _IDLE else None
-    if high == math.inf:
-        trial = scout(low * (3 if _unstrained(last, stages[0]) else 2))
-    else:
-        # An overloaded stage shows what the server delivers flat out, and capacity is below that.
-        high = min(high, max(min(map(_flat_out, stages)), low))
-        middle = math.sqrt(low * high) if high / low > _NARROW_ENOUGH else low
-        trial = scout(middle, _NARROWING_REQUESTS)
-    spare_s = left_s - trial.seconds - overhead_s
-    # While a higher load would make the proofs shorter, climbing is the way to afford them.
-    affordable = spare_s > 3 * (proof(low).seconds + overhead_s) or (
-        high == math.inf and spare_s > 4 * stage_s
-    )
-    if low < trial.rate < high and affordable:
-        return trial
-    return proof(_worth_proving(stages, settings.max_rate) or low)
+    def _start(self) -> Stage | None:
+        return self._scout_at(self._lowest) if self._settings.min_rate and not self._tried else None
 
+    def _flat_out(self) -> Stage | None:
+        ramp = flat_out(self._stages)
+        scouting = len({stage.rate for stage in self._tried}) > bool(self._settings.min_rate)
+        if scouting or self._missed < math.inf or (ramp and self._plainly_too_slow(ramp[-1])):
+            return None
+        return next_ramp_stage(self._stages, self._timing)
 
-def _next_proof(
-    stages: Sequence[StageFigures], proofs: Sequence[StageFigures], max_rate: float, hurried: bool
-) -> float | None:
-    """None once a load is proved, and no clearly higher one is worth the time."""
-    last, rate = proofs[-1], load_of(proofs[-1])
-    carried = find_capacity(stages, confirm=True).carried
-    proved = load_of(carried) if carried else 0.0
-    best = _worth_proving(stages, max_rate)
-    if with_result([last], "pass"):
-        unbroken = len(proofs) == len(with_result(proofs, "pass"))
-        if best > rate * _WORTH_A_STEP and unbroken and len(proofs) < 4 and not hurried:
-            return best
-        return rate if proved < rate else None
-    ceiling = rate * (0.97 if _looks_missed(last) or not last.valid else 0.98)
-    retreat = 0.88 if hurried else 0.97 ** max(len(proofs) - 5, 0)
-    lower = _rounded(min(max(best, 0.85 * ceiling), ceiling) * retreat)
-    # A load that has passed once needs only its confirmation.
-    once = find_capacity(stages, confirm=False).carried
-    if once and proved < load_of(once) < rate and 0.985 < load_of(once) / lower < 1.01:
-        return load_of(once)
-    return lower if lower > proved * 1.02 else None
+    def _scout(self) -> Stage | None:
+        rate = self.boundary.rate_with(1)
+        if not self._met:
+            rate = min(rate, self._missed * _STEP_DOWN ** len(self._tried))
+        rate = self._within_bounds(rate)
+        if any(stage.rate == rate for stage in self._tried):
+            return None
+        stage, proof = self._scout_at(rate), self._proof_at(rate)
+        if not self._met or not self._fits(proof):
+            return stage
+        known = self.boundary.quantile(0.75) / self.boundary.quantile(0.25) < _ROUGHLY_KNOWN
+        enough = self._missed < math.inf and len(self._tried) >= _MOST_SCOUTS
+        return None if known or enough or not self._fits(stage, proof, proof) else stage
 
+    def _prove(self) -> Stage | None:
+        if any(load_of(stage) <= self._lowest for stage in with_result(self._tried, "fail")):
+            return None
+        aim = _AIM
+        if not self._signed:
+            aim *= _RETREAT ** max(len(self._proofs) - _PATIENT_PROOFS, 0)
+            usual = self._proof_at(self._within_bounds(self.boundary.rate_with(aim)))
+            if not self._fits(*[usual] * _FEW_PROOFS):
+                aim = min(aim, _HURRIED_AIM)
+        rate = self._within_bounds(self.boundary.rate_with(aim))
+        gain = _SMALL_GAIN if len(self._proofs) < _FEW_PROOFS else _LARGE_GAIN
+        at_the_top = rate == self._settings.max_rate > self._signed
+        if rate < gain * self._signed and not (at_the_top and gain == _SMALL_GAIN):
+            return None
+        if sum(stage.rate == rate for stage in self._proofs) >= _FEW_PROOFS:
+            return None
+        return self._proof_that_fits(rate)
 
-def _upper_end_to_try(
-    stages: Sequence[StageFigures], proofs: Sequence[StageFigures], max_rate: float
-) -> float | None:
-    """A load whose failure would narrow the range, and show which limit breaks first."""
-    found = find_capacity(stages, confirm=True)
-    tried = stages[-1].index - proofs[-1].index
-    if not found.carried or tried > 1:
-        return None
-    if not found.broke:  # on a noisy server, heavier loads may have looked bad and proved nothing
-        heaviest = max(map(load_of, stages))
-        return heaviest * 1.3 if heaviest < max_rate and all(s.valid for s in stages) else None
-    rate = load_of(found.carried) * (1.15 + 0.15 * tried)
-    return rate if rate * 1.08 < load_of(found.broke) else None
+    def _bound(self) -> Stage | None:
+        if not self._signed or self._unusable < math.inf:
+            return None
+        failed = load_of(self._found.broke) if self._found.broke else math.inf
+        heaviest = max(load_of(stage) for stage in self._tried if load_of(stage) < failed)
+        rates = (min(round_rate(self._signed * x), self._settings.max_rate) for x in _UPPER_ENDS)
+        rate = next((rate for rate in rates if rate > heaviest), math.inf)
+        return self._scout_at(rate) if rate * _LARGE_GAIN < failed else None
 
+    # Sizing stages
 
-def _worth_proving(stages: Sequence[StageFigures], max_rate: float) -> float:
-    """A load a little under the limit, where a proof can succeed; 0 if there is no telling.
+    def _scout_at(self, rate: float) -> Stage:
+        usual_s = min(max(self._time_to_pass_s(rate), _SCOUT_S[0]), _SCOUT_S[1])
+        least_s = min(_FEWEST_SCOUT_REQUESTS / self._requests_s(rate), _LONGEST_SCOUT_S)
+        seconds = max(self._timing.window_s(math.ceil(usual_s)), math.ceil(least_s))
+        warmup_s = self._timing.warmup_s(_SCOUT_WARMUP_S)
+        return Stage(role="scout", rate=rate, seconds=seconds, warmup_s=warmup_s)
 
-    A short stage is a noisy witness, so all are weighed together. The share of misses is taken to
-    be a power of the rate, and every pair of boundary and power is weighted by how well it fits.
-    """
-    sound = [stage for stage in stages if stage.valid and stage.slo and stage.requests.ok]
-    unusable = min((load_of(s) for s in stages if not s.valid and _too_much(s, stages)), default=0)
-    failed = min((load_of(s) for s in with_result(stages, "fail")), default=math.inf)
-    missed = min((load_of(s) for s in stages if _too_much(s, stages)), default=math.inf)
-    met = max((load_of(s) for s in sound if load_of(s) < missed), default=0)
-    if missed == math.inf or not met:
-        return met
-    rates = np.array([load_of(stage) for stage in sound])
-    shares = np.array([_miss_share(stage) for stage in sound])
-    weights = np.array([stage.requests.ok for stage in sound]) / _RUN_LENGTH
-    boundaries = np.geomspace(met * 0.9, min(failed, 1.5 * missed), 60)[:, None, None]
-    powers = np.geomspace(5, 100, 20)[None, :, None]
-    odds = _ALLOWED / (1 - _ALLOWED) * (rates / boundaries) ** powers
-    expected = (odds / (1 + odds)).clip(1e-3, 0.9)
-    fit = (weights * (shares * np.log(expected) + (1 - shares) * np.log1p(-expected))).sum(axis=2)
-    belief = np.exp(fit - fit.max())
-    targets = (boundaries * (_PROVABLE ** (1 / powers)).clip(0.93, 0.955))[:, :, 0]
-    target = float((belief * targets).sum() / belief.sum())
-    return min(_rounded(min(target, 0.98 * failed, 0.9 * (unusable or math.inf))), max_rate)
+    def _proof_at(self, rate: float) -> Stage:
+        settings, requests_s = self._settings, self._requests_s(rate)
+        wanted_s = min(_PROOF_REQUESTS / requests_s, settings.time_budget * _PROOF_SHARE)
+        seconds = max(self._shortest_proof_s(rate), wanted_s)
+        short = [s for s in with_result(self._proofs, "inconclusive") if _looks_met(s)]
+        seconds *= min(_STRETCH ** max(len(short) - _UNLUCKY_PROOFS, 0), _MOST_STRETCH)
+        warmup_s = self._timing.warmup_s(_PROOF_WARMUP_S)
+        return Stage(role="proof", rate=rate, seconds=math.ceil(seconds), warmup_s=warmup_s)
 
+    def _shortest_proof_s(self, rate: float) -> float:
+        return max(PROOF_S, self._timing.window_s(PROOF_S), self._time_to_pass_s(rate))
 
-def _miss_share(stage: StageFigures) -> float:
-    """Of the limit that fared worst, as if every limit allowed the same share."""
-    assert stage.slo
-    share = min(max(map(share_used, stage.slo.limits)) * _ALLOWED, 1)
-    return max(share, 0.5) if stage.slo.backlog_growing and stage.slo.result == "fail" else share
+    def _time_to_pass_s(self, rate: float) -> float:
+        """Long enough to pass the strictest limit, if no request misses."""
+        counted = (x.allowed for x in with_implied(self._settings.slo) if x.metric != "itl")
+        needed = samples_needed(0, min(counted), self._settings.confidence) or 0
+        return _SPARE_REQUESTS * needed / self._requests_s(rate)
 
+    def _proof_that_fits(self, rate: float) -> Stage:
+        """Shortened to the time left, with room for the second pass if that is still wanted."""
+        proof = self._proof_at(rate)
+        overhead_s = self._timing.takes_s(proof) - proof.seconds
+        share_s = self._left_s / self._passes_wanted(rate) - overhead_s
+        seconds = min(proof.seconds, max(share_s, self._shortest_proof_s(rate)))
+        return msgspec.structs.replace(proof, seconds=math.ceil(seconds))
 
-def _passed_at(stages: Sequence[StageFigures], rate: float) -> bool:
-    return any(load_of(stage) >= rate for stage in with_result(stages, "pass"))
+    def _fits(self, *stages: Stage) -> bool:
+        return sum(map(self._timing.takes_s, stages)) <= self._left_s
 
+    # Reading the stages so far
 
-def _fewest_requests(settings: Settings) -> int:
-    """The clean requests it takes to pass the strictest limit."""
-    counted = [limit for limit in settings.slo if limit.metric != "itl"]
-    return max((samples_needed(0, x.allowed, settings.confidence) or 0 for x in counted), default=0)
+    def _requests_s(self, rate: float) -> float:
+        per_visit = [s.requests_per_visit for s in self._stages if s.requests_per_visit]
+        return rate * (per_visit[-1] if per_visit else 1)
 
+    def _passes_wanted(self, rate: float) -> int:
+        return 1 if any(load_of(s) >= rate for s in with_result(self._tried, "pass")) else 2
 
-def _too_much(stage: StageFigures, stages: Sequence[StageFigures]) -> bool:
-    """A load that the generator could not apply twice bounds the search, but not the capacity."""
-    if not stage.valid:
-        return not any(other.valid and other.rate == stage.rate for other in stages)
-    return _looks_missed(stage)
+    def _within_bounds(self, rate: float) -> float:
+        failed = load_of(self._found.broke) if self._found.broke else math.inf
+        rate = round_rate(min(rate, _UNDER_FAILED * failed, _UNDER_UNUSABLE * self._unusable))
+        return min(max(rate, self._lowest), self._settings.max_rate)
+
+    @cached_property
+    def _unusable(self) -> float:
+        """The lowest load that the generator spoiled twice. It bounds the search, not capacity."""
+        spoiled = [load_of(stage) for stage in self._tried if not stage.valid]
+        applied = max((load_of(stage) for stage in self._tried if stage.valid), default=0)
+        return min((x for x in spoiled if spoiled.count(x) > 1 and x > applied), default=math.inf)
+
+    def _plainly_too_slow(self, stage: StageFigures) -> bool:
+        """Is the median past a limit that most requests must meet?"""
+        medians = {"ttft": stage.ttft_ms, "tpot": stage.tpot_ms, "e2e": stage.e2e_ms}
+        return any(
+            (seen := medians.get(limit.metric)) and seen.p50 > (limit.threshold_ms or math.inf)
+            for limit in self._settings.slo
+        )
 
 
 def _looks_missed(stage: StageFigures) -> bool:
-    if not stage.slo:
+    if not (stage.valid and stage.slo):
         return False
-    # One or two slow requests in a short stage are as likely chance as overload.
-    over = any(share_used(limit) > 1 and limit.misses > 2 for limit in stage.slo.limits)
+    over = any(share_used(x) > 1 and x.misses > _CHANCE_MISSES for x in stage.slo.limits)
     return over or stage.slo.result == "fail"
 
 
-def _flat_out(stage: StageFigures) -> float:
-    delivered = (stage.requests_per_s or 0) / (stage.requests_per_visit or 1)
-    saturated = stage.valid and not stage.abandoned and not stage.requests.failed
-    if saturated and with_result([stage], "fail") and 0 < delivered < 0.85 * load_of(stage):
-        return delivered * 1.05
-    return math.inf
-
-
-def _unstrained(stage: StageFigures, first: StageFigures) -> bool:
-    return bool(stage.e2e_ms and first.e2e_ms and stage.e2e_ms.p95 < 1.1 * first.e2e_ms.p95)
-
-
-def _rounded(rate: float) -> float:
-    return float(f"{rate:.3g}")
+def _looks_met(stage: StageFigures) -> bool:
+    return stage.valid and not _looks_missed(stage)

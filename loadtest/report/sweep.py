@@ -1,0 +1,88 @@
+"""A sweep in the reports: its knee as the headline, its curve, and the command to run next."""
+
+from collections.abc import Iterator
+
+from loadtest.analysis.figures import StageFigures, Summary
+from loadtest.analysis.sweep import flat_out, not_saturated
+from loadtest.report import text
+from loadtest.report.table import Fact, Section
+
+_BAR_WIDTH = 40
+
+
+def headline(summary: Summary) -> list[Fact]:
+    if not (sweep := summary.sweep) or not sweep.max_rps:
+        return []
+    most = f"{'' if sweep.saturated else 'at least '}{text.number(sweep.max_rps)} requests/s"
+    facts = [Fact("Flat out", most, "with no limit on latency")]
+    if (knee := _knee(summary)) and knee.e2e_ms:
+        latencies = [f"end to end {text.number(knee.e2e_ms.p95)} ms"]
+        if knee.ttft_ms:
+            latencies.insert(0, f"TTFT {text.number(knee.ttft_ms.p95)} ms")
+        name = "Knee" if sweep.saturated else "Best load tried"
+        at_knee = f"{text.number(sweep.knee_rps)} requests/s"
+        facts.insert(0, Fact(name, at_knee, f"p95: {', '.join(latencies)}"))
+    return facts
+
+
+def section(summary: Summary) -> Section | None:
+    """For loads that the user chose, it only says if they left the server with room."""
+    if not (sweep := summary.sweep):
+        steady = summary.pattern == "steady" and not summary.verdict
+        room = not_saturated(summary.counted_stages) if steady else None
+        return Section("Saturation", [room]) if room else None
+    commands = [sweep.next_command] if sweep.next_command else []
+    return Section("The sweep", list(_findings(summary)), commands=commands)
+
+
+def curve(summary: Summary) -> list[str]:
+    """Latency against load, one bar a stage. The flat-out stage has none: its users only queue."""
+    if not summary.sweep:
+        return []
+    knee = _knee(summary)
+    stages = [s for s in summary.counted_stages if not knee or s.input_length == knee.input_length]
+    points = [(s, s.e2e_ms.p95) for s in stages if s.role == "load" and s.e2e_ms]
+    if not points:
+        return []
+    longest_ms = max(ms for _, ms in points)
+    lines = ["requests/s  end to end, p95"]
+    for stage, ms in points:
+        bar = "#" * max(round(_BAR_WIDTH * ms / longest_ms), 1)
+        rate = text.number(stage.requests_per_s)
+        lines.append(f"{rate:>10}  {bar} {text.number(ms)} ms{_remark(stage, knee)}")
+    return lines
+
+
+def _knee(summary: Summary) -> StageFigures | None:
+    index = summary.sweep.knee_stage if summary.sweep else None
+    return next((stage for stage in summary.stages if stage.index == index), None)
+
+
+def _remark(stage: StageFigures, knee: StageFigures | None) -> str:
+    if not stage.valid:
+        return ", invalid"
+    if stage.requests.failed:
+        return f", {text.percent(stage.requests.failure_rate)} failed"
+    return "  <- knee" if stage is knee else ""
+
+
+def _findings(summary: Summary) -> Iterator[str]:
+    assert summary.sweep
+    ramp = flat_out(summary.counted_stages)
+    if not summary.sweep.saturated:
+        if ramp and not ramp[-1].valid:
+            why = "The generator could not keep up. Add --processes, or use an idle machine."
+        elif summary.complete:
+            why = "To go further, raise --max-rate, --max-in-flight or --time-budget."
+        else:
+            why = "The run ended early."
+        yield f"The server was not saturated, so its ceiling and its knee may be higher. {why}"
+    if not (knee := _knee(summary)):
+        yield "There is no knee: no open-loop stage was valid and had its requests answered."
+        return
+    if len({stage.input_length for stage in ramp}) > 1:
+        yield f"These figures are for {knee.input_length} input tokens, the hardest length."
+    yield (
+        "The knee is the load with the most throughput for its p95 latency. It comes from short "
+        "stages, so it is not a capacity. To sign off, run this with limits that suit your users:"
+    )
