@@ -29,7 +29,7 @@ import psutil
 from loadtest.workload.images import bundled_images
 from loadtest.workload.vision import Payloads, negotiate
 from servers.vision import classes, model, pixels
-from servers.vision.options import Options
+from servers.vision.options import Options, usable_cores
 
 CLIENTS = 16
 IMAGES = bundled_images().images
@@ -145,7 +145,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=2.0, help="of one contender's turn")
     arguments = parser.parse_args()
-    loaded, cores = model.load(Options()), model.usable_cores()
+    loaded, cores = model.load(Options()), usable_cores()
     print(f"{cores} cores, load {psutil.getloadavg()[0]:.1f}, runtime {onnxruntime.__version__}")
 
     contenders = {

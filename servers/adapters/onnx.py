@@ -11,8 +11,17 @@ from pathlib import Path
 from servers.adapter import Adapter, Command, Facts, Get, Launch, Metric
 from servers.adapters.oip import READY_PATH, server_metadata
 from servers.errors import SetupError
+from servers.vision.options import usable_cores
 
 SERVER_NAME = "loadtest-onnx"
+# The server's parameters that a report records, and their names there.
+_SETTINGS = (
+    ("resolution", "resolution"),
+    ("max_batch", "batch limit"),
+    ("threads", "threads"),
+    ("calibration", "calibration set"),
+    ("preprocess", "pre-processing"),
+)
 
 
 def require_runtime(provider: str | None) -> None:
@@ -53,6 +62,8 @@ def _describe(get: Get, model: str) -> Facts:
         version=metadata.get("version"),
         provider=parameters.get("provider"),
         precision=parameters.get("precision"),
+        settings={name: str(parameters[key]) for key, name in _SETTINGS if key in parameters},
+        cache_was_full=parameters.get("cache_was_full"),
     )
 
 
@@ -64,7 +75,13 @@ ADAPTER = Adapter(
     command=_command,
     ready_path=READY_PATH,
     metrics_path="/metrics",
+    tuning={
+        "precision": ("fp32", "int8"),
+        "max-batch": ("1", "4", "8", "16"),
+        "threads": [str(n) for n in sorted({max(1, usable_cores() // d) for d in (1, 2, 4)})],
+    },
     metrics={
+        "cpu_seconds": Metric(["process_cpu_seconds_total"]),
         "running": Metric(["vision_images_running"]),
         "waiting": Metric(["vision_images_waiting"]),
         "requests": Metric(["vision_inference_seconds_count"]),

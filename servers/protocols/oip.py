@@ -48,12 +48,14 @@ class Request:
     # The outputs asked for, each with whether it is wanted as binary; empty means the usual ones.
     outputs: dict[str, bool]
     binary_by_default: bool
+    min_score: float | None = None  # of a detector's boxes; only the bundled server reads it
 
 
 class _Parameters(msgspec.Struct):
     binary_data_size: int | None = None
     binary_data: bool | None = None
     binary_data_output: bool | None = None
+    min_score: float | None = None
 
 
 class _Tensor(msgspec.Struct):
@@ -91,13 +93,20 @@ def encode_data(array: Array, *, binary: bool) -> bytes:
 
 
 def encode_request(
-    spec: TensorSpec, parts: Sequence[bytes], *, binary: bool
+    spec: TensorSpec,
+    parts: Sequence[bytes],
+    *,
+    binary: bool,
+    outputs: Sequence[str] = (),
+    parameters: Mapping[str, Any] | None = None,
 ) -> tuple[dict[str, str], bytes]:
     """Headers and body for one input, from parts that `encode_data` made ahead of time."""
-    tensor = _entry(spec, parts, binary)
-    if binary:
-        return _frame({"inputs": [tensor], "parameters": {"binary_data_output": True}}, parts)
-    return _frame({"inputs": [tensor]}, [])
+    message = {
+        "inputs": [_entry(spec, parts, binary)],
+        "outputs": [{"name": name} for name in outputs],
+        "parameters": {**(parameters or {}), **({"binary_data_output": True} if binary else {})},
+    }
+    return _frame({key: value for key, value in message.items() if value}, parts if binary else [])
 
 
 def encode_response(
@@ -125,7 +134,8 @@ def decode_request(headers: Mapping[str, str], body: bytes) -> Request:
     for output in request.outputs or ():
         own_choice = output.parameters.binary_data if output.parameters else None
         outputs[output.name] = by_default if own_choice is None else own_choice
-    return Request(request.id, _arrays(request.inputs, tail), outputs, by_default)
+    min_score = request.parameters.min_score if request.parameters else None
+    return Request(request.id, _arrays(request.inputs, tail), outputs, by_default, min_score)
 
 
 def decode_response(headers: Mapping[str, str], body: bytes) -> Outputs:

@@ -9,6 +9,7 @@ from aiohttp import web
 from prometheus_client import generate_latest
 
 from servers.adapters.onnx import SERVER_NAME
+from servers.vision import cache
 from servers.vision.formats import MAX_BODY_BYTES
 from servers.vision.service import Refusal, Service
 
@@ -47,7 +48,16 @@ def make_app(service: Service) -> web.Application:
         "name": SERVER_NAME,
         "version": onnxruntime.__version__,
         "extensions": ["binary_tensor_data"],
-        "parameters": {"provider": model.provider, "precision": model.precision},
+        "parameters": {
+            "provider": model.provider,
+            "precision": model.precision,
+            "resolution": model.recipe.resolution,
+            "preprocess": str(model.recipe),
+            "max_batch": model.max_batch,
+            "threads": model.threads,
+            **({"calibration": model.calibration} if model.calibration else {}),
+            "cache_was_full": not cache.misses,
+        },
     }
     index = [{"name": model.name, "state": "READY", "source": service.options.model}]
     app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[_errors_as_json])

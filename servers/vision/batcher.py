@@ -3,9 +3,12 @@
 import queue
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from servers.protocols.oip import Array, Outputs
 
@@ -27,7 +30,10 @@ class _Job:
 
 
 class Batcher:
-    """A batch starts when it is full, or when its oldest image has waited `max_wait_s`."""
+    """A batch starts when it is full, or when its oldest image has waited `max_wait_s`.
+
+    Images of different shapes run apart, because padding them would change their answers.
+    """
 
     def __init__(
         self, run: Callable[[Sequence[Array]], list[Outputs]], max_batch: int, max_wait_s: float
@@ -51,8 +57,11 @@ class Batcher:
     def _work(self) -> None:
         while (first := self._jobs.get()) is not None:
             batch = [job for job in self._fill(first) if job.future.set_running_or_notify_cancel()]
-            if batch:
-                self._answer(batch)
+            by_shape = defaultdict(list)
+            for job in batch:
+                by_shape[np.shape(job.image)].append(job)
+            for alike in by_shape.values():
+                self._answer(alike)
 
     def _fill(self, first: _Job) -> list[_Job]:
         batch, deadline = [first], first.queued + self._max_wait_s

@@ -11,11 +11,15 @@ import pkgutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
 from servers.errors import SetupError
 
 _MESSAGE_FILE = "message"
+
+# What this process did not find ready. A start that adds nothing here was not truly cold.
+misses: list[Path] = []
 
 
 def folder(kind: str, key: object) -> Path:
@@ -24,13 +28,15 @@ def folder(kind: str, key: object) -> Path:
     return root / f"{kind}-{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}"
 
 
-def fingerprint(model: Path) -> str:
-    """A digest of an ONNX file and of the weights kept beside it, such as model.onnx.data."""
+def fingerprint(files: Iterable[Path]) -> str:
+    """A digest of the files' content."""
     digest = hashlib.sha256()
-    for path in sorted(model.parent.iterdir()):
-        if path.name.startswith(model.name) and path.is_file():
+    for path in files:
+        try:
             with path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
+        except OSError as error:
+            raise SetupError(f"Cannot read {path}: {error.strerror}.") from None
     return digest.hexdigest()
 
 
@@ -38,6 +44,7 @@ def made(target: Path, task: str, *arguments: object) -> Path:
     """`target`, filled first if need be by `task`: a "module:function" that takes a folder."""
     if target.is_dir():
         return target
+    misses.append(target)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         scratch = tempfile.TemporaryDirectory(prefix="partial-", dir=target.parent)

@@ -11,6 +11,7 @@ from servers.errors import SetupError
 from servers.protocols.oip import Array
 
 TOP_CLASS = "top_class"  # the output in which the bundled server gives its best classes
+BACKGROUND = "background"
 _EMBEDDING_WORDS = ("embed", "feat", "pool", "hidden")
 
 
@@ -21,18 +22,41 @@ def is_flat(array: Array, images: int) -> bool:
     return sum(side != 1 for side in array.shape[images > 1 :]) <= 1 and array.size > 0
 
 
+def named_as_embedding(output: str) -> bool:
+    return any(word in output.lower() for word in _EMBEDDING_WORDS)
+
+
 def scores_output(outputs: Mapping[str, Array], images: int) -> str | None:
     """The name of the output with a score a class; None when this is no classifier."""
     rows = [
         name
         for name, array in outputs.items()
-        if is_flat(array, images) and array.dtype.kind == "f" and array.size > images
-        if not any(word in name.lower() for word in _EMBEDDING_WORDS)
+        if is_flat(array, images) and array.dtype.kind == "f" and not named_as_embedding(name)
+        if array.size > images or len(outputs) == 1
     ]
     if "logits" in rows:
         return "logits"
     all_flat = all(is_flat(array, images) for array in outputs.values())
     return rows[0] if len(rows) == 1 and all_flat else None
+
+
+def two_scores(scores: Array, *, probability: bool) -> Array:
+    """A model with one score an image has two classes, and scores the second."""
+    scores = scores.astype(np.float32)
+    return np.hstack([1 - scores if probability else np.zeros_like(scores), scores])
+
+
+def with_negative(names: list[str], count: int | None) -> list[str]:
+    """A one-score model's config names only the class that is scored."""
+    return [f"not {names[0]}", *names] if (len(names), count) == (1, 2) else names
+
+
+def names_do_not_fit(names: int, count: int) -> SetupError:
+    extra = f' If it has a class for the background, add a line "{BACKGROUND}" in its place.'
+    return SetupError(
+        f"--class-names has {names:,} names, but the model scores {count:,} classes. "
+        f"Give one name a class, in the model's order.{extra if names + 1 == count else ''}"
+    )
 
 
 def top_k(scores: Array, k: int) -> tuple[Array, Array]:
@@ -50,7 +74,7 @@ def names_in(document: Any) -> list[str]:
     if isinstance(document, dict):
         document = document.get("id2label") or document.get("label_names") or document
     if isinstance(document, dict):
-        document = [document.get(str(index)) for index in range(len(document))]
+        document = [document.get(str(index), document.get(index)) for index in range(len(document))]
     if not isinstance(document, list) or None in document:
         return []
     return [", ".join(map(str, n)) if isinstance(n, list) else str(n) for n in document]

@@ -58,7 +58,7 @@ def _serve(options: Options) -> None:
     service = Service(model, options)
     try:
         listener = _listen(options)
-        print(f"Pre-processing: {model.recipe}")
+        print(f"Pre-processing: {model.recipe}", *model.notes, sep="\n")
         print(
             f"Serving {model.name} ({model.provider}, {model.precision}) "
             f"at http://{options.host}:{options.port}",

@@ -1,8 +1,9 @@
 """Downloads from Hugging Face. Run through `cache.made`, once a model."""
 
 import json
+import pkgutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
@@ -11,8 +12,8 @@ from huggingface_hub import hf_hub_download, list_repo_files
 from safetensors.numpy import load_file
 
 from servers.errors import SetupError
-from servers.vision import resnet
-from servers.vision.source import CONFIGS, DEFAULT_MODEL, choose
+from servers.vision import graph, resnet
+from servers.vision.source import CONFIGS, DEFAULT_MODEL, choose, exporter, read_configs
 
 # timm's repositories leave out ImageNet's class names; this one has them, in the same order.
 CLASS_NAMES_FROM = "microsoft/resnet-50"
@@ -30,18 +31,28 @@ def fetch_default(folder: Path) -> None:
 
 
 def fetch(folder: Path, repository: str, file: str | None) -> None:
-    """Download one ONNX file, any weights kept beside it, and its configs."""
+    """Download one ONNX file with its weights and configs; export one if there is none."""
     print(f"Fetching {repository} from Hugging Face; this happens once.", file=sys.stderr)
     with _downloading(repository):
         files = list_repo_files(repository)
-    file = file or choose([name for name in files if name.endswith(".onnx")], repository)
+
+    def download(names: Iterable[str]) -> None:
+        with _downloading(repository):
+            for name in sorted(set(names) & set(files)):
+                hf_hub_download(repository, name, local_dir=folder)
+
+    graphs = [name for name in files if name.endswith(".onnx")]
+    if not file and not graphs and "config.json" in files:
+        download(["config.json"])
+        export_task = pkgutil.resolve_name(exporter(repository))
+        export_task(folder, repository, read_configs([folder])[0])
+        return
+    file = file or choose(graphs, repository)
     if file not in files:
         raise SetupError(f"{repository} has no file {file}. Check the path in --model.")
-    configs = {*CONFIGS, *(str(PurePosixPath(file).with_name(name)) for name in CONFIGS)}
-    with _downloading(repository):
-        for name in files:
-            if name.startswith(file) or name in configs:
-                hf_hub_download(repository, name, local_dir=folder)
+    beside = PurePosixPath(file).parent
+    download([file, *CONFIGS, *(str(beside / name) for name in CONFIGS)])
+    download(str(beside / name) for name in graph.weight_files(folder / file))
 
 
 @contextmanager

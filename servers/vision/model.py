@@ -1,7 +1,9 @@
-"""A model loaded, warmed and ready for batches. This module knows nothing of HTTP."""
+"""A model loaded, warmed and ready for batches. This module knows nothing of HTTP.
 
-import math
-import os
+`load` settles, in this order: the file, what kind of model it is, its pre-processing, its
+precision and its session. What it had to assume goes into `Model.notes`, which reach the report.
+"""
+
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,8 +14,12 @@ import numpy as np
 
 from servers.errors import SetupError
 from servers.protocols.oip import DATATYPES, DTYPES, Array, Outputs, TensorSpec
-from servers.vision import cache, classes, precision, preprocess, providers, source
-from servers.vision.options import Options
+from servers.vision import boxes, classes, configs, precision, preprocess, providers, source
+from servers.vision.options import Options, usable_cores
+from servers.vision.summary import Summary, output_shapes, summarise
+
+_TENSORFLOW_IMAGENET = 1001  # ImageNet's classes, after one for the background
+_SMALLEST_SIDE = 32  # that a TensorRT engine is built for, when images keep their own shape
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,20 +29,28 @@ class Model:
     session: Any
     provider: str
     precision: str
-    input: TensorSpec
+    summary: Summary
     recipe: preprocess.Preprocess
     max_batch: int
+    threads: int
+    calibration: str | None = None  # what INT8 was calibrated on, in words
+    notes: Sequence[str] = ()
     outputs: Sequence[TensorSpec] = ()
     scores: str | None = None  # the output with class scores, in a classifier
+    family: boxes.Family | None = None  # of a detector
     class_count: int = 0
     class_names: Sequence[str] = ()
+
+    @property
+    def input(self) -> TensorSpec:
+        return self.summary.input
 
     def run(self, images: Sequence[Array]) -> Outputs:
         """The outputs of one batch, which is padded when the model's batch size is fixed."""
         padding = [images[0]] * (fixed_batch(self.input) - len(images))
         batch = np.stack([*images, *padding]) if len(self.input.shape) == 4 else images[0]
         names = [output.name for output in self.session.get_outputs()]
-        return dict(zip(names, self.session.run(names, {self.input.name: batch}), strict=True))
+        return dict(zip(names, self.session.run(names, self.summary.feeds(batch)), strict=True))
 
     def run_each(self, images: Sequence[Array]) -> list[Outputs]:
         """One batch, with its outputs dealt back to the images."""
@@ -51,91 +65,135 @@ def fixed_batch(spec: TensorSpec) -> int:
     return max(0, spec.shape[0]) if len(spec.shape) == 4 else 1
 
 
-def usable_cores() -> int:
-    """The runtime counts the machine's cores, even in a container allowed just a few."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    try:
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-    except (OSError, ValueError):
-        return cores
-    return min(cores, math.ceil(quota / period))
-
-
 def load(options: Options) -> Model:
     flag = preprocess.parse(options.preprocess)
     if flag.keys() & {"client", "input"}:
         raise SetupError("--preprocess: client and input are for the scenario, not the server.")
-    own_names = classes.read_names(options.class_names) if options.class_names else None
+    if options.resolution:
+        flag["size"] = options.resolution
+    own_names = classes.read_names(options.class_names) if options.class_names else []
     providers.check_installed(options.provider)
     found = source.find(options.model)
-    try:
-        fingerprint = cache.fingerprint(found.path)
-    except OSError as error:
-        raise SetupError(f"Cannot read the model: {error}.") from None
-    summary = precision.summarise(found.path, fingerprint)
-    spec, wanted = summary.input, options.precision or summary.precision
-    config = preprocess.from_configs(found.config, found.processor_config)
-    recipe = preprocess.resolve(spec.shape, spec.datatype, config, flag)
-    if not config and not flag:
-        print("The model has no config, so --preprocess is at its defaults.", file=sys.stderr)
-
-    precision.check(summary.precision, wanted, options.provider)
-    path = found.path
-    if (summary.precision, wanted) == ("fp32", "int8"):
-        path = precision.int8_file(
-            path, fingerprint, spec, recipe, options.provider, options.calibration
+    summary, fingerprint = summarise(found.path)
+    names = own_names or configs.class_names(found.config, summary.metadata)
+    family = _family(found, summary, fingerprint, len(names))
+    recipe, notes = _recipe(found, summary, family, flag)
+    if recipe.fit == "aspect" and options.provider == "cuda":
+        notes.append(
+            "Images keep their own shapes, and CUDA plans every convolution again for each new "
+            "one. For a steady speed, give the server --preprocess fit=letterbox."
         )
-    elif (summary.precision, wanted) == ("fp32", "fp16") and options.provider != "tensorrt":
-        path = precision.fp16_file(path, fingerprint)  # TensorRT converts as it builds
+    chosen = precision.choose(found.path, summary, fingerprint, recipe, options)
 
-    max_batch = fixed_batch(spec) or options.max_batch
-    has_batch = len(spec.shape) == 4
-    engine = providers.Engine(
-        fingerprint=fingerprint if path == found.path else cache.fingerprint(path),
-        precision=wanted,
-        input_name=spec.name,
-        smallest_shape=(fixed_batch(spec) or 1, *recipe.shape) if has_batch else recipe.shape,
-        largest_shape=(max_batch, *recipe.shape) if has_batch else recipe.shape,
-    )
+    max_batch = fixed_batch(summary.input) or options.max_batch
     threads = options.threads or usable_cores()
+    engine = _engine(summary.input, recipe, max_batch, chosen)
     model = Model(
         name=found.name,
-        path=path,
-        session=providers.open_session(path, options.provider, engine, threads),
+        path=chosen.path,
+        session=providers.open_sessions(chosen.path, options.provider, engine, threads),
         provider=options.provider,
-        precision=wanted,
-        input=spec,
+        precision=providers.precision_in_use(options.provider, chosen.precision),
+        summary=summary,
         recipe=recipe,
         max_batch=max_batch,
+        threads=threads,
+        calibration=chosen.calibration,
+        notes=notes,
+        family=family if options.top_k else None,
     )
     model, sample = _warm(model)
-    scores = classes.scores_output(sample, 1) if options.top_k else None
-    count = sample[scores].size if scores else 0
-    if own_names and len(own_names) != count:
-        raise SetupError(
-            f"--class-names has {len(own_names)} names, but the model scores {count} classes. "
-            "Give one name a class, in the model's order."
+    if model.family:
+        count = boxes.class_count(model.family, {name: a.shape for name, a in sample.items()})
+        count = count or len(names)
+    elif options.top_k and (scores := classes.scores_output(sample, 1)):
+        model, count = replace(model, scores=scores), max(2, sample[scores].size)
+    else:
+        count = 0
+    return replace(model, class_count=count, class_names=_fitted(names, count, bool(own_names)))
+
+
+def _family(
+    found: source.Source, summary: Summary, fingerprint: str, names: int
+) -> boxes.Family | None:
+    if not summary.may_detect:
+        return None
+    shapes, size = output_shapes(found.path, summary, fingerprint)
+    kind = {key: str(found.config[key]) for key in ["model_type"] if key in found.config}
+    return boxes.recognise(shapes, size, names, kind | summary.metadata)
+
+
+def _recipe(
+    found: source.Source, summary: Summary, family: boxes.Family | None, flag: preprocess.Settings
+) -> tuple[preprocess.Preprocess, list[str]]:
+    """The recipe, and notes on what had to be assumed."""
+    spec = summary.input
+    told = configs.from_metadata(summary.metadata)
+    told = configs.from_configs(found.config, found.processor_config) | told
+    usual = {} if found.processor_config else configs.usual_for(family)
+    recipe = preprocess.resolve(spec.shape, spec.datatype, usual | told, flag)
+    notes = []
+    if min(spec.shape[-3:]) < 0 and "size" not in told | flag:
+        notes.append(
+            f"The model takes any size and names none, so it runs at {recipe.resolution}. Speed "
+            "and accuracy depend on that: give the server --resolution if it is wrong."
         )
-    names = own_names or classes.names_in(found.config)
-    names = names if len(names) == count else []
-    return replace(model, scores=scores, class_count=count, class_names=names)
+    if not family and (task := summary.metadata.get("task", "classify")) != "classify":
+        notes.append(
+            f"The outputs of this model (task {task!r}) are not decoded, so the time of its "
+            "post-processing is outside these figures."
+        )
+    if not (usual or told or flag):
+        print("The model has no config, so --preprocess is at its defaults.", file=sys.stderr)
+    return recipe, notes
+
+
+def _engine(
+    spec: TensorSpec, recipe: preprocess.Preprocess, max_batch: int, chosen: precision.Chosen
+) -> providers.Engine:
+    smallest = largest = recipe.shape
+    if recipe.fit == "aspect":
+        smallest = recipe.shape_at(_SMALLEST_SIDE, _SMALLEST_SIDE)
+        largest = recipe.shape_at(max(recipe.size), max(recipe.size))
+    if len(spec.shape) == 4:
+        smallest, largest = (fixed_batch(spec) or 1, *smallest), (max_batch, *largest)
+    return providers.Engine(
+        fingerprint=chosen.fingerprint,
+        precision=chosen.precision,
+        input_name=spec.name,
+        smallest_shape=smallest,
+        largest_shape=largest,
+    )
+
+
+def _fitted(names: list[str], count: int, required: bool) -> list[str]:
+    """One name a class. Names from a config that do not fit are some other model's."""
+    names = classes.with_negative(names, count)
+    if (len(names) + 1, count) == (_TENSORFLOW_IMAGENET,) * 2:
+        return [classes.BACKGROUND, *names]
+    if required and len(names) != count:
+        raise classes.names_do_not_fit(len(names), count)
+    return names if len(names) == count else []
 
 
 def _warm(model: Model) -> tuple[Model, Outputs]:
     """Run every batch size once, so that no request pays for a first time; learn the outputs."""
-    blank = np.zeros(model.recipe.shape, DTYPES[model.recipe.datatype])
-    fixed = fixed_batch(model.input)
+    recipe, fixed = model.recipe, fixed_batch(model.input)
+    # Where each image has a shape of its own, no warm-up can foresee them.
+    one_shape = recipe.fit != "aspect"
+    shape = recipe.shape if one_shape else recipe.shape_at(recipe.size[0], recipe.size[0])
+    blank = np.zeros(shape, DTYPES[recipe.datatype])
     if not fixed and model.max_batch > 1 and not _takes_batches(model, blank):
         print("The model cannot batch, so images run one at a time.", file=sys.stderr)
         model = replace(model, max_batch=1)
     # Largest first, so that the smaller batches reuse its memory.
-    for size in [fixed] if fixed else range(model.max_batch, 0, -1):
+    for size in [fixed] if fixed else range(model.max_batch if one_shape else 1, 0, -1):
         try:
             outputs = model.run([blank] * size)
         except Exception as error:  # the runtime's exceptions share no base class
             raise SetupError(
                 f"The model fails on a batch of {size} at {list(blank.shape)}: {error} "
-                "Check the size in --preprocess, or lower --max-batch."
+                "Check the size in --resolution or --preprocess, or lower --max-batch."
             ) from None
     if not all(isinstance(array, np.ndarray) and array.dtype != "O" for array in outputs.values()):
         raise SetupError("The model has outputs that are not numeric tensors. Export it without.")
@@ -147,9 +205,10 @@ def _warm(model: Model) -> tuple[Model, Outputs]:
     declared = {output.name: output.shape for output in model.session.get_outputs()}
     specs = []
     for name, array in outputs.items():
-        shape = [side if isinstance(side, int) else -1 for side in declared[name]]
-        specs.append(TensorSpec(name, DATATYPES[array.dtype], [-1, *shape[1:]]))
-    return replace(model, outputs=specs), model.run_each([blank])[0]
+        sides = [side if isinstance(side, int) else -1 for side in declared[name]]
+        specs.append(TensorSpec(name, DATATYPES[array.dtype], [-1, *sides[1:]]))
+    first = {name: array[:1] for name, array in outputs.items()} if fixed > 1 else outputs
+    return replace(model, outputs=specs), first
 
 
 def _takes_batches(model: Model, blank: Array) -> bool:

@@ -1,11 +1,16 @@
 """The server's flags."""
 
 import argparse
+import math
+import os
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NoReturn
 
 from servers.errors import SetupError
+from servers.vision.preprocess import read_size
 from servers.vision.source import DEFAULT_MODEL
 
 
@@ -18,12 +23,24 @@ class Options:
     precision: str | None = None
     calibration: str | None = None
     preprocess: str | None = None
+    resolution: tuple[int, int] | None = None
     class_names: str | None = None
     top_k: int = 5
+    min_score: float | None = None
     max_batch: int = 8
     max_wait_ms: float = 2.0
     max_queue: int = 256
     threads: int | None = None
+
+
+def usable_cores() -> int:
+    """The runtime counts the machine's cores, even in a container allowed just a few."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    try:
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+    except (OSError, ValueError):
+        return cores
+    return min(cores, math.ceil(quota / period))
 
 
 class _Parser(argparse.ArgumentParser):
@@ -38,6 +55,13 @@ def _between(kind: Callable[[str], float], least: int, most: int) -> Callable[[s
         return kind(text)
 
     return number
+
+
+def _resolution(text: str) -> tuple[int, int]:
+    try:
+        return read_size(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text} is not a size such as 224 or 480x640") from None
 
 
 def parse(argv: list[str]) -> Options:
@@ -59,8 +83,10 @@ def parse(argv: list[str]) -> Options:
     flag("precision", None, "what to convert the model to", choices=("fp32", "fp16", "int8"))
     flag("calibration", "PATH", "images for INT8: a folder, or a file with one path a line")
     flag("preprocess", "TEXT", "changes to the model's config, such as size=256,mean=0.5,std=0.5")
+    flag("resolution", "SIZE", "224, or height x width as in 480x640", type=_resolution)
     flag("class-names", "PATH", "a file with one class name a line")
     flag("top-k", "N", "classes in an answer; 0 returns tensors", type=_between(int, 0, 100_000))
+    flag("min-score", "P", "the least score of a detector's box", type=_between(float, 0, 1))
     flag("max-batch", "N", "the most images in a batch", type=_between(int, 1, 1024))
     flag("max-wait-ms", "MS", "the longest wait to fill a batch", type=_between(float, 0, 60_000))
     flag("max-queue", "N", "images held before answering 503", type=_between(int, 1, 100_000))

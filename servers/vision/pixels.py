@@ -1,6 +1,7 @@
 """Encoded image in, tensor out. The server and the client share it, so their tensors agree."""
 
 import io
+from dataclasses import dataclass
 
 import numpy as np
 from PIL import ExifTags, Image
@@ -19,11 +20,68 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_SIDEWAYS = [_TURNS[orientation] for orientation in (5, 6, 7, 8)]
+_LETTERBOX_GREY = 114  # what YOLO is trained with
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where an upright image lies in its tensor. Boxes are left, top, right, bottom."""
+
+    image: tuple[int, int]  # width, height
+    tensor: tuple[int, int]
+    source: tuple[float, float, float, float]  # the part of the image that is used
+    target: tuple[int, int, int, int]  # the part of the tensor that it fills
+
+    def on_image(self, corners: Array) -> Array:
+        """Boxes in the tensor's pixels, moved to the image's and kept inside it."""
+        source, target = np.reshape(self.source, (2, 2)), np.reshape(self.target, (2, 2))
+        scale = (source[1] - source[0]) / (target[1] - target[0])
+        points = (corners.reshape(-1, 2) - target[0]) * scale + source[0]
+        return np.asarray(points.clip(0, self.image).reshape(-1, 4), np.float32)
+
+
+def place(width: int, height: int, recipe: Preprocess) -> Placement:
+    """The roundings are those of Transformers for "aspect", and of Ultralytics for "letterbox"."""
+    high, wide = recipe.size
+    source = (0.0, 0.0, float(width), float(height))
+    if recipe.fit == "aspect":
+        short, long = sorted((width, height))
+        exact = min(high, wide * short / long)
+        sides = max(1, round(exact)), int(round(exact * long / short, 6))
+        wide, high = sides if width < height else sides[::-1]
+    elif recipe.fit == "letterbox":
+        scale = min(wide / width, high / height)
+        across, down = max(1, round(width * scale)), max(1, round(height * scale))
+        x, y = (wide - across) // 2, (high - down) // 2
+        return Placement((width, height), (wide, high), source, (x, y, x + across, y + down))
+    elif recipe.crop:
+        scale = min(width / wide, height / high)
+        whole = (width, height) if recipe.fit == "stretch" else (wide * scale, high * scale)
+        left = max(0.0, (width - whole[0] * recipe.crop) / 2)
+        top = max(0.0, (height - whole[1] * recipe.crop) / 2)
+        source = (left, top, width - left, height - top)
+    return Placement((width, height), (wide, high), source, (0, 0, wide, high))
 
 
 def to_tensor(data: bytes, recipe: Preprocess) -> Array:
-    """One image's tensor, of shape `recipe.shape`."""
-    pixels = np.atleast_3d(np.asarray(_fit(_decode(data, recipe), recipe))).transpose(2, 0, 1)
+    return prepare(data, recipe)[0]
+
+
+def prepare(data: bytes, recipe: Preprocess) -> tuple[Array, Placement]:
+    """One image's tensor, and where the image lies in it."""
+    image, size = _decode(data, recipe)
+    placement = place(*size, recipe)
+    return _normalise(_fit(image, placement, recipe), recipe), placement
+
+
+def upright_size(image: Image.Image) -> tuple[int, int]:
+    """The width and height as a viewer shows them."""
+    return image.size[::-1] if _turn(image) in _SIDEWAYS else image.size
+
+
+def _normalise(image: Image.Image, recipe: Preprocess) -> Array:
+    pixels = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
     if recipe.color == "bgr":
         pixels = pixels[::-1]
     # Channels first, because numpy is several times faster along whole planes.
@@ -36,22 +94,27 @@ def to_tensor(data: bytes, recipe: Preprocess) -> Array:
     return np.ascontiguousarray(tensor, DTYPES[recipe.datatype])
 
 
-def _decode(data: bytes, recipe: Preprocess) -> Image.Image:
+def _decode(data: bytes, recipe: Preprocess) -> tuple[Image.Image, tuple[int, int]]:
+    """The upright image, perhaps at a reduced scale, and its full size."""
     with formats.opened(io.BytesIO(data)) as image:
+        stored = image.size
         # JPEG decodes much faster at 1/2, 1/4 or 1/8 scale. Twice the detail needed is kept.
-        side = round(2 * max(recipe.size) / (recipe.crop or 1))
+        needed = min(recipe.size) if recipe.fit == "aspect" else max(recipe.size)
+        side = round(2 * needed / (recipe.crop or 1))
         image.draft(None, (side, side))
         image.load()
-        return _flatten(_upright(image), "L" if recipe.color == "grey" else "RGB")
+        turn = _turn(image)
+        upright = image if turn is None else image.transpose(turn)
+        size = stored[::-1] if turn in _SIDEWAYS else stored
+        return _flatten(upright, "L" if recipe.color == "grey" else "RGB"), size
 
 
-def _upright(image: Image.Image) -> Image.Image:
+def _turn(image: Image.Image) -> Image.Transpose | None:
     """Pillow's `exif_transpose` also rewrites the tags, and fails on those of some cameras."""
     try:
-        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # unreadable tags do not spoil the picture
-        return image
-    return image if turn is None else image.transpose(turn)
+        return None
 
 
 def _flatten(image: Image.Image, mode: str) -> Image.Image:
@@ -62,12 +125,15 @@ def _flatten(image: Image.Image, mode: str) -> Image.Image:
     return image if image.mode == mode else image.convert(mode)
 
 
-def _fit(image: Image.Image, recipe: Preprocess) -> Image.Image:
-    height, width = recipe.size
-    box = None
-    if recipe.crop:
-        scale = recipe.crop * min(image.width / width, image.height / height)
-        left = max(0.0, (image.width - width * scale) / 2)
-        top = max(0.0, (image.height - height * scale) / 2)
-        box = (left, top, image.width - left, image.height - top)
-    return image.resize((width, height), FILTERS.index(recipe.resample), box)
+def _fit(image: Image.Image, placement: Placement, recipe: Preprocess) -> Image.Image:
+    left, top, right, bottom = placement.target
+    # As margins, because `image` may have been decoded at a reduced scale.
+    x = placement.source[0] * image.width / placement.image[0]
+    y = placement.source[1] * image.height / placement.image[1]
+    source = (x, y, image.width - x, image.height - y)
+    fitted = image.resize((right - left, bottom - top), FILTERS.index(recipe.resample), source)
+    if fitted.size == placement.tensor:
+        return fitted
+    padded = Image.new(image.mode, placement.tensor, (_LETTERBOX_GREY,) * recipe.channels)
+    padded.paste(fitted, (left, top))
+    return padded

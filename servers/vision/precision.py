@@ -4,33 +4,51 @@ import os
 import platform
 import random
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
-import msgspec
 import onnxruntime
 
 from servers.errors import SetupError
-from servers.protocols.oip import TensorSpec
 from servers.vision import cache
 from servers.vision.formats import SUFFIXES
+from servers.vision.options import Options
 from servers.vision.preprocess import Preprocess
+from servers.vision.summary import Summary
 
 MODEL_FILE = "model.onnx"
-SUMMARY_FILE = "summary.json"
 PHOTOS = Path(__file__).with_name("photos")
-CALIBRATION_IMAGES = 200
+CALIBRATION_IMAGES = 200  # more change the ranges little, and each costs a run of the model
 
 
-class Summary(msgspec.Struct, frozen=True):
-    """What must be known of a model before it is converted or loaded."""
+@dataclass(frozen=True)
+class Chosen:
+    """The file to load."""
 
-    input: TensorSpec
+    path: Path
+    fingerprint: str
     precision: str
+    calibration: str | None = None  # what INT8 was calibrated on, in words
 
 
-def summarise(path: Path, fingerprint: str) -> Summary:
-    kept = cache.made(cache.folder("summary", fingerprint), "servers.vision.graph:summarise", path)
-    return msgspec.json.decode((kept / SUMMARY_FILE).read_bytes(), type=Summary)
+def choose(
+    path: Path, summary: Summary, fingerprint: str, recipe: Preprocess, options: Options
+) -> Chosen:
+    wanted = options.precision or summary.precision
+    check(summary.precision, wanted, options.provider)
+    calibration = None
+    if (summary.precision, wanted) == ("fp32", "int8"):
+        images = _calibration_images(Path(options.calibration or PHOTOS))
+        calibration = _in_words(images)
+        _say(f"INT8 is calibrated on {calibration}.")
+        path = _int8_file(path, fingerprint, summary, recipe, options.provider, images)
+    # TensorRT converts to FP16 as it builds.
+    elif (summary.precision, wanted) == ("fp32", "fp16") and options.provider != "tensorrt":
+        target = cache.folder("fp16", (fingerprint, onnxruntime.__version__))
+        path = cache.made(target, "servers.vision.graph:to_fp16", path) / MODEL_FILE
+    else:
+        return Chosen(path, fingerprint, wanted)
+    return Chosen(path, cache.fingerprint([path]), wanted, calibration)
 
 
 def check(stored: str, wanted: str, provider: str) -> None:
@@ -49,33 +67,26 @@ def check(stored: str, wanted: str, provider: str) -> None:
         _say("Most CPUs compute FP16 models in FP32: this shows FP16's answers, not its speed.")
 
 
-def fp16_file(path: Path, fingerprint: str) -> Path:
-    target = cache.folder("fp16", (fingerprint, onnxruntime.__version__))
-    return cache.made(target, "servers.vision.graph:to_fp16", path) / MODEL_FILE
+def _in_words(images: list[Path]) -> str:
+    if all(image.resolve().parent == PHOTOS.resolve() for image in images):
+        return f"the {len(images)} bundled photos"
+    return f"{len(images)} images from {Path(os.path.commonpath(i.parent for i in images)).name}/"
 
 
-def int8_file(
+def _int8_file(
     path: Path,
     fingerprint: str,
-    spec: TensorSpec,
+    summary: Summary,
     recipe: Preprocess,
     provider: str,
-    calibration: str | None,
+    images: list[Path],
 ) -> Path:
-    images = _calibration_images(Path(calibration) if calibration else PHOTOS)
-    if all(image.resolve().parent == PHOTOS.resolve() for image in images):
-        _say(
-            f"INT8 is calibrated on the {len(images)} bundled photos. For accuracy that holds on "
-            "your images, give them with --dataset (or --calibration, to the server)."
-        )
-    else:
-        _say(f"INT8 is calibrated on {len(images)} of your images.")
     tensorrt = provider == "tensorrt"
     options = (tensorrt, not tensorrt and _int8_sums_saturate())
     files = [(str(image), image.stat().st_size, image.stat().st_mtime_ns) for image in images]
     key = (fingerprint, str(recipe), files, options, onnxruntime.__version__)
     task = "servers.vision.graph:to_int8"
-    kept = cache.made(cache.folder("int8", key), task, path, spec, recipe, images, *options)
+    kept = cache.made(cache.folder("int8", key), task, path, summary, recipe, images, *options)
     return kept / MODEL_FILE
 
 

@@ -1,7 +1,7 @@
-"""How an image becomes a tensor: the `--preprocess` syntax, models' configs, and their merging."""
+"""The recipe by which an image becomes a tensor, and `--preprocess`, its written form."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
@@ -20,7 +20,10 @@ class Preprocess(msgspec.Struct, frozen=True, kw_only=True):
     """A complete recipe. The defaults are the usual ones for ImageNet."""
 
     size: tuple[int, int] = (224, 224)  # height, width
-    crop: float | None = 0.875  # the share of the short side kept; None stretches the whole image
+    # "crop" cuts out the tensor's shape, "stretch" changes the aspect, and "letterbox" pads. With
+    # "aspect" each image keeps its shape, and `size` is its short side and the most for its long.
+    fit: str = "crop"
+    crop: float | None = 0.875  # the share kept at the centre; None stretches the whole image
     resample: str = "bilinear"
     color: str = "rgb"
     divide: float = 255.0
@@ -35,8 +38,24 @@ class Preprocess(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of one image's tensor."""
-        return (self.channels, *self.size) if self.layout == "nchw" else (*self.size, self.channels)
+        """Of one image's tensor; the largest, where images keep their aspect."""
+        return self.shape_at(*self.size)
+
+    def shape_at(self, height: int, width: int) -> tuple[int, ...]:
+        first = self.layout == "nchw"
+        return (self.channels, height, width) if first else (height, width, self.channels)
+
+    def size_of(self, tensor_shape: Sequence[int]) -> tuple[int, int]:
+        """The height and width of one image's tensor."""
+        first, middle, last = tensor_shape
+        return (middle, last) if self.layout == "nchw" else (first, middle)
+
+    @property
+    def resolution(self) -> str:
+        """In words."""
+        if self.fit == "aspect":
+            return "short side {}, long side up to {}".format(*self.size)
+        return "{}x{}".format(*self.size)
 
     def __str__(self) -> str:
         """The recipe in the syntax that `parse` reads."""
@@ -45,7 +64,7 @@ class Preprocess(msgspec.Struct, frozen=True, kw_only=True):
             f"resample={self.resample},color={self.color},divide={self.divide},"
             f"mean={':'.join(map(str, self.mean))},std={':'.join(map(str, self.std))},"
             f"layout={self.layout},datatype={self.datatype}"
-        )
+        ) + ("" if self.fit == "crop" else f",fit={self.fit}")
 
 
 def _number(text: str, above: float = -math.inf, at_most: float = 1e9) -> float:
@@ -61,7 +80,7 @@ def _per_channel(text: str, above: float = -math.inf) -> tuple[float, ...]:
     return values
 
 
-def _size(text: str) -> tuple[int, int]:
+def read_size(text: str) -> tuple[int, int]:
     height, width = map(int, text.lower().split("x") if "x" in text.lower() else (text, text))
     if not (0 < height <= LARGEST_SIDE and 0 < width <= LARGEST_SIDE):
         raise ValueError
@@ -75,7 +94,8 @@ def _one_of(*choices: str) -> tuple[Callable[[str], Any], str]:
 
 # For each key, its reader and what that accepts.
 _KEYS: dict[str, tuple[Callable[[str], Any], str]] = {
-    "size": (_size, "224, or height x width such as 480x640"),
+    "size": (read_size, "224, or height x width such as 480x640"),
+    "fit": _one_of("crop", "stretch", "letterbox", "aspect"),
     "crop": (lambda text: None if text == "none" else _number(text, 0.1, 1), "0.1 to 1, or none"),
     "resample": _one_of(*FILTERS),
     "color": _one_of("rgb", "bgr", "grey"),
@@ -109,61 +129,6 @@ def parse(text: str | None) -> Settings:
     return settings
 
 
-def from_configs(config: Mapping[str, Any], processor: Mapping[str, Any]) -> Settings:
-    """What timm's config.json or Transformers' preprocessor_config.json prescribes."""
-    try:
-        found = _transformers(processor) if processor else _timm(config.get("pretrained_cfg"))
-        return parse(",".join(f"{key}={value}" for key, value in found.items()))
-    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, SetupError) as e:
-        raise SetupError(
-            f"Cannot read the pre-processing in the config beside the model ({e!r}). "
-            "Move the config away and give --preprocess."
-        ) from None
-
-
-def _joined(values: Any) -> str:
-    return ":".join(map(str, values)) if isinstance(values, list) else str(values)
-
-
-def _timm(config: Mapping[str, Any] | None) -> Settings:
-    if not config:
-        return {}
-    _, height, width = config["input_size"]
-    return {
-        "size": f"{height}x{width}",
-        "crop": "none" if config.get("crop_mode") == "squash" else config.get("crop_pct", 0.875),
-        "resample": config.get("interpolation", "bicubic"),
-        "mean": _joined(config["mean"]),
-        "std": _joined(config["std"]),
-    }
-
-
-def _sides(size: Any) -> tuple[int, int]:
-    if not isinstance(size, dict):
-        return size, size
-    return (size["height"], size["width"]) if "height" in size else _sides(size["shortest_edge"])
-
-
-def _transformers(config: Mapping[str, Any]) -> Settings:
-    height, width = _sides(config.get("size", 224))
-    # ConvNeXt's processor, which ResNets share, stops cropping at 384 pixels.
-    crop = config.get("crop_pct") if height < 384 else None
-    if config.get("do_center_crop") and config.get("crop_size"):
-        resized, (height, width) = height, _sides(config["crop_size"])
-        crop = min(1, height / resized)
-    normalise = config.get("do_normalize", True)
-    rescale = config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1
-    return {
-        "size": f"{height}x{width}",
-        "crop": crop or "none",
-        "resample": FILTERS[config.get("resample", 2)],
-        "color": "bgr" if config.get("do_flip_channel_order") else "rgb",
-        "divide": round(1 / rescale, 6),
-        "mean": _joined(config.get("image_mean", 0)) if normalise else 0,
-        "std": _joined(config.get("image_std", 1)) if normalise else 1,
-    }
-
-
 def resolve(shape: Sequence[int], datatype: str, config: Settings, flag: Settings) -> Preprocess:
     """The recipe for an input of this shape: the flag over the model's config over the defaults."""
     if len(shape) not in (3, 4) or datatype not in PIXEL_DATATYPES:
@@ -182,7 +147,11 @@ def resolve(shape: Sequence[int], datatype: str, config: Settings, flag: Setting
     if channels == 1:
         fixed["color"] = "grey"
     chosen = {key: flag[key] for key in Preprocess.__struct_fields__ if key in flag}
+    if "crop" in chosen and config.get("fit") in ("letterbox", "aspect"):
+        chosen.setdefault("fit", "crop")  # those two ignore a crop
     settings = config | fixed | chosen
+    if settings.get("fit") == "aspect":
+        settings |= _aspect(config.get("size"), settings.get("size"), "size" in fixed)
     if datatype == "UINT8":  # such a model normalises for itself
         settings |= {"divide": 1.0, "mean": (0.0,), "std": (1.0,)} | chosen
     elif settings.get("color") == "grey":
@@ -192,8 +161,20 @@ def resolve(shape: Sequence[int], datatype: str, config: Settings, flag: Setting
     if not fits or recipe.datatype != datatype:
         raise SetupError(
             f"The model takes {datatype} {list(shape)}, but pre-processing gives "
-            f"{recipe.datatype} {list(recipe.shape)} an image. Change --preprocess to match."
+            f"{recipe.datatype} {list(recipe.shape)} an image. Change --resolution or --preprocess "
+            "to match."
         )
     if max(len(recipe.mean), len(recipe.std)) > recipe.channels:
         raise SetupError("A grey image has one channel: give --preprocess one mean and one std.")
     return recipe
+
+
+def _aspect(
+    usual: tuple[int, int] | None, size: tuple[int, int] | None, input_is_fixed: bool
+) -> Settings:
+    """Changes to a recipe whose images keep their aspect."""
+    if input_is_fixed:
+        return {"fit": "letterbox"}
+    if usual and size and size[0] == size[1]:  # one side was given, and the long one follows it
+        return {"size": (size[0], round(size[0] * max(usual) / min(usual)))}
+    return {"size": (min(size), max(size))} if size else {}

@@ -49,7 +49,7 @@ def build(weights: Mapping[str, Array]) -> ModelProto:
     graph = helper.make_graph(
         nodes,
         "resnet18",
-        [helper.make_tensor_value_info("input", TensorProto.FLOAT, ["batch", 3, 224, 224])],
+        [helper.make_tensor_value_info("input", TensorProto.FLOAT, ["batch", 3, "h", "w"])],
         [helper.make_tensor_value_info("logits", TensorProto.FLOAT, ["batch", 1000])],
         constants,
     )

@@ -1,5 +1,6 @@
 """From what `--model` says to an ONNX file on disk and the configs that go with it."""
 
+import importlib.util
 import json
 import re
 from collections.abc import Sequence
@@ -12,6 +13,9 @@ from servers.vision import cache
 
 DEFAULT_MODEL = "timm/resnet18.a1_in1k"
 CONFIGS = ("config.json", "preprocessor_config.json")
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pth")
+_EXPORT_EXTRA = ("torch", "torchvision", "transformers", "timm", "onnxscript")
+_DEFAULT_GRAPH = 2  # raise it when `resnet.build` changes
 
 
 @dataclass(frozen=True)
@@ -29,9 +33,13 @@ def find(model: str) -> Source:
     path = Path(model).expanduser().absolute()
     if path.exists():
         name = path.stem if path.is_file() else path.name
+        if _is_checkpoint(path):
+            path = _exported(path)
     elif model == DEFAULT_MODEL:
         name = "resnet18"
-        path = cache.made(cache.folder(name, model), "servers.vision.hub:fetch_default")
+        path = cache.made(
+            cache.folder(name, (model, _DEFAULT_GRAPH)), "servers.vision.hub:fetch_default"
+        )
     elif match := re.fullmatch(r"(\w[\w.-]*/([\w.-]+)(?<!\.onnx))(?:/(.+\.onnx))?", model):
         repository, name, file = match.groups()
         path = cache.made(cache.folder("hub", model), "servers.vision.hub:fetch", repository, file)
@@ -47,8 +55,37 @@ def find(model: str) -> Source:
     else:
         # Exports for Transformers.js keep the graph in onnx/ and the configs above it.
         folders = [path.parent, path.parent.parent] if path.parent.name == "onnx" else [path.parent]
-    config, processor_config = (_read_config(folders, file) for file in CONFIGS)
-    return Source(re.sub(r"[^\w.-]", "_", name), path, config, processor_config)
+    return Source(re.sub(r"[^\w.-]", "_", name), path, *read_configs(folders))
+
+
+def exporter(model: str) -> str:
+    """The task that exports a model, if this Python can."""
+    if not all(map(importlib.util.find_spec, _EXPORT_EXTRA)):
+        raise SetupError(
+            f"{model} has no ONNX file, and exporting it needs the export extra. "
+            'In the loadtest checkout, run: pip install ".[vision,export]"'
+        )
+    return "servers.vision.export:export"
+
+
+def read_configs(folders: Sequence[Path]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The model's config and its image processor's, each from the first folder that has it."""
+    return _read_config(folders, CONFIGS[0]), _read_config(folders, CONFIGS[1])
+
+
+def _is_checkpoint(path: Path) -> bool:
+    """Whether it is a folder that Transformers or timm saved."""
+    if not (path / CONFIGS[0]).is_file() or any(path.rglob("*.onnx")):
+        return False
+    return any(file.suffix in _WEIGHT_SUFFIXES for file in path.iterdir())
+
+
+def _exported(folder: Path) -> Path:
+    files = sorted(file for file in folder.iterdir() if file.suffix in (*_WEIGHT_SUFFIXES, ".json"))
+    target = cache.folder("export", cache.fingerprint(files))
+    if target.is_dir():
+        return target
+    return cache.made(target, exporter(str(folder)), str(folder), read_configs([folder])[0])
 
 
 def choose(files: Sequence[str], model: str) -> str:

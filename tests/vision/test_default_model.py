@@ -9,7 +9,6 @@ import tritonclient.http as triton
 
 from loadtest.workload.images import bundled_images
 from loadtest.workload.vision import Payloads, negotiate
-from servers.adapter import Facts
 from servers.adapters.onnx import ADAPTER
 from servers.vision import model, pixels
 from servers.vision.options import Options
@@ -31,7 +30,8 @@ def test_it_names_the_cat_and_the_coffee(server):
 def test_the_adapter_recognises_it_and_says_what_runs(server):
     assert ADAPTER.recognise(server.get)
     facts = ADAPTER.describe(server.get, "resnet18")
-    assert facts == Facts(version=facts.version, provider="cpu", precision="fp32")
+    assert (facts.provider, facts.precision) == ("cpu", "fp32")
+    assert facts.settings.items() >= {"resolution": "224x224", "batch limit": "4"}.items()
 
 
 def test_an_image_gets_the_same_answer_alone_and_inside_a_batch(server):

@@ -8,9 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from servers.errors import SetupError
+from servers.vision.configs import from_configs
 from servers.vision.formats import BadImage, OversizedImage
 from servers.vision.pixels import to_tensor
-from servers.vision.preprocess import Preprocess, from_configs, parse, resolve
+from servers.vision.preprocess import Preprocess, parse, resolve
 from tests.vision.helpers import PHOTOS, encoded, plain
 
 quick = settings(derandomize=True, max_examples=50, deadline=None)

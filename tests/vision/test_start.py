@@ -120,8 +120,11 @@ def test_int8_is_calibrated_on_the_users_images_and_kept(tmp_path, colour_file):
 
 
 def test_the_int8_graph_for_tensorrt_is_symmetric(colour_file):
-    loaded = model.load(Options(model=colour_file))
-    path = precision.int8_file(loaded.path, "test", loaded.input, loaded.recipe, "tensorrt", None)
+    loaded, asked = (
+        model.load(Options(model=colour_file)),
+        Options(provider="tensorrt", precision="int8"),
+    )
+    path = precision.choose(loaded.path, loaded.summary, "test", loaded.recipe, asked).path
     zero_points = [t for t in onnx.load(path).graph.initializer if t.name.endswith("zero_point")]
     assert zero_points
     for array in map(onnx.numpy_helper.to_array, zero_points):
@@ -152,6 +155,7 @@ def test_tensorrt_gets_a_profile_and_a_cache_for_each_kind_of_engine():
     assert len(paths) == 6 and found["trt_engine_cache_path"] in paths
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(not (HAS_GPU and GPU_WHEEL), reason="needs a GPU and the tensorrt extra")
 @pytest.mark.parametrize(
     ("provider", "wanted"),
@@ -162,4 +166,7 @@ def test_a_gpu_names_the_cat_and_the_coffee(provider, wanted):
     with running(f"--provider={provider}", f"--precision={wanted}") as client:
         assert client.labels(*photos) == ["Egyptian cat", "espresso"]
         facts = ADAPTER.describe(client.get, "resnet18")
-    assert (facts.provider, facts.precision) == (provider, wanted)
+    assert (facts.provider, facts.precision) in {
+        (provider, wanted),
+        (provider, wanted.replace("fp32", "tf32")),
+    }
