@@ -1,185 +1,136 @@
-"""OpenAI-style replies: streamed chat and completions, and embeddings.
+"""OpenAI-style replies: chat and completions, streamed or whole, and embeddings.
 
-Nothing here knows a socket or a clock. A stream is read at three speeds, which agree: a chunk that
-differs from the last only in its text is not parsed at all, another plain token takes one typed
-decode, and anything else takes the slow, forgiving path.
+Contract: a reply reads the same wherever its bytes are cut, and however many events come at once.
+A run of plain tokens takes one typed decode. Anything else takes the forgiving path, an event at a
+time, which alone decides what an error, a count or an ending is.
 """
 
-import re
 from typing import Any
 
 import msgspec
 
 from servers.protocols import sse
-from servers.protocols.http import Response
+from servers.protocols.openai_chunks import (
+    Choice,
+    Chunk,
+    Delta,
+    ToolCalls,
+    any_chunk,
+    plain_tokens,
+    reasoning_in,
+    text_of,
+)
 from servers.protocols.openai_errors import describe, error_in, error_message, load_json
+from servers.protocols.openai_usage import Usage
+from servers.protocols.reasoning import Content
 
+__all__ = ["ChatStream", "Embeddings", "Usage"]
+
+# An answer beyond either of these is taken for one that will never end.
 MOST_CHUNKS = 500_000
 MOST_TEXT = 32 << 20
 _FAILED_FINISHES = ("error", "abort", "aborted", "failed", "cancelled", "canceled")
-
-
-class _Delta(msgspec.Struct, gc=False):
-    content: Any = None
-    reasoning: Any = None
-    reasoning_content: Any = None
-    tool_calls: Any = None
-    function_call: Any = None
-    refusal: Any = None
-
-
-class _Choice(msgspec.Struct, gc=False):
-    delta: _Delta | None = None
-    message: _Delta | None = None  # from a server that does not stream
-    text: Any = None
-    finish_reason: Any = None
-    usage: Any = None
-    error: Any = None
-
-
-class _Chunk(msgspec.Struct, gc=False):
-    choices: list[_Choice] | None = None
-    usage: Any = None
-    error: Any = None
-    x_groq: Any = None
-    model: Any = None
-
-
-_decode = msgspec.json.Decoder(_Chunk).decode
-_NO_DELTA = _Delta()
-# For each length that a whole HTTP chunk may have, its first line without the line end.
-_SIZE_LINES = {len(b"%x" % size) + size + 4: b"%x" % size for size in range(1, 2048)}
-_needs_no_escape = re.compile(rb'[^"\\\x00-\x1f]+').fullmatch
-_MOST_WASTED_MOULDS = 8
-
-
-class Usage(Response):
-    """A reply that carries token counts."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.input_tokens: int | None = None
-        self.output_tokens: int | None = None
-        self.cached_tokens: int | None = None
-
-    def _count(self, usage: Any) -> None:
-        """Later counts replace earlier ones. Zeros are placeholders, except for the cache."""
-        if not isinstance(usage, dict):
-            return
-        self.input_tokens = _number(usage, "prompt_tokens", "input_tokens") or self.input_tokens
-        outputs = _number(usage, "completion_tokens", "output_tokens")
-        self.output_tokens = outputs or self.output_tokens
-        cached = _number(usage.get("prompt_tokens_details"), "cached_tokens")
-        if cached is not None:
-            self.cached_tokens = cached
-
-    def _failed_by_status(self) -> bool:
-        if self.status > 299:
-            self.fail(f"http_{self.status}", error_message(self.body))
-        return self.status > 299
+# OpenAI's and Azure's word, and those of Bedrock, Anthropic, Gemini and GLM that gateways pass on.
+_FILTERED_FINISHES = (
+    *("content_filter", "content_filtered", "guardrail_intervened", "refusal", "sensitive"),
+    *("safety", "recitation", "blocklist", "prohibited_content", "spii"),
+)
+# A parser of reasoning swallows an opening tag and the line break after it.
+_SWALLOWED_TOKENS = 2
 
 
 class ChatStream(Usage):
-    """An answer, streamed or whole. `times` has the arrival of each chunk that is a token."""
+    """An answer, streamed or whole. `times` has the arrival of each chunk that is a token.
 
-    # Slots keep what the hot path touches in one place in memory.
-    __slots__ = ("_head", "_tail", "_text", "_wasted_moulds", "at", "settled", "times")
+    `limit` is the most tokens that the request allowed, and `fixed_length` says that it asked for
+    exactly so many. Of several `choices`, the first to arrive is the one that is read and timed.
+    """
 
-    def __init__(self) -> None:
+    __slots__ = ("_in_reasoning_field", "_plain", "content")
+
+    finish_reason: str | None = None
+    finished_at: float | None = None
+    first_text = b""  # of the first chunk
+    other_chunks = 0  # of the choices that are not read
+    output_estimated = False  # chunks were counted, for reasoning that the usage left out
+    _own_index: Any = None
+    _tools: ToolCalls | None = None
+    _first_call_chunk: int | None = None
+    _has_reasoning_field = False
+    _between_events = True
+    _event = b""
+    _events = _data_bytes = _early_blanks = 0
+    _maybe_token_at: float | None = None
+
+    def __init__(
+        self, *, choices: int = 1, limit: int | None = None, fixed_length: bool = False
+    ) -> None:
         super().__init__()
-        self.answer_at: float | None = None  # the first token after any reasoning
-        self.model: str | None = None  # as the reply names it
-        self.finish_reason: str | None = None
-        self._calls: dict[Any, dict[str, Any]] = {}
-        self._text = bytearray()
-        self._between_events = True
-        self._plain = False  # between events, and between the answer's first token and its end
-        self._plain_event = self._plain_text = self._head = self._tail = b""
-        self._wasted_moulds = 0  # made since one last fitted
+        # Both may come from a user's own JSON.
+        self.choices = max(choices, 1) if isinstance(choices, int) else 1
+        self.limit = limit if isinstance(limit, int) else None
+        self.expected_chunks = self.limit if fixed_length else None
+        self.content = Content()
+        self.other_text = bytearray()  # reasoning in a field of its own, and tool calls
+        self._plain = False  # the next bytes may be plain tokens
+        self._in_reasoning_field = False
         self._lines = sse.Lines()
-        self._event = b""
         self._data: list[bytes] = []
-        self._data_bytes = self._unprinted = 0
-        self._events = 0
-        self._finished = False
-        self._maybe_token_at: float | None = None
 
     @property
     def text(self) -> str:
         """The answer so far, without any reasoning."""
-        return self._text.decode(errors="replace")
+        return self.content.answer
 
     @property
     def tool_calls(self) -> list[dict[str, Any]]:
-        """Put together from their pieces, in the form in which a request sends them back."""
-        return list(self._calls.values())
+        return self._tools.calls if self._tools else []
 
-    def _add_calls(self, pieces: Any) -> None:
-        for at, piece in enumerate(pieces if isinstance(pieces, list) else ()):
-            if isinstance(piece, dict) and isinstance(function := piece.get("function"), dict):
-                empty = {"id": "", "type": "function", "function": {"name": "", "arguments": ""}}
-                call = self._calls.setdefault(str(piece.get("index", at)), empty)
-                call["id"] = piece.get("id") or call["id"]
-                for name in ("name", "arguments"):
-                    call["function"][name] += _text_of(function.get(name))
+    @property
+    def reasoning_chunks(self) -> int:
+        """How many chunks came before the answer's first."""
+        if not (self._has_reasoning_field or self.content.reasoned):
+            return 0
+        starts = (self.content.answer_chunk, self._first_call_chunk)
+        return min((start for start in starts if start is not None), default=len(self.times))
 
-    def feed(self, data: bytes, at: float) -> bool:
-        """The hot path: it runs once a token."""
-        if head := self._head:
-            size, tail = len(data), self._tail
-            head = _SIZE_LINES.get(size, b"-") + head
-            text = data[len(head) : size - len(tail)]
-            fits = head + text + tail == data and _needs_no_escape(text)
-            if fits and len(times := self.times) < MOST_CHUNKS:
-                self.at, self._wasted_moulds = at, 0
-                self._text += text
-                times.append(at)
-                return True
-            if len(pieces := data.split(tail)) > 2:
-                # A reader that is behind must not also be slower, or it would never catch up.
-                for piece in pieces[:-1]:
-                    self.feed(piece + tail, at)
-                if pieces[-1]:
-                    self.feed(pieces[-1], at)
-                return False
-            self._head = b""
-        self._plain_event = b""
-        super().feed(data, at)
-        if self._plain_event and self._wasted_moulds < _MOST_WASTED_MOULDS:
-            self._make_mould(data)
-        return False
+    @property
+    def unanswered(self) -> bool:
+        """It ended while the model was still reasoning."""
+        said_nothing = not (self.content.raw or self._first_call_chunk is not None)
+        return said_nothing or self.reasoning_chunks == len(self.times)
 
-    def _make_mould(self, data: bytes) -> None:
-        """Keep what surrounds the text, if `data` was one whole HTTP chunk with one plain token."""
-        self._wasted_moulds += 1
-        event, quoted = self._plain_event, b'"%s"' % self._plain_text
-        whole = data == b"%x\r\n%s\r\n" % (len(event), event)
-        if whole and self._plain and b"\\" not in event and event.count(quoted) == 1:
-            head, _, tail = event.partition(quoted)
-            self._head, self._tail = b'\r\n%s"' % head, b'"%s\r\n' % tail
+    @property
+    def answer_at(self) -> float | None:
+        """When the first token after any reasoning arrived."""
+        if self.unanswered or not self.times:
+            return None
+        chunk = self.reasoning_chunks
+        return float(self.arrivals()[chunk]) if chunk and self.in_bulk else self.times[chunk]
 
-    def on_body(self, data: bytes) -> None:
-        if self._plain and len(data) < 2048 and data[:7] == b"data: {" and data[-2:] == b"\n\n":
-            try:
-                chunk = _decode(data[6:])
-                (choice,) = chunk.choices  # type: ignore[misc]
-                text = choice.delta.content if choice.delta else choice.text
-            except (ValueError, TypeError, RecursionError):
-                pass
-            else:
-                unusual = choice.finish_reason or choice.error or choice.usage or chunk.x_groq
-                plain = text and type(text) is str and not (unusual or chunk.usage or chunk.error)
-                if plain and len(self.times) < MOST_CHUNKS:
-                    self.times.append(self.at)
-                    self._plain_event, self._plain_text = data, text.encode()
-                    self._text += self._plain_text
-                    return
-        self._read(data)
-
-    def _read(self, data: bytes) -> None:
-        if self.status > 299:
-            super().on_body(data)
+    def read(self, pieces: list[bytes]) -> None:
+        if self._plain and self._take_plain(b"".join(pieces)):
             return
+        if self.status > 299:
+            super().read(pieces)
+            return
+        for piece in pieces:
+            if not (self._plain and len(pieces) > 1 and self._take_plain(piece)):
+                self._read_events(piece)
+
+    def _take_plain(self, events: bytes) -> bool:
+        """The hot path. It changes nothing unless all of `events` are plain tokens."""
+        texts, times = plain_tokens(events, self._in_reasoning_field), self.times
+        if not texts or len(times) >= MOST_CHUNKS or len(self.content.raw) > MOST_TEXT:
+            return False
+        if self._in_reasoning_field:
+            self.other_text += "".join(texts).encode()
+        else:
+            self.content.add("".join(texts).encode(), len(times), len(texts))
+        times.fromlist([self.at] * len(texts))
+        return True
+
+    def _read_events(self, data: bytes) -> None:
         if self.settled:
             return
         one_line = data[:6] == b"data: " and data.find(b"\n") == len(data) - 2 and b"\r" not in data
@@ -191,12 +142,16 @@ class ChatStream(Usage):
                 self._field(name, value)
                 if self.settled:
                     break
-        if len(self._lines) + self._data_bytes + len(self.body) > sse.MOST_EVENT_BYTES:
-            self.fail("oversized", f"One event is larger than {sse.MOST_EVENT_BYTES >> 20} MiB.")
-        if len(self.times) >= MOST_CHUNKS or len(self._text) > MOST_TEXT:
+            self._between_events = not (self._lines.pending or self._data or self._event)
+            if len(self._lines) + self._data_bytes + len(self.body) > sse.MOST_EVENT_BYTES:
+                size = f"{sse.MOST_EVENT_BYTES >> 20} MiB"
+                self.fail("oversized", f"One event is larger than {size}.")
+        text_bytes = len(self.content.raw) + len(self.other_text)
+        if len(self.times) >= MOST_CHUNKS or text_bytes > MOST_TEXT:
             self.fail("oversized", "The answer does not end.")
-        self._between_events = not (self._lines.pending or self._data or self._event)
-        self._plain = self._between_events and self.answer_at is not None and self.ended_at is None
+        going_on = self.finished_at is None and self.ended_at is None
+        self.can_wait = going_on and bool(self.times) and self.choices == 1
+        self._plain = self.can_wait and self._between_events
 
     def _field(self, name: bytes, value: bytes) -> None:
         if name == b"data":
@@ -247,12 +202,8 @@ class ChatStream(Usage):
 
     def _document(self, data: bytes | bytearray) -> bool:
         """Take one JSON event; False if it is not JSON."""
-        try:
-            chunk = _decode(data)
-        except (ValueError, RecursionError):
-            if (document := load_json(data)) is None:
-                return False
-            chunk = _salvage(document)
+        if (chunk := any_chunk(data)) is None:
+            return False
         self._events += 1
         if (chunk.error or not (chunk.choices or chunk.usage)) and (
             message := error_in(load_json(data))
@@ -262,42 +213,74 @@ class ChatStream(Usage):
             self._take(chunk)
         return True
 
-    def _take(self, chunk: _Chunk) -> None:
+    def _take(self, chunk: Chunk) -> None:
         counted_before = self.output_tokens
+        self.model = self.model or text_of(chunk.model) or None
+        if isinstance(chunk.timings, dict):
+            self._count({"cached_tokens": chunk.timings.get("cache_n")})
         if isinstance(chunk.x_groq, dict):
             self._count(chunk.x_groq.get("usage"))
-        self._count(chunk.usage)
-        self.model = self.model or _text_of(chunk.model) or None
+        if chunk.usage:
+            self._count(chunk.usage)
         printed = blank = False
-        was_finished = self._finished
+        was_finished = self.finished_at is not None
         for choice in chunk.choices or ():
-            self._count(choice.usage)
-            delta = choice.delta or choice.message or _NO_DELTA
-            content = choice.text if delta is _NO_DELTA else delta.content
-            text = _text_of(content) or _text_of(delta.refusal)
-            if text or delta.tool_calls or delta.function_call:
-                self._text += text.encode(errors="replace")
-                self.answer_at = self.at if self.answer_at is None else self.answer_at
-            printed |= bool(text or content or delta.reasoning or delta.reasoning_content)
-            printed |= bool(delta.tool_calls or delta.function_call)
-            blank |= content == ""
-            self._add_calls(delta.tool_calls)
-            self.finish_reason = _text_of(choice.finish_reason) or self.finish_reason
-            self._finished |= bool(choice.finish_reason)
-            if choice.error:
-                self.fail("stream_error", describe(choice.error))
-            elif str(choice.finish_reason).lower() in _FAILED_FINISHES:
-                self.fail("stream_error", f"The finish reason was '{choice.finish_reason}'.")
+            if choice.usage:
+                self._count(choice.usage)
+            delta = choice.delta or choice.message or Delta(content=choice.text)
+            if self._is_another_choice(choice):
+                self.other_chunks += bool(delta.content or delta.tool_calls or reasoning_in(delta))
+            else:
+                printed |= self._take_delta(delta)
+                blank |= delta.content == ""
+                if choice.finish_reason and self.finished_at is None:
+                    self.finish_reason, self.finished_at = str(choice.finish_reason), self.at
+            if choice.finish_reason or choice.error:
+                self._check_ending(choice)
         if printed:
+            if not self.times:
+                self.first_text = bytes(self.other_text + self.content.raw)
             self.times.append(self.at)
         elif blank and not self.times:
-            self._unprinted += 1
+            self._early_blanks += 1
         elif blank and not was_finished:
+            # vLLM sends a special token, or half of a letter, as an empty text.
             running_count = counted_before is not None and self.output_tokens != counted_before
-            if running_count or not (self._finished or chunk.usage):
+            if running_count or (self.finished_at is None and not chunk.usage):
                 self.times.append(self.at)
             else:
                 self._maybe_token_at = self.at
+
+    def _is_another_choice(self, choice: Choice) -> bool:
+        # With one choice the index is not read, as some servers number their chunks with it.
+        if self.choices == 1:
+            return False
+        if self._own_index is None:
+            self._own_index = choice.index
+        return bool(choice.index != self._own_index)
+
+    def _take_delta(self, delta: Delta) -> bool:
+        """Whether it held a token."""
+        if thought := reasoning_in(delta):
+            self.other_text += text_of(thought).encode(errors="replace")
+            self._has_reasoning_field = self._in_reasoning_field = True
+        if text := text_of(delta.content) or text_of(delta.refusal):
+            self.content.add(text.encode(errors="replace"), len(self.times))
+            self._in_reasoning_field = False
+        if calls := delta.tool_calls or delta.function_call:
+            if self._tools is None:
+                self._tools, self._first_call_chunk = ToolCalls(), len(self.times)
+            self.other_text += self._tools.add(delta).encode(errors="replace")
+        return bool(thought or text or calls)
+
+    def _check_ending(self, choice: Choice) -> None:
+        reason = str(choice.finish_reason)
+        if choice.error:
+            self.fail("stream_error", describe(choice.error))
+        elif reason.lower() in _FAILED_FINISHES:
+            self.fail("stream_error", f"The finish reason was '{reason}'.")
+        elif reason.lower() in _FILTERED_FINISHES:
+            self.fail("filtered", f"A content filter stopped the answer ('{reason}').")
 
     def _done(self) -> None:
         """Usage sometimes trails [DONE], so without it the body is read to its end."""
@@ -309,28 +292,42 @@ class ChatStream(Usage):
     def finish(self) -> None:
         if self._failed_by_status():
             return
-        self._read(b"\n\n")
+        self._read_events(b"\n\n")
         if not self._events and self.body.strip():
             if self._document(self.body):
-                self._finished = True
+                self.finished_at = self.at
             else:
                 self.fail("protocol", f"Not an event stream: {error_message(self.body)}")
-        elif message := error_in(load_json(self.body)):
+        elif self.body and (message := error_in(load_json(self.body))):
             self.fail("stream_error", message)
         if not self.settled:
             self._conclude()
 
     def _conclude(self) -> None:
-        if not self._finished and self.ended_at is None:
+        counted = self.output_tokens or 0
+        if self.finished_at is None and self.ended_at is None:
             self.fail("truncated", "The stream ended with neither a finish reason nor [DONE].")
         elif not self.times:
-            self.fail("empty", "The answer is empty.")
+            swallowed = 0 < counted <= _SWALLOWED_TOKENS and self.finish_reason == "length"
+            if self.reasoning_tokens or swallowed:
+                self.times.append(self.finished_at or self.at)  # all its tokens were hidden
+            else:
+                self.fail("empty", "The answer is empty.")
         elif self._maybe_token_at is not None:
             # An empty finishing chunk is vLLM's last token but llama.cpp's bare finish. It is a
             # token if the count is one short without it; one early blank chunk is the role's.
-            short = (self.output_tokens or 0) - len(self.times)
-            if 1 <= short <= max(self._unprinted, 1) and self._maybe_token_at >= self.times[-1]:
+            short = counted - len(self.times)
+            if 1 <= short <= max(self._early_blanks, 1) and self._maybe_token_at >= self.times[-1]:
                 self.times.append(self._maybe_token_at)
+        # A count nearer to the answer's chunks than to all of them has left the reasoning out.
+        if counted and counted < len(self.times) - self.reasoning_chunks / 2:
+            self._add_reasoning(counted)
+
+    def _add_reasoning(self, counted: int) -> None:
+        if self.reasoning_chunks > 1:
+            self.output_estimated = not self.reasoning_tokens
+            self.reasoning_tokens = self.reasoning_tokens or self.reasoning_chunks
+            self.output_tokens = counted + self.reasoning_tokens
 
 
 class _Vector(msgspec.Struct):
@@ -339,6 +336,7 @@ class _Vector(msgspec.Struct):
 
 class _Vectors(msgspec.Struct):
     data: list[_Vector]
+    model: Any = None
     usage: Any = None
 
 
@@ -355,46 +353,6 @@ class Embeddings(Usage):
             self.fail(kind, error_message(self.body))
             return
         self._count(reply.usage)
-        self.output_tokens = None
+        self.model, self.output_tokens = text_of(reply.model) or None, None
         if not reply.data or any(len(item.embedding) <= len("null") for item in reply.data):
             self.fail("empty", "The reply has no embedding.")
-
-
-def _number(fields: Any, *names: str) -> int | None:
-    for name in names if isinstance(fields, dict) else ():
-        value = fields.get(name)
-        if type(value) in (int, float) and 0 <= value < 10**9:
-            return int(value)
-    return None
-
-
-def _text_of(content: Any) -> str:
-    """Content is text, or a list of typed parts."""
-    if isinstance(content, list):
-        texts = [part.get("text") for part in content if isinstance(part, dict)]
-        content = "".join(text for text in texts if isinstance(text, str))
-    return content if isinstance(content, str) else ""
-
-
-def _salvage(document: Any) -> _Chunk:
-    """What can be read of an event whose fields have unexpected types."""
-    if not isinstance(document, dict):
-        return _Chunk()
-    listed = document.get("choices")
-    choices = [
-        _Choice(**_fields(_Choice, choice) | {"delta": _delta(choice), "message": None})
-        for choice in (listed if isinstance(listed, list) else [listed])
-        if isinstance(choice, dict)
-    ]
-    return _Chunk(**_fields(_Chunk, document) | {"choices": choices})
-
-
-def _delta(choice: dict[str, Any]) -> _Delta | None:
-    delta = choice.get("delta") or choice.get("message")
-    if isinstance(delta, str):
-        return _Delta(content=delta)
-    return _Delta(**_fields(_Delta, delta)) if isinstance(delta, dict) else None
-
-
-def _fields(kind: type[msgspec.Struct], document: dict[str, Any]) -> dict[str, Any]:
-    return {name: document.get(name) for name in kind.__struct_fields__}

@@ -32,12 +32,11 @@ class RouteReply(Response):
             self._lines = sse.Lines()
         if self.status and not self._has_body:
             # The parser would wait for the body that the headers describe.
-            self.keep_alive = False
-            self._end()
+            self.keep_alive, self.complete = False, True
 
-    def on_body(self, data: bytes) -> None:
-        super().on_body(data)
-        self._time_events(data)
+    def read(self, pieces: list[bytes]) -> None:
+        super().read(pieces)
+        self._time_events(b"".join(pieces))
 
     def finish(self) -> None:
         if self.status > 299:
