@@ -1,16 +1,18 @@
-"""HTTP requests to the server under test: a pool of connections, and deadlines. No retries."""
+"""HTTP requests to the server under test: a pool of connections, and deadlines.
+
+Contract: `exchange` writes one request and returns once its reply is settled, by the server or by a
+deadline. It never retries, follows a redirect or uses a proxy, since each would hide what the
+server did. It knows nothing of stages or records.
+"""
 
 import errno
 import re
-import socket
 import ssl
 import string
 import time
 from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
 from urllib.parse import quote, urlsplit
 
 import gevent
@@ -18,32 +20,25 @@ from gevent.event import Event
 
 from loadtest.config.credentials import full_url
 from loadtest.config.settings import Settings
+from loadtest.transport.addresses import Addresses
 from loadtest.transport.clock import LoopClock, sleep_until
-from loadtest.transport.connection import Connection
+from loadtest.transport.connection import Connection, Timing
 from servers.errors import SetupError
 from servers.protocols.http import Response
 
 # Servers close a connection that is idle for 5 s, and a request that races the close is lost.
 _MOST_IDLE_S = 4.0
-_ADDRESS_LIFE_S = 30.0
 _UPLINK_SLICE_S = 0.01
 _OUT_OF_SOCKETS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS)
 _ROUTES = ("/chat/completions", "/completions", "/embeddings")
+# Addresses that routes follow with no /v1: Gemini's /v1beta/openai, and a deployment on Azure.
+_OWN_LAYOUT = re.compile(r"/v1.*/openai$|/openai/deployments/[^/]+$")
 _is_token = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII).fullmatch
 
 
 class NoConnection(Exception):
     def __init__(self, kind: str, message: str) -> None:
         self.kind, self.message = kind, message
-
-
-@dataclass
-class Timing:
-    """What the client saw of one exchange, filled in as it goes."""
-
-    sent_at: float | None = None
-    read_lag_s: float = 0
-    blurred_gaps: int = 0
 
 
 class Client:
@@ -69,8 +64,7 @@ class Client:
             "accept-encoding": "identity",  # a compressor would hold tokens back
             **headers,
         }
-        self._addresses: list[tuple[int, Any]] = []
-        self._resolved_at = -_ADDRESS_LIFE_S
+        self._addresses = Addresses(self._host, self._port)
         self._idle: deque[Connection] = deque()
         self._connections: set[Connection] = set()
 
@@ -126,8 +120,10 @@ class Client:
         stale = time.monotonic() - _MOST_IDLE_S
         while self._idle and self._idle[0].idle_since < stale:
             self._idle.popleft().close()
+        # The newest lets spare connections lapse. The oldest gives every address its share.
+        take = self._idle.popleft if self._addresses.several else self._idle.pop
         while self._idle:
-            if (connection := self._idle.pop()).open:
+            if (connection := take()).open:
                 return connection
         return None
 
@@ -169,18 +165,12 @@ class Client:
         """Send, and wait until `response` is settled, by the server or by a deadline."""
         total_s = timeout_s or self._settings.request_timeout
         settled = Event()
-
-        def on_settled() -> None:
-            # Taken now, since the connection may carry another request before this one resumes.
-            timing.read_lag_s, timing.blurred_gaps = connection.read_lag_s, connection.blurred_gaps
-            settled.set()
-
-        connection.expect(response, on_settled)
+        connection.expect(response, timing, settled.set)
         try:
             sealed = connection.seal(request)
             timing.sent_at = time.monotonic()
             self._write(connection, sealed, timing.sent_at, response, total_s)
-            self._wait(response, settled, time.monotonic(), timing.sent_at + total_s)
+            self._wait(connection, response, settled, time.monotonic(), timing.sent_at + total_s)
         finally:
             if not settled.is_set():
                 connection.close()
@@ -193,12 +183,8 @@ class Client:
         self.offered = None
 
     def _connect(self) -> Connection:
-        if time.monotonic() - self._resolved_at > _ADDRESS_LIFE_S:
-            found = socket.getaddrinfo(self._host, self._port, type=socket.SOCK_STREAM)
-            self._addresses = [(family, address) for family, _, _, _, address in found]
-            self._resolved_at = time.monotonic()
-        addresses = self._addresses
-        for tried, (family, address) in enumerate(addresses):
+        addresses = self._addresses.to_try()
+        for family, address in addresses:
             connection = None
             try:
                 connection = Connection(family, self._clock, self.give_back)
@@ -207,10 +193,11 @@ class Client:
                 if connection:
                     connection.close()
                 refused = isinstance(error, OSError) and error.errno
-                if not refused or isinstance(error, ssl.SSLError) or tried == len(addresses) - 1:
+                if not refused or isinstance(error, ssl.SSLError) or address == addresses[-1][1]:
                     raise
+                self._addresses.refused((family, address))
             else:
-                self._addresses = addresses[tried:] + addresses[:tried]
+                self._addresses.answered((family, address))
                 self._remember(connection)
                 return connection
         raise OSError(errno.EHOSTUNREACH, "the name has no address")
@@ -238,7 +225,14 @@ class Client:
                     response.at = time.monotonic()
                     response.fail("idle_timeout", "The server stopped reading the request.")
 
-    def _wait(self, response: Response, settled: Event, sent: float, deadline: float) -> None:
+    def _wait(
+        self,
+        connection: Connection,
+        response: Response,
+        settled: Event,
+        sent: float,
+        deadline: float,
+    ) -> None:
         """Only tokens count as progress, so endless keep-alives end in a timeout too."""
         idle_s = self._settings.idle_timeout
         while not response.settled:
@@ -252,6 +246,8 @@ class Client:
                 response.fail("idle_timeout", f"No answer for {idle_s:g} s (--idle-timeout).")
             else:
                 settled.wait(min(deadline, quiet_until) - now)
+                if response.in_bulk and not response.settled:
+                    connection.read()  # its latest tokens may be unread
 
 
 def _lower(headers: Mapping[str, str]) -> dict[str, str]:
@@ -272,8 +268,7 @@ def _roots(path: str) -> tuple[str, str]:
     path = path.removesuffix(route)
     if path.endswith(("/v1", "/v2")):
         return path[:-3], path
-    # A gateway's own layout, such as /v1beta/openai, is kept as it was given.
-    return path, path if route or (path.endswith("/openai") and "/v1" in path) else f"{path}/v1"
+    return path, path if route or _OWN_LAYOUT.search(path) else f"{path}/v1"
 
 
 def _tls_context(ca_file: str | None) -> ssl.SSLContext:

@@ -9,9 +9,12 @@ import time
 
 import gevent
 
+from loadtest.transport.bulk import BulkReads
 from loadtest.transport.sockets import RUNS_LAST, Sockets, block
 
 _TICK_S = 0.002
+# The loop is late once it has looked away for the 5 ms by which a figure may err, and for a tick.
+LATE_S = 0.008
 # The loop's timers are rounded up to a millisecond.
 _TIMER_SLACK_S = 0.0013
 
@@ -43,6 +46,7 @@ class LoopClock:
     def __init__(self) -> None:
         self.wall_offset = 0.0  # the kernel stamps with the wall clock; subtract this
         self.sockets = Sockets()
+        self.bulk = BulkReads(self.sockets)
         self._ticked = time.monotonic()
         self.stamps_missing = 0
         self._lags_s: list[float] = []
@@ -52,6 +56,7 @@ class LoopClock:
         self._ticked = time.monotonic()
         self.wall_offset = time.time() - time.monotonic()
         self.sockets.read()
+        self.bulk.start_afresh()
         self._timer.start(self._tick)
         return self
 
@@ -67,6 +72,7 @@ class LoopClock:
         # Follow steps of the wall clock, but not the jitter of reading it.
         if now - before < 2e-5 and abs(wall - before - self.wall_offset) > 3e-5:
             self.wall_offset = wall - before
-        self._lags_s.append(now - self._ticked - _TICK_S)
-        self._ticked = now
+        since_s, self._ticked = now - self._ticked, now
+        self._lags_s.append(since_s - _TICK_S)
         self.sockets.read()
+        self.bulk.tick(time.monotonic(), late_s=since_s if since_s > LATE_S else 0)

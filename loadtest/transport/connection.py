@@ -1,22 +1,32 @@
-"""One socket to the server, read by an event-loop callback with no greenlet switch a token."""
+"""One socket to the server, read by an event-loop callback with no greenlet switch a token.
+
+Contract: it hands its bytes to one reply at a time, each read with the time at which the kernel
+received it, and says in `Timing` how far a late read can have bent those times. It knows no
+deadline, and nothing of what a reply means.
+"""
 
 import _socket
 import errno
+import fcntl
 import math
 import os
 import socket
 import ssl
 import struct
 import sys
+import termios
 import time
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import gevent
 from gevent.socket import wait_read, wait_write
 
-from loadtest.transport.clock import LoopClock
+from loadtest.transport.bulk import Stream
+from loadtest.transport.clock import LATE_S, LoopClock
 from servers.protocols.http import Response
 
 _SO_TIMESTAMPNS = 35  # Linux only, and not named in the socket module
@@ -25,16 +35,28 @@ _STAMP_SPACE = socket.CMSG_SPACE(struct.calcsize("ll"))
 _READ_BYTES = 65536
 # Python allocates up to this much cheaply, and a token fits.
 _TOKEN_BYTES = 470
-# Merged chunks are the generator's doing only if it looked away for 5 ms, and a tick of its clock.
-_BLUR_S = 0.008
+# Some servers say [DONE] and leave the body open, with usage to follow or with nothing.
 _TRAILER_WAIT_S = 0.5
+_PACKETS_IN_TCP_INFO = slice(152, 156)  # Linux's tcpi_data_segs_in
+_unread = array("i", [0])
+
+
+@dataclass(slots=True)
+class Timing:
+    """What the client saw of one exchange, filled in as it goes."""
+
+    sent_at: float | None = None
+    read_lag_s: float = 0  # the most that a late read can have added to the first token's time
+    blurred_gaps: int = 0  # that a late read merged
+    gaps_weight: int = 1  # how many streams it stands for in the sample
+    stall_s: float = 0  # the longest pause that was timed while it was read in bulk
 
 
 class Connection:
     """Carries one reply at a time. `on_settled` and `on_free` are called from the event loop."""
 
     # Slots keep what the hot path touches in one place in memory.
-    __slots__ = ("__dict__", "_clock", "_response", "_socket", "_tls")
+    __slots__ = ("__dict__", "_clock", "_response", "_socket", "_stream", "_tls", "descriptor")
 
     def __init__(self, family: int, clock: LoopClock, on_free: Callable[["Connection"], None]):
         self._socket = _socket.socket(family, socket.SOCK_STREAM)
@@ -42,30 +64,30 @@ class Connection:
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if sys.platform == "linux":
             self._socket.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
+        self.descriptor = self._socket.fileno()
         self._clock, self._on_free = clock, on_free
         self._tls: ssl.SSLObject | None = None
         self._incoming: ssl.MemoryBIO | None = None
         self._outgoing: ssl.MemoryBIO | None = None
         self._response: Response | None = None
+        self._stream: Stream | None = None
+        self._timing = Timing()
         self._on_settled: Callable[[], None] | None = None
         self.open = True
         self.idle_since = 0.0
-        self.read_lag_s = 0.0
-        self.blurred_gaps = 0
 
     def connect(self, address: Any, tls: ssl.SSLContext | None, host: str) -> None:
         if (code := self._socket.connect_ex(address)) == errno.EINPROGRESS:
-            wait_write(self._socket.fileno())
+            wait_write(self.descriptor)
             code = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
         if code:
             raise OSError(code, os.strerror(code))
         if tls:
             self._shake_hands(tls, host)
-        self._clock.sockets.add(self._socket.fileno(), self._read)
+        self._clock.sockets.add(self.descriptor, self.read)
 
-    def expect(self, response: Response, on_settled: Callable[[], None]) -> None:
-        self._response, self._on_settled = response, on_settled
-        self.read_lag_s, self.blurred_gaps = 0.0, 0
+    def expect(self, response: Response, timing: Timing, on_settled: Callable[[], None]) -> None:
+        self._response, self._timing, self._on_settled = response, timing, on_settled
 
     def seal(self, data: bytes) -> bytes:
         """The bytes to put on the wire, encrypted before the request's clock starts."""
@@ -88,15 +110,16 @@ class Connection:
                     break
                 data, give_up = memoryview(data)[sent:], time.monotonic() + stalled_s
             with suppress(TimeoutError):
-                wait_write(self._socket.fileno(), timeout=1)
+                wait_write(self.descriptor, timeout=1)
         return True
 
     def close(self) -> None:
         if self.open:
+            self._end_stream()
             self.open = False
-            self._clock.sockets.remove(self._socket.fileno())
+            self._clock.sockets.remove(self.descriptor)
             # The loop must forget the descriptor before its number can be used again.
-            gevent.get_hub().loop.closing_fd(self._socket.fileno())
+            gevent.get_hub().loop.closing_fd(self.descriptor)
             gevent.get_hub().loop.run_callback(self._socket.close)
         if self._response:
             self._response.release()
@@ -111,7 +134,7 @@ class Connection:
                 self._tls.do_handshake()
             except ssl.SSLWantReadError:
                 self.send(outgoing.read())
-                wait_read(self._socket.fileno())
+                wait_read(self.descriptor)
                 if not (data := self._socket.recv(_READ_BYTES)):
                     raise ssl.SSLError("the server closed the connection") from None
                 incoming.write(data)
@@ -135,38 +158,78 @@ class Connection:
             pass
         return plain, True
 
-    def _read(self) -> None:
+    def read(self) -> None:
         """The hot path: it runs once a token."""
         try:
             data, stamps, _, _ = self._socket.recvmsg(_TOKEN_BYTES, _STAMP_SPACE)
-            ended = not data
             if len(data) == _TOKEN_BYTES:
                 with suppress(OSError):  # met again at the next read, as the end of the stream
                     more, later, _, _ = self._socket.recvmsg(_READ_BYTES, _STAMP_SPACE)
                     data, stamps = data + more, later or stamps
-            if self._tls and data:
-                data, ended = self._decrypt(data)
         except BlockingIOError:
             return
         except OSError as error:
             self._lost(error)
             return
+        self._take(data, self._arrival(stamps), exact=bool(stamps))
+
+    def read_late(self, glances: Sequence[tuple[int, float]] = ()) -> int:
+        try:
+            data, stamps, _, _ = self._socket.recvmsg(_READ_BYTES, _STAMP_SPACE)
+        except BlockingIOError:
+            return 0
+        except OSError as error:
+            self._lost(error)
+            return 0
+        at, start = self._arrival(stamps), 0
+        for end, seen_at in glances:
+            if start < end < len(data):
+                self._take(data[start:end], min(at, seen_at), exact=True)
+                start = end
+        if self.open:
+            self._take(data[start:], at, exact=bool(stamps))
+        return len(data)
+
+    def unread_bytes(self) -> int:
+        fcntl.ioctl(self.descriptor, termios.FIONREAD, _unread)
+        return _unread[0]
+
+    def packets_received(self) -> int:
+        info = self._socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 160)
+        return int.from_bytes(info[_PACKETS_IN_TCP_INFO], sys.byteorder)
+
+    def _arrival(self, stamps: list[tuple[int, int, bytes]]) -> float:
+        if not stamps:
+            return time.monotonic()
+        seconds, nanoseconds = _unpack_stamp(stamps[0][2])
+        return seconds - self._clock.wall_offset + nanoseconds * 1e-9  # type: ignore[no-any-return]
+
+    def _take(self, data: bytes, at: float, exact: bool) -> None:
+        ended = not data
+        if self._tls and data:
+            try:
+                data, ended = self._decrypt(data)
+            except OSError as error:
+                self._lost(error)
+                return
         if (response := self._response) is None:
             if data or ended:  # an idle connection that the server closed, or wrote to unasked
                 self.close()
             return
-        if stamps:
-            seconds, nanoseconds = _unpack_stamp(stamps[0][2])
-            at = seconds - self._clock.wall_offset + nanoseconds * 1e-9
-        else:
-            at = time.monotonic()
-            self._clock.stamps_missing += bool(data)
         before = len(response.times)
-        if not response.feed(data, at) or ended or not stamps:
-            if ended:
-                response.closed(at)
-            self._note_lag(response, before, exact=bool(stamps))
-            self._note_end(response)
+        response.feed(data, at)
+        if response.can_wait and before and exact and not ended:
+            if len(response.times) > before + 1 and not response.in_bulk:
+                self._note_lag(response, before, exact)
+            return
+        if ended:
+            response.closed(at)
+        self._clock.stamps_missing += bool(data) and not exact
+        if not response.in_bulk:
+            self._note_lag(response, before, exact)
+        if response.can_wait and not before and exact:
+            self._stream = self._clock.bulk.admit(self, response)
+        self._note_end(response)
 
     def _note_lag(self, response: Response, before: int, exact: bool) -> None:
         """A stamp is the last packet's, so it is late for any chunk that waited to be read."""
@@ -175,9 +238,9 @@ class Connection:
         # A lone token in a reply that goes on was the last packet; so was a whole reply's end.
         doubtful = added > 1 or (added and response.settled) or not exact
         if doubtful and not before and (added or response.settled):
-            self.read_lag_s = unwatched_s
-        if unwatched_s > _BLUR_S and added:
-            self.blurred_gaps += added - exact
+            self._timing.read_lag_s = unwatched_s
+        if unwatched_s > LATE_S and added:
+            self._timing.blurred_gaps += added - exact
 
     def _note_end(self, response: Response) -> None:
         if response.settled:
@@ -208,7 +271,14 @@ class Connection:
             self._wake()
         self.close()
 
+    def _end_stream(self) -> None:
+        if stream := self._stream:
+            self._stream = None
+            self._timing.gaps_weight, self._timing.stall_s = stream.weight, stream.stall_s
+            stream.end()
+
     def _wake(self) -> None:
+        self._end_stream()
         if self._on_settled:
             self._on_settled()
             self._on_settled = None

@@ -3,17 +3,25 @@
 import sys
 import time
 from collections.abc import Callable
+from enum import IntEnum
 from typing import Any
 
 import gevent
 from gevent.monkey import get_original
 
 RUNS_LAST = -2  # the lowest priority of a watcher: sends that are due go ahead of reads
-_READABLE = 1
 # With this many sockets, a wake-up for every few tokens is a tenth of the work. The kernel stamps
 # what arrives, so nothing is lost by letting tokens gather for a moment.
 _CROWD, _GATHER_S = 200, 0.0005
 block = get_original("time", "sleep")
+
+
+class When(IntEnum):
+    """When a socket's reader is called, as epoll's flags."""
+
+    READABLE = 0x1  # for as long as it has bytes
+    MORE_ARRIVES = 0x1 | 1 << 31  # once for each arrival, though the bytes stay unread
+    CLOSED = 0x2000  # only when the server closes it
 
 
 class Sockets:
@@ -21,8 +29,9 @@ class Sockets:
 
     The loop would call them newest first, which doubles the longest wait, and at more cost each.
 
-    `watched_until` is a moment by which every byte that had arrived has since been read. Bytes read
-    now came after it, which bounds the error of a timestamp that covers several packets.
+    `watched_until` is a moment by which every byte that had arrived has since been read, but for
+    streams that are read in bulk. Bytes read now came after it, which bounds the error of a
+    timestamp that covers several packets.
     """
 
     def __init__(self) -> None:
@@ -38,7 +47,13 @@ class Sockets:
             return
         if not self._readers:
             self._watch(self._epoll.fileno(), self._read_soon)
-        self._epoll.register(descriptor, _READABLE)
+        self._epoll.register(descriptor, When.READABLE)
+        self._readers[descriptor] = reader
+
+    def change(self, descriptor: int, when: When, reader: Callable[[], None]) -> None:
+        """Linux only."""
+        assert self._epoll
+        self._epoll.modify(descriptor, when)
         self._readers[descriptor] = reader
 
     def remove(self, descriptor: int) -> None:
@@ -67,6 +82,6 @@ class Sockets:
         self.read()
 
     def _watch(self, descriptor: int, callback: Callable[[], None]) -> None:
-        watcher = self._loop.io(descriptor, _READABLE, priority=RUNS_LAST + (not self._epoll))
+        watcher = self._loop.io(descriptor, When.READABLE, priority=RUNS_LAST + (not self._epoll))
         watcher.start(callback)
         self._watchers[descriptor] = watcher
