@@ -1,200 +1,201 @@
 """How true and how cheap the load generator is on one core, beside its peers.
 
-    python benchmarks/generator.py [--peers FOLDER] [--rounds N] [CASE ...]
+    python benchmarks/generator.py [--peers FOLDER] [--rounds N] [--seconds S] [CASE ...]
 
 FOLDER holds the peers' environments, as benchmarks/peers/install.sh makes them. The server has a
-100 ms first token and 20 ms gaps; requests are 128 tokens in and 200 out. An error is the tool's
-reported figure minus the server's log. CPU is given under load, and for the whole command.
-At 1,024 streams loadtest and the Rust client take turns, since a machine's speed drifts: the CPU
-ratio is the median round's, and every round must meet the other targets. Exits 1 on a missed one.
+100 ms first token, and requests are 128 tokens in and 200 out unless a case says otherwise. Each
+request is matched to its line in the server's log, and an error is the difference between the two.
+CPU is that under load. Every round must meet every target, and the script exits 1 if one does not.
 """
 
 import argparse
 import json
 import sys
 import tempfile
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-from rig import MISSED, measure, reference, run_loadtest, target
+from generator_peers import aiperf, guidellm, peer, rust
+from PIL import Image
+from rig import MISSED, ROOT, reference, run_loadtest, target
 
-WARMUP_S, WINDOW_S = 5, 25
-TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-def ttft_errors_ms(rows, p50, p99):
-    truth = np.percentile((rows["first_token_s"] - rows["arrived_s"]) * 1000, [50, 99])
-    return p50 - truth[0], p99 - truth[1]
-
-
-def show(tool, streams, tokens_per_s, usage, rows, errors_ms, note=""):
-    under_load_s = usage.cpu_s_between(rows["arrived_s"][0], rows["last_token_s"].max())
-    cpu_us = np.array([under_load_s, usage.cpu_s[-1]]) / rows["output_tokens"].sum() * 1e6
-    print(
-        f"| {tool} | {streams:,} | {tokens_per_s:,.0f} | {cpu_us[0]:.1f} / {cpu_us[1]:.1f} | "
-        f"{errors_ms[0]:.2f} / {errors_ms[1]:.2f} | {usage.rss_mb.max():.0f} | {note} |",
-        flush=True,
-    )
-    return cpu_us
+STALL_S = 0.2
+# The scenario `chat`, with bulk reads forced on (0) or off (2) for their cost to be measured.
+FORCED = """
+from loadtest.transport import bulk
+bulk._MOST_CPU_SHARE = bulk._MOST_LATE_SHARE = {}
+"""
 
 
-def ours(streams, name="loadtest", **server_options):
-    with tempfile.TemporaryDirectory() as folder:
-        with reference(Path(folder), **server_options) as server:
-            usage, summary = run_loadtest(
-                server,
-                Path(folder),
-                f"--concurrency {streams} --input-tokens 128 --output-tokens 200 "
-                f"--warmup-time {WARMUP_S}s --stage-time {WINDOW_S}s",
-            )
-        rows = server.truth()
-    (stage,), load = summary["stages"], rows[rows["output_tokens"] == 200]
-    since_s = load["arrived_s"] - load["arrived_s"][0] - WARMUP_S
-    window = load[(since_s >= 0) & (since_s < WINDOW_S)]
-    errors_ms = ttft_errors_ms(window, stage["ttft_ms"]["p50"], stage["ttft_ms"]["p99"])
-    true_tpot_ms = np.percentile((window["last_token_s"] - window["first_token_s"]) / 0.199, 99)
-    note = "valid" if stage["valid"] else "invalid"
-    return {
-        "cpu_us": show(name, streams, stage["output_tokens_per_s"], usage, load, errors_ms, note),
-        "valid": stage["valid"],
-        "error_ms": max(map(abs, errors_ms)),
-        "tpot_error": abs(stage["tpot_ms"]["p99"] / true_tpot_ms - 1),
-        "shortfall": 1 - stage["output_tokens_per_s"] / (streams * 200 / 4.08),
-        "rss_mb": usage.rss_mb.max(),
-        "first_s": rows["arrived_s"][0] - usage.began,
-        "first_load_s": load["arrived_s"][0] - usage.began,
-    }
+@dataclass(frozen=True)
+class Case:
+    streams: int | None
+    server: dict = field(default_factory=dict)
+    flags: str = "--input-tokens 128 --output-tokens 200"
+    scenario: str = "chat"
+    stall: bool = False
+    in_bulk: bool | None = None
+    must_be_valid: bool = True
 
 
-def rust(peers, url, streams, count):
-    (program,) = peers.glob("rust-env/lib/*/site-packages/vllm/vllm-rs")
-    flags = (
-        f"bench serve --backend openai-chat --base-url {url} --endpoint /v1/chat/completions "
-        f"--model ref --tokenizer {TOKENIZER} --dataset-name random --random-input-len 128 "
-        f"--random-output-len 200 --num-prompts {count} --max-concurrency {streams} --ignore-eos "
-        "--disable-tqdm --save-result --result-filename result.json"
-    )
-
-    def read(folder):
-        result = json.loads((folder / "result.json").read_text())
-        return result["median_ttft_ms"], result["p99_ttft_ms"]
-
-    return [program, *flags.split()], read
-
-
-def aiperf(peers, url, streams, count):
-    flags = (
-        f"profile --model ref --url {url} --endpoint-type chat --streaming --tokenizer {TOKENIZER} "
-        f"--isl 128 --osl 200 --concurrency {streams} --request-count {count} --ui-type none "
-        "--no-gpu-telemetry --no-server-metrics --artifact-dir result"
-    )
-
-    def read(folder):
-        result = json.loads(next(folder.rglob("profile_export_aiperf.json")).read_text())
-        return result["time_to_first_token"]["p50"], result["time_to_first_token"]["p99"]
-
-    return [peers / "aiperf-env/bin/aiperf", *flags.split()], read
-
-
-def guidellm(peers, url, streams, count):
-    flags = (
-        f"run --backend kind=openai_http,target={url},model=ref --disable-progress "
-        f"--profile kind=concurrent,streams={streams} --constraint kind=max_requests,count={count} "
-        f"--tokenizer kind=huggingface_auto,model={TOKENIZER} --output kind=json,path=result.json "
-        "--data kind=synthetic_text,prompt_tokens=128,output_tokens=200"
-    )
-
-    def read(folder):
-        metrics = json.loads((folder / "result.json").read_text())["benchmarks"][0]["metrics"]
-        percentiles = metrics["time_to_first_token_ms"]["successful"]["percentiles"]
-        return percentiles["p50"], percentiles["p99"]
-
-    return [peers / "guidellm-env/bin/guidellm", *flags.split()], read
-
-
-def peer(name, command, peers, streams):
-    with tempfile.TemporaryDirectory() as name_of_folder:
-        folder = Path(name_of_folder)
-        with reference(folder) as server:
-            argv, read = command(peers, server.url, streams, (8 if streams > 256 else 4) * streams)
-            usage = measure(argv, folder, limit_s=400)
-        try:
-            reported = read(folder)
-        except (OSError, StopIteration):
-            sys.exit(f"{name} gave no result:\n{(folder / 'output.txt').read_text()[-2000:]}")
-        rows = server.truth()
-    tokens_per_s = rows["output_tokens"].sum() / (rows["last_token_s"].max() - rows["arrived_s"][0])
-    return show(name, streams, tokens_per_s, usage, rows, ttft_errors_ms(rows, *reported))
-
-
-def open_loop():
-    """Lateness as the server saw it: its arrival times against the schedule in the records."""
-    with tempfile.TemporaryDirectory() as folder:
-        with reference(Path(folder), ttft_ms=20, itl_ms=5) as server:
-            flags = "--rate 1000 --input-tokens 32 --output-tokens 4 --stage-time 20s"
-            _, summary = run_loadtest(server, Path(folder), flags)
-        with (Path(folder) / "run" / "requests.jsonl").open() as lines:
-            due_s = np.sort([r["start_s"] for r in map(json.loads, lines) if r["stage"] == 0])
-        late_s = server.truth()["arrived_s"][-len(due_s) :] - due_s
-    (stage,) = summary["stages"]
-    own = stage["generator"]
-    print(f"1,000 requests/s: valid {stage['valid']}, {own['cpu_share']:.0%} of a core")
-    target("send lag at p99, as reported", own["send_lag_ms"]["p99"], 5, " ms")
-    target("send lag at p99, by the log", np.percentile(late_s - late_s.min(), 99) * 1e3, 5, " ms")
-
-
+NATURAL = "--dataset prompts.jsonl --output-tokens 266"  # 200 on average
 CASES = {
-    "256": {"streams": 256},
-    "512": {"streams": 512},
-    "768": {"streams": 768},
-    "1280": {"streams": 1280},
-    "2048": {"streams": 2048},
-    "tls-384": {"streams": 384, "name": "loadtest, TLS", "tls": True},
-    "tls-600": {"streams": 600, "name": "loadtest, TLS", "tls": True},
-    "tls": {"streams": 1024, "name": "loadtest, TLS", "tls": True},
-    "lockstep": {"streams": 1024, "name": "loadtest, tokens in step", "lockstep": True},
+    "256": Case(256),
+    "1536": Case(1536, stall=True),
+    "4096": Case(4096, {"itl_ms": 60}, stall=True),
+    "tls": Case(1024, {"tls": True}, stall=True),
+    "lockstep": Case(1024, {"lockstep": True}, stall=True),
+    "natural": Case(1024, {"natural": True}, NATURAL),
+    "short": Case(
+        None, {"ttft_ms": 20, "itl_ms": 5}, "--rate 2000 --input-tokens 32 --output-tokens 4"
+    ),
+    "prompts": Case(None, flags="--rate 20 --input-tokens 128000 --output-tokens 100"),
+    "images": Case(None, {}, "--rate 20 --images . --output-tokens 100", "vision_chat"),
+    "cost-none": Case(512, in_bulk=False),
+    "cost-bulk": Case(512, in_bulk=True),
+    "nagle-none": Case(512, {"nagle": True}, in_bulk=False),
+    "nagle-bulk": Case(512, {"nagle": True}, in_bulk=True),
+    "nagle-natural": Case(512, {"nagle": True, "natural": True}, NATURAL, in_bulk=True),
+    "overload": Case(4096, {"itl_ms": 5}, must_be_valid=False),
 }
 
 
-def side_by_side(peers, count):
-    rounds, ratios = [], []
-    for _ in range(count):
-        rounds.append(ours(1024))
-        if peers:
-            ratios.append(rounds[-1]["cpu_us"] / peer("vLLM's Rust client", rust, peers, 1024))
-    worst = {key: np.max([found[key] for found in rounds]) for key in rounds[0]}
-    target("invalid stages at 1,024 streams", sum(not found["valid"] for found in rounds), 0)
-    target("shortfall from the full rate", 100 * worst["shortfall"], 1, "%")
-    target("TTFT error", worst["error_ms"], 1, " ms")
-    target("TPOT error at p99", 100 * worst["tpot_error"], 1, "%")
-    target("peak memory", worst["rss_mb"], 300, " MB")
-    target("time to the first request", worst["first_s"], 2, " s")
-    print(f"       the load itself began after {worst['first_load_s']:.1f} s")
-    if ratios:
-        under_load, whole = np.median(ratios, axis=0)
-        target("CPU a token over the Rust client's, under load", under_load, 1.25)
-        target("the same for the whole command", whole, 1.25)
-    return rounds
+def write_inputs(case, folder):
+    """The files that the case's flags name. Returns its scenario."""
+    if "--dataset" in case.flags:
+        rows = (json.dumps({"prompt": f"{n} " + "word " * 127}) for n in range(20_000))
+        (folder / "prompts.jsonl").write_text("\n".join(rows))
+    if "--images" in case.flags:
+        noise = np.random.default_rng(0).integers(0, 256, (1300, 1300, 3), np.uint8)
+        Image.fromarray(noise).save(folder / "5mb.png")
+    if case.in_bulk is None:
+        return case.scenario
+    source = (ROOT / "scenarios/chat.py").read_text() + FORCED.format(0 if case.in_bulk else 2)
+    (folder / "forced.py").write_text(source)
+    return "forced.py"
+
+
+def matched(folder, log):
+    """The records' columns, and the log's lines in the same order.
+
+    One process sends to loopback, so requests arrive in the order in which they were sent.
+    """
+    with (folder / "run/requests.jsonl").open() as lines:
+        records = [json.loads(line) for line in lines]
+    log = log[sum(r["stage"] < 0 and r["outcome"] == "ok" for r in records) :]
+    load = [r for r in records if r["stage"] == 0]
+    for r in load:
+        r["late_ms"] = r.get("send_lag_ms", 0) * r.get("scheduled", False)
+        r["streamed_ms"] = r.get("streamed_ms") or sum(r.get("gaps_us", [])) / 1000
+        r["sampled"] = "gaps_us" in r
+    load.sort(key=lambda r: r["start_s"] + r["late_ms"] / 1000)
+    # The log lacks those that the stage's end cancelled.
+    load = load[: next((i for i, r in enumerate(load) if r["outcome"] != "ok"), None)]
+    names = ("start_s", "ttft_ms", "e2e_ms", "streamed_ms", "late_ms", "output_tokens", "sampled")
+    return {name: np.array([r[name] for r in load]) for name in names}, log[: len(load)]
+
+
+def run(case, seconds):
+    itl_ms = case.server.get("itl_ms", 20)
+    warmup_s = 1 + 0.2 * itl_ms if case.streams else 1  # one answer, and a second
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        flags = f"{case.flags} --warmup-time {warmup_s}s --stage-time {seconds}s"
+        flags += f" --concurrency {case.streams}" if case.streams else ""
+        scenario = write_inputs(case, folder)
+        with reference(folder, **case.server) as server:
+            if case.stall:
+                server.stall_later(2 + warmup_s + seconds / 2, STALL_S)
+            usage, summary = run_loadtest(server, folder, flags, scenario)
+            server_cpu_s, resent = server.cpu_s(), server.resent_share()
+        whole_log = server.truth()
+        ours, log = matched(folder, whole_log)
+    (stage,), began = summary["stages"], log["arrived_s"][0]
+    inside = (ours["start_s"] >= warmup_s) & (ours["start_s"] < warmup_s + seconds)
+    ours, log = {name: column[inside] for name, column in ours.items()}, log[inside]
+    assert (ours["output_tokens"] == log["output_tokens"]).mean() > 0.99, "the match has slipped"
+
+    def error_ms(name, logged):
+        true_ms = (log[logged] - log["arrived_s"]) * 1000
+        return np.percentile(abs(ours[name] - ours["late_ms"] - true_ms), 99)
+
+    true_streamed_ms = (log["last_token_s"] - log["first_token_s"]) * 1000
+    late_s, tokens = log["arrived_s"] - ours["start_s"], whole_log["output_tokens"].sum()
+    cpu_s = usage.cpu_s_between(began, whole_log["last_token_s"].max())
+    users = (log["last_token_s"] - log["arrived_s"]).sum() / seconds
+    return {
+        "valid": stage["valid"],
+        "warnings": stage["warnings"],
+        "tokens/s": stage["output_tokens_per_s"],
+        "core %": 100 * stage["generator"]["cpu_share"],
+        "µs a token": cpu_s / tokens * 1e6,
+        "sampled %": 100 * ours["sampled"].mean(),
+        "TTFT ms": error_ms("ttft_ms", "first_token_s"),
+        "end ms": error_ms("e2e_ms", "last_token_s"),
+        "TPOT %": 100 * np.percentile(abs(ours["streamed_ms"] / true_streamed_ms - 1), 99),
+        "ITL %": 100 * abs(stage["itl_ms"]["p50"] / itl_ms - 1),
+        "longest gap %": 100 * abs(stage["itl_ms"]["max"] / log["longest_gap_s"].max() / 1000 - 1),
+        "idle %": 100 * (1 - users / case.streams) if case.streams else 0,
+        "send lag ms": 0 if case.streams else np.percentile(late_s - late_s.min(), 99) * 1000,
+        "MB": usage.rss_mb.max(),
+        "start s": began - usage.began,
+        "server µs a token": server_cpu_s / tokens * 1e6,
+        "resent %": 100 * resent,
+    }
+
+
+def show(name, found):
+    figures = (f"{key} {value:.3g}" for key, value in found.items() if isinstance(value, float))
+    print(f"{name}: {'valid' if found['valid'] else 'invalid'}; {'; '.join(figures)}", flush=True)
+    if not found["valid"]:
+        print("   ", *found["warnings"], flush=True)
+
+
+def judge(name, case, rounds):
+    def worst(figure, limit, meaning):
+        target(f"{name}: {meaning}", max(found[figure] for found in rounds), limit)
+
+    wrong = [r for r in rounds if r["valid"] and (r["TTFT ms"] > 5 or r["TPOT %"] > 1)]
+    target(f"{name}: valid stages with a wrong figure", len(wrong), 0)
+    worst("MB", 300, "memory, MB")
+    if not case.must_be_valid:
+        return
+    target(f"{name}: invalid stages", sum(not found["valid"] for found in rounds), 0)
+    if name == "short":
+        worst("send lag ms", 2, "send lag at p99 by the log, ms")
+    if case.streams:
+        worst("TTFT ms", 0.5, "each request's TTFT error at p99, ms")
+        worst("TPOT %", 0.5, "each request's TPOT error at p99, %")
+        worst("ITL %", 1, "error of ITL's p50, %")
+    if case.stall:
+        worst("longest gap %", 5, "error of a stall's length, %")
+    if name == "1536":
+        worst("start s", 2, "from the command to the load, s")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=["1024", *CASES, "open"], metavar="CASE")
+    parser.add_argument("cases", nargs="*", default=[*CASES, "python-peers"], metavar="CASE")
     parser.add_argument("--peers", type=Path)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=20, help="of each stage's window")
     given = parser.parse_args()
-    print("| tool | streams | tokens/s | CPU µs a token | TTFT error p50 / p99, ms | MB | stage |")
-    found = side_by_side(given.peers, given.rounds) if "1024" in given.cases else []
-    found += [ours(**CASES[case]) for case in given.cases if case in CASES]
-    if given.peers and "2048" in given.cases:
-        peer("vLLM's Rust client", rust, given.peers, 2048)
-    if given.peers and "256" in given.cases:
-        peer("AIPerf", aiperf, given.peers, 256)
-        peer("GuideLLM", guidellm, given.peers, 256)
-    wrong = [case for case in found if case["valid"] and case["error_ms"] > 5]
-    target("valid stages whose TTFT is over 5 ms out", len(wrong), 0)
-    if "open" in given.cases:
-        open_loop()
+    for name in filter(CASES.get, given.cases):
+        rounds, ratios = [], []
+        for _ in range(given.rounds):
+            rounds.append(found := run(CASES[name], given.seconds))
+            show(name, found)
+            if name == "1536" and given.peers:  # in turns, since a machine's speed drifts
+                turns = 1 + round(given.seconds / 4)
+                ratios.append(found["µs a token"] / peer(rust, given.peers, 1536, turns))
+        judge(name, CASES[name], rounds)
+        if ratios:
+            print("       in each round:", *(f"{ratio:.2f}" for ratio in ratios))
+            target("1536: CPU a token over the Rust client's", max(ratios), 0.7)
+    if given.peers and "python-peers" in given.cases:
+        peer(aiperf, given.peers, 256, turns=4)
+        peer(guidellm, given.peers, 256, turns=4)
     return bool(MISSED)
 
 

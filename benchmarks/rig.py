@@ -6,6 +6,7 @@ import os
 import socket
 import subprocess
 import sys
+import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,11 +33,38 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def tcp_segments():
+    lines = Path("/proc/net/snmp").read_text().splitlines()
+    counts = dict(zip(*(line.split() for line in lines if line.startswith("Tcp:")), strict=True))
+    return np.array([int(counts["OutSegs"]), int(counts["RetransSegs"])])
+
+
 @dataclass
 class Reference:
     url: str
     log: Path
     flags: list
+    process: psutil.Process
+    segments_before: np.ndarray
+
+    def cpu_s(self):
+        return sum(self.process.cpu_times()[:2])
+
+    def resent_share(self):
+        """Of all the TCP segments that this machine has sent since the server started."""
+        sent, resent = tcp_segments() - self.segments_before
+        return resent / sent
+
+    def stall_later(self, after_s, for_s):
+        def stall():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                self.process.suspend()
+                time.sleep(for_s)
+                self.process.resume()
+
+        timer = threading.Timer(after_s, stall)
+        timer.daemon = True
+        timer.start()
 
     def truth(self):
         """The finished requests, in the order they arrived."""
@@ -45,11 +73,12 @@ class Reference:
 
 
 @contextlib.contextmanager
-def reference(folder, *, ttft_ms=100, itl_ms=20, tls=False, lockstep=False):
+def reference(folder, *, ttft_ms=100, itl_ms=20, tls=False, **switches):
+    """`switches` are the server's own: lockstep, nagle and natural."""
     program, port, flags = folder / "refserver", free_port(), []
     build = ["cc", "-O2", "-o", program, ROOT / "tests/wire/refserver.c"]
     subprocess.run(build + (["-DTLS", "-lssl", "-lcrypto"] if tls else []), check=True)
-    env = {"LOCKSTEP": "1"} if lockstep else {}
+    env = {name.upper(): "1" for name, on in switches.items() if on}
     if tls:
         authority, env["PEM"] = trustme.CA(), str(folder / "server.pem")
         authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(env["PEM"])
@@ -61,7 +90,9 @@ def reference(folder, *, ttft_ms=100, itl_ms=20, tls=False, lockstep=False):
     time.sleep(0.2)
     try:
         url = f"http{'s' if tls else ''}://127.0.0.1:{port}"
-        yield Reference(url, folder / "truth.csv", flags)
+        yield Reference(
+            url, folder / "truth.csv", flags, psutil.Process(server.pid), tcp_segments()
+        )
     finally:
         server.terminate()
         server.wait()
