@@ -2,12 +2,14 @@
 
 import argparse
 import os
+import runpy
+import signal
 import socket
 import sys
 from pathlib import Path
 
 from loadtest.config.bundled import bundled_folder
-from loadtest.config.options import GROUPS, help_text
+from loadtest.config.options import GROUPS, add_option
 from servers.errors import SetupError
 
 
@@ -23,16 +25,18 @@ def main(argv: list[str]) -> int:
             f"There is no scenario '{name}'. Give the path of a locustfile, or one of: "
             f"{', '.join(scenarios)}."
         )
-    command = [sys.executable, "-P", "-m", "loadtest.swarm", "-f", str(file)]
-    command += ["--headless", "--loglevel", "ERROR"]
+    command = ["loadtest run", "-f", str(file), "--headless", "--loglevel", "ERROR"]
     if any(flag.startswith("--processes") for flag in flags) and "--worker" not in flags:
         # Not Locust's fixed port, so that two runs can share a machine.
         with socket.create_server(("127.0.0.1", 0)) as spare:
             port = str(spare.getsockname()[1])
         if not any(flag.startswith("--master") for flag in flags):
             command += ["--master-bind-port", port, "--master-port", port]
-    # Replacing this process leaves signals and the exit code with Locust.
-    return os.execv(sys.executable, [*command, *flags])
+    # Until the master takes over the signals, there is nothing to save and nothing to say.
+    signal.signal(signal.SIGINT, lambda *_: os._exit(4))
+    sys.argv = [*command, *flags]
+    runpy.run_module("loadtest.swarm")  # it ends the process, with the run's exit code
+    return 4
 
 
 def _print_help(scenarios: list[str]) -> None:
@@ -50,10 +54,5 @@ def _print_help(scenarios: list[str]) -> None:
     for title, options in GROUPS.items():
         group = parser.add_argument_group(title)
         for option in options:
-            if option.metavar:
-                group.add_argument(
-                    f"--{option.name}", metavar=option.metavar, help=help_text(option)
-                )
-            else:
-                group.add_argument(f"--{option.name}", action="store_true", help=help_text(option))
+            add_option(group, option)
     parser.print_help()

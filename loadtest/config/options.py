@@ -4,6 +4,7 @@ All flags are declared as text, because Locust's web form ignores types and its 
 carry only plain values. `settings.py` turns the text into values.
 """
 
+import argparse
 import json
 import re
 import shlex
@@ -93,6 +94,8 @@ SERVER = (
     Option("server", "NAME", "The adapter: vllm, llama.cpp, sglang, openai, onnx, triton, ... "
            "Detected when left out."),
     Option("model", "NAME", "The model. Detected when the server has only one."),
+    Option("model-alias", "NAME,...", "Other names that the model's own replies carry. A reply "
+           "under any other name counts as another model's.", units.several(str)),
     Option("launch", "NAME", "Start this server on loopback, and stop it afterwards.",
            private=True),
     Option("server-args", "TEXT", "More arguments for the launched server.", _words, private=True,
@@ -101,7 +104,9 @@ SERVER = (
     Option("start-timeout", "TIME", "How long a launched server may take to start.", _time, "20m"),
     Option("server-pid", "PID", "A running server's process, for peak memory.", units.whole(1)),
     Option("server-metrics-url", "URL,...", "The server's Prometheus page, where it is not the "
-           "usual one, or a page for each replica.", private=True),
+           "usual one, or a page for each replica.", units.several(str), private=True),
+    Option("gpus", "N,...", "The server's GPUs, by index or UUID, where its machine has others.",
+           units.several(str)),
     Option("gpu-metrics-url", "URL,...", "DCGM exporter, Triton or 'loadtest serve monitor' pages "
            "on the server's machine.", units.several(str), private=True),
     Option("provider", "NAME", "For a launched vision server: cpu, cuda or tensorrt.",
@@ -131,17 +136,17 @@ LOAD = (
            "answered (1,4,16 if no load is given).",
            units.several(units.whole(1, MOST_USERS))),
     Option("rate", "N,...", "Open-loop stages: arrivals a second.", units.several(_rate)),
-    Option("sweep", "", "Draw the curve of latency against load, and find its knee.", _switch,
-           "false"),
+    Option("sweep", "", "Find the most the server delivers, and the knee of its latency curve. "
+           "It needs no SLO and no rates.", _switch, "false"),
     Option("find-capacity", "", "Search for the highest rate that meets the SLO.", _switch,
            "false"),
     Option("min-rate", "N", "The rate a search starts from, and the lowest it may try.", _rate),
     Option("max-rate", "N", "The highest rate a search or sweep may try.", units.positive, "1000"),
     Option("time-budget", "TIME", "The longest a search may take.", _time, "30m"),
-    Option("stage-time", "TIME", "Each stage's measured window (30s; 10s on a bundled server).",
-           _time),
-    Option("warmup-time", "TIME", "Load before each window (5s, or one request's time up to 30s).",
-           units.seconds),
+    Option("stage-time", "TIME", "Each stage's measured window (30s, or 10s on a bundled server; "
+           "two visits' time if that is longer).", _time),
+    Option("warmup-time", "TIME", "Load before each window (5s, or one and a half visits' time if "
+           "that is longer).", units.seconds),
     Option("arrivals", "NAME", "poisson, constant or bursty (also called gamma).",
            units.one_of("poisson", "constant", "bursty", "gamma"), "poisson"),
     Option("burstiness", "N", "For bursty arrivals, the gaps' deviation over their mean; Poisson's "
@@ -154,6 +159,8 @@ LOAD = (
            _rate),
     Option("spike-time", "TIME", "For a spike, the burst's length (a sixth of the stage).", _time),
     Option("fps", "N", "For cameras, the frames that each one takes a second.", _rate),
+    Option("frame-stride", "N", "For cameras, send only every Nth frame (1).",
+           units.whole(1, 100_000)),
     Option("seed", "N", "Repeat another run's prompts and arrivals. A prefix cache may remember "
            "them.", units.whole(0, 2**63)),
 )
@@ -174,6 +181,8 @@ WORKLOAD = (
            units.bits_per_second),
     Option("preprocess", "TEXT", "How the client prepares tensors for a vision server."),
     Option("class-names", "PATH", "Class names, for a vision server that answers with scores."),
+    Option("embedding-output", "NAME", "The output that is an embedding, for a vision model that "
+           "looks like a classifier."),
     Option("save-text", "", "Keep prompts and answers in the run folder.", _switch, "false"),
 )
 # These only judge and price the records, so `loadtest report` can change them afterwards.
@@ -223,3 +232,19 @@ def help_text(option: Option) -> str:
     """The help with its default, escaped for argparse."""
     default = f" Default: {option.default}." if option.default and option.metavar else ""
     return (option.help + default).replace("%", "%%")
+
+
+def add_option(parser: "argparse._ActionsContainer", option: Option) -> argparse.Action:
+    """A switch reads as True or False. Any other flag reads as text, or None if it was left out."""
+    flag, told = f"--{option.name}", help_text(option)
+    if not option.metavar:
+        return parser.add_argument(flag, action="store_true", help=told)
+    action = _AddUp if option.joiner else "store"
+    return parser.add_argument(flag, action=action, metavar=option.metavar, help=told)
+
+
+class _AddUp(argparse.Action):
+    def __call__(self, _: object, namespace: object, text: Any, flag: str | None = None) -> None:
+        joiner = OPTIONS[self.dest.replace("_", "-")].joiner or ""
+        parts = [getattr(namespace, self.dest) or "", text]
+        setattr(namespace, self.dest, joiner.join(part for part in parts if part.strip()))

@@ -28,12 +28,14 @@ class Settings:
 
     server: str | None = None
     model: str | None = None
+    model_alias: tuple[str, ...] = ()
     launch: str | None = None
     server_args: tuple[str, ...] = ()
     server_python: str | None = None
     start_timeout: float
     server_pid: int | None = None
-    server_metrics_url: str | None = None
+    server_metrics_url: tuple[str, ...] = ()
+    gpus: tuple[str, ...] = ()
     gpu_metrics_url: tuple[str, ...] = ()
     provider: str | None = None
     precision: str | None = None
@@ -65,6 +67,7 @@ class Settings:
     spike_rate: float | None = None
     spike_time: float | None = None
     fps: float | None = None
+    frame_stride: int = 1
     seed: int | None = None
 
     input_tokens: tuple[Length, ...]
@@ -78,6 +81,7 @@ class Settings:
     uplink: float | None = None
     preprocess: str | None = None
     class_names: str | None = None
+    embedding_output: str | None = None
     save_text: bool
 
     slo: tuple[Limit, ...] = ()
@@ -135,20 +139,8 @@ def _may_be_one_number(text: str) -> bool:
     return not all(low < high <= _WIDEST_STEP * low for low, high in pairwise(steps))
 
 
-def check_sign_off(settings: Settings, kind: str) -> None:
-    """Refuse judging and pricing flags that cannot give a true figure for this kind of scenario."""
-    for problem in _sign_off_problems(settings, kind):
-        raise SetupError(problem)
-
-
-def check_run(settings: Settings, kind: str, pattern: str) -> None:
-    """Refuse flags that contradict each other, or that this scenario would silently ignore."""
-    for problem in _run_problems(settings, kind, pattern):
-        raise SetupError(problem)
-    check_sign_off(settings, kind)
-
-
-def _sign_off_problems(settings: Settings, kind: str) -> Iterator[str]:
+def sign_off_problems(settings: Settings) -> Iterator[str]:
+    """Judging and pricing flags that cannot give a true figure."""
     if settings.exchange_rate and not settings.currency:
         yield "--exchange-rate needs --currency, the currency it converts the price to."
     for name in ("peak-rate", "average-rate", "replicas"):
@@ -158,18 +150,10 @@ def _sign_off_problems(settings: Settings, kind: str) -> Iterator[str]:
         yield "--average-rate needs --peak-rate or --replicas, to know the fleet that is paid for."
     if settings.peak_rate and (settings.average_rate or 0) > settings.peak_rate:
         yield "--average-rate is above --peak-rate. Check which is which."
-    for limit in settings.slo:
-        if kind != "llm" and limit.metric not in ("e2e", "errors"):
-            yield f"--slo: {kind} replies have no {limit.metric}. Use e2e, as in 'e2e_p95<200ms'."
 
 
-_ONLY_FOR = {
-    "vision": ("provider", "precision", "preprocess", "class-names"),
-    "llm": ("trace", "images", "measure-cost-split", "output-tokens"),
-}
-
-
-def _run_problems(settings: Settings, kind: str, pattern: str) -> Iterator[str]:
+def run_problems(settings: Settings, pattern: str) -> Iterator[str]:
+    """Flags that contradict each other, or the scenario's pattern."""
     given = settings.flags
     loads = [f"--{n}" for n in LOAD_FLAGS if n in given]
     if len(loads) > 1:
@@ -184,12 +168,10 @@ def _run_problems(settings: Settings, kind: str, pattern: str) -> Iterator[str]:
             yield f"--{name} describes a running server. Add --host, or start one with --launch."
     if settings.find_capacity and not settings.slo:
         yield "--find-capacity needs --slo, such as --slo 'e2e_p95<2s,errors<1%'."
-    for only, names in _ONLY_FOR.items():
-        for name in names:
-            if name in given and kind != only:
-                yield f"--{name} applies to {only} scenarios, and this one is {kind}. Drop it."
-    if "input-tokens" in given and kind == "vision":
-        yield "--input-tokens does not apply to images. Drop it."
+    if settings.min_rate and not settings.find_capacity:
+        yield "--min-rate is where a search starts. Add --find-capacity, or drop it."
+    if settings.min_rate and settings.min_rate > settings.max_rate:
+        yield "--min-rate is above --max-rate. Check which is which."
     for source in ("dataset", "trace"):
         for name in ("input-tokens", "shared-prefix", "measure-cost-split"):
             if source in given and name in given:
@@ -200,7 +182,13 @@ def _run_problems(settings: Settings, kind: str, pattern: str) -> Iterator[str]:
         yield "The replay scenario needs --trace PATH."
     if pattern == "spike" and loads not in ([], ["--rate"]):
         yield "A spike takes its base load from --rate, and its burst from --spike-rate."
-    if pattern == "soak" and (settings.find_capacity or settings.trace):
+    if pattern == "soak" and (settings.find_capacity or settings.sweep or settings.trace):
         yield "A soak holds one load. Give --rate or --concurrency."
     if pattern != "spike" and (settings.spike_rate or settings.spike_time):
         yield "--spike-rate and --spike-time belong to the spike scenario: loadtest run spike."
+    if pattern == "cameras" and loads not in ([], ["--concurrency"]):
+        yield "Cameras keep their own clocks. Give their number with --concurrency, and --fps."
+    if pattern == "cameras" and not settings.fps:
+        yield "Cameras need --fps, the frames that each one takes a second."
+    if pattern != "cameras" and given.keys() & {"fps", "frame-stride"}:
+        yield "--fps and --frame-stride belong to the cameras scenario: loadtest run cameras."

@@ -1,6 +1,7 @@
 """When one worker's visits start, in seconds from the stage's start. Real and virtual alike."""
 
 import itertools
+import random
 from collections.abc import Iterator
 
 from loadtest.config.settings import Settings
@@ -43,3 +44,17 @@ def phase_labels(stage: Stage, at_s: float) -> dict[str, str]:
         return {}
     since_s = at_s - stage.warmup_s - stage.burst.start_s
     return {"phase": _PHASES[(since_s >= 0) + (since_s >= stage.burst.seconds)]}
+
+
+def frames(
+    stage: Stage, settings: Settings, seed: int, worker: int = 0, workers: int = 1
+) -> Iterator[tuple[float, int]]:
+    """When each frame is due, and from which camera, without end. Each has a clock of its own."""
+    assert stage.concurrency and settings.fps
+    period_s = settings.frame_stride / settings.fps
+    rng = random.Random(f"{seed} {stage.index} cameras")
+    phases = [(rng.uniform(0, period_s), camera) for camera in range(stage.concurrency)]
+    own = sorted(phases[worker::workers])
+    for lap in itertools.count() if own else ():
+        for phase_s, camera in own:
+            yield lap * period_s + phase_s, camera

@@ -54,8 +54,8 @@ def release_folder(path: Path) -> None:
     """Free the name of a run that never started, unless its server left a log worth reading."""
     with suppress(OSError):
         if not (path / SERVER_LOG).exists():
-            for name in _FILES_OF_LINES:
-                (path / name).unlink(missing_ok=True)
+            for file in path.iterdir():  # it was empty when the run claimed it
+                file.unlink()
             path.rmdir()
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from loadtest.config.bundled import bundled_folder
+from loadtest.config.bundled import is_bundled
 from loadtest.config.options import OPTIONS
 
 
@@ -37,8 +37,7 @@ def hardware() -> dict[str, str]:
 
 def command(file: str, flags: Mapping[str, str], processes: int | None) -> str:
     """`flags` must already be free of keys."""
-    bundled = Path(file).parent == bundled_folder("scenarios")
-    words = ["loadtest", "run", Path(file).stem if bundled else os.path.relpath(file)]
+    words = ["loadtest", "run", Path(file).stem if is_bundled(file) else os.path.relpath(file)]
     for name, text in flags.items():
         for value in text.split("\n") if name == "header" else [text]:
             if name in OPTIONS and not OPTIONS[name].metavar:

@@ -14,6 +14,7 @@ SETUP_STAGE = -1  # requests that check the set-up, or wait for the server to dr
 Amount = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
 Span = Annotated[float, msgspec.Meta(ge=1e-9, le=1e12)]
 Count = Annotated[int, msgspec.Meta(ge=0, le=10**12)]
+Pattern = Literal["steady", "spike", "soak", "replay", "cameras"]
 
 
 class Grade(msgspec.Struct, omit_defaults=True):
@@ -70,6 +71,10 @@ class Request(msgspec.Struct, omit_defaults=True):
     timed_tokens: Count | None = None
     # From the first chunk to the last, for a stream that was read in bulk and so has no `gaps_us`.
     streamed_ms: Amount | None = None
+    # While streams are read in bulk, each one that has `gaps_us` stands for this many in ITL.
+    gaps_weight: Count = 1
+    # The longest pause that was timed in a stream read in bulk. Any over half a second is.
+    stall_ms: Amount | None = None
 
     @property
     def tpot_ms(self) -> float | None:
@@ -94,6 +99,7 @@ class Visit(msgspec.Struct, omit_defaults=True):
     number: Count = 0  # the `visit` of its requests
     requests: Count = 0
     think_ms: Amount = 0
+    behind: bool = False  # its user keeps a set pace, and was already late for it
     labels: dict[str, str] = {}
 
 
@@ -171,6 +177,7 @@ class RowCounts(msgspec.Struct, frozen=True):
     read: Count
     left_out: Count = 0
     changed: Count = 0
+    labels: dict[str, float] = {}  # each label's share of the rows
 
 
 class Server(msgspec.Struct, kw_only=True):
@@ -185,6 +192,10 @@ class Server(msgspec.Struct, kw_only=True):
     context_tokens: Count | None = None
     url: str | None = None
     first_request_ms: Amount | None = None
+    answers_as: str | None = None  # the model that replies name, where `model` is a deployment
+    settings: dict[str, str] = {}  # as the server states them: resolution, batch limit, threads
+    caches_replies: bool = False
+    cold_start_cached: bool | None = None  # whether its first start found its caches full
 
 
 class Run(msgspec.Struct, kw_only=True):
@@ -195,7 +206,7 @@ class Run(msgspec.Struct, kw_only=True):
     started_at: str
     scenario: str
     kind: str  # its task's name, or several joined by "+"
-    pattern: Literal["steady", "spike", "soak", "replay", "cameras"]
+    pattern: Pattern
     flags: dict[str, str]  # those that were given
     seed: int
     command: str

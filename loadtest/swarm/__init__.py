@@ -1,4 +1,4 @@
-"""What scenarios import. This is the only package that knows Locust and gevent."""
+"""What scenarios import. This is the only package that knows Locust."""
 
 import importlib.util
 import sys
@@ -17,8 +17,8 @@ if _found and _found.origin and not Path(_found.origin).with_name("adapter.py").
     sys.exit(2)
 
 from loadtest.swarm import hooks  # noqa: E402
-from loadtest.swarm.users import EmbeddingUser, LlmUser, VisionUser  # noqa: E402
+from loadtest.swarm.users import EmbeddingUser, LlmUser, RerankUser, ServiceUser, VisionUser  # noqa: E402
 
 hooks.install()
 
-__all__ = ["EmbeddingUser", "LlmUser", "VisionUser"]
+__all__ = ["EmbeddingUser", "LlmUser", "RerankUser", "ServiceUser", "VisionUser"]

@@ -1,14 +1,16 @@
 """Our flags on Locust's command line, in its config files and in its web form."""
 
 import sys
+from argparse import Namespace
 from collections import OrderedDict
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NoReturn
 
 from locust import User, argument_parser
 
 from loadtest.config.config_file import read_config
-from loadtest.config.options import GROUPS, help_text
+from loadtest.config.options import GROUPS, OPTIONS, add_option
+from loadtest.swarm import patches
 from servers.errors import SetupError
 
 _STRAY_WORD = (
@@ -21,61 +23,57 @@ def add_flags(parser: argument_parser.LocustArgumentParser, **_: object) -> None
     for title, options in GROUPS.items():
         group = parser.add_argument_group(f"loadtest: {title}")
         for option in options:
-            how: dict[str, Any] = {"metavar": option.metavar, "default": ""}
-            if option.name == "header":
-                how = {"metavar": option.metavar, "action": "append"}
-            elif not option.metavar:
-                how = {"action": "store_true"}
-            action = group.add_argument(f"--{option.name}", help=help_text(option), **how)
-            vars(action).update(include_in_web_ui=not option.private)
+            patches.show_in_web_form(add_option(group, option), not option.private)
     # Locust's page and its channel to workers have no authentication.
     parser.set_defaults(web_host="127.0.0.1", master_bind_host="127.0.0.1", only_summary=True)
     # Abbreviations would turn '--api-key SECRET' into --api-key-env.
     parser.allow_abbrev = False
-    refuse = parser.error
+    patches.wrap_parser(parser, _without_values, _refuse_stray_words)
 
-    def without_values(message: str) -> None:
-        if message.startswith("unrecognized arguments: -"):
-            message = f"unrecognized arguments: {message.split()[2].partition('=')[0]}"
-        refuse(message)  # type: ignore[no-untyped-call]
 
-    def without_stray_words(*args: Any, parse: Any = parser.parse_args, **named: Any) -> Any:
-        """Locust takes them for user classes, repeats them, and exits 1."""
-        options = parse(*args, **named)
-        if set(options.user_classes) - _class_names(User):
-            print(_STRAY_WORD, file=sys.stderr)
-            sys.exit(2)
-        return options
+def given_flags(options: Namespace) -> dict[str, str]:
+    """The flags that were given, as text. The web form sends those left blank as empty text."""
+    values: dict[str, Any] = {n: getattr(options, o.field, None) for n, o in OPTIONS.items()}
+    texts = {n: "true" if v is True else v for n, v in (values | {"host": options.host}).items()}
+    flags = {name: text.strip() for name, text in texts.items() if text and text.strip()}
+    if options.headless and texts["slo"] == "":
+        flags["slo"] = ""  # kept, so that the run can say how it was read
+    return flags
 
-    parser.error = without_values  # type: ignore[method-assign]
-    parser.parse_args = without_stray_words
+
+def refuse(message: str) -> NoReturn:
+    print(message, file=sys.stderr)
+    sys.exit(2)
+
+
+def _without_values(message: str) -> str:
+    """The value of a mistyped flag may be a key."""
+    if message.startswith("unrecognized arguments: -"):
+        return f"unrecognized arguments: {message.split()[2].partition('=')[0]}"
+    return message
+
+
+def _refuse_stray_words(options: Namespace) -> None:
+    """Locust takes them for user classes, repeats them, and exits 1."""
+    if set(options.user_classes) - _class_names(User):
+        refuse(_STRAY_WORD)
 
 
 def _class_names(base: type) -> set[str]:
     return {base.__name__}.union(*map(_class_names, base.__subclasses__()))
 
 
-class ConfigParser(argument_parser.LocustConfigParser):
+class ConfigParser(patches.LocustsConfigParser):
     """Locust's own reader passes over a TOML file with no [tool.locust] table in silence."""
-
-    _locusts_own = argument_parser.LocustConfigParser
 
     def parse(self, stream: IO[str]) -> Any:
         if Path(stream.name).name == "pyproject.toml":
-            return self._locusts_own().parse(stream)  # type: ignore[no-untyped-call]
+            return super().parse(stream)  # type: ignore[no-untyped-call]
         try:
             flags = read_config(stream.name)
         except SetupError as error:
-            print(error, file=sys.stderr)
-            sys.exit(2)
+            refuse(str(error))
         return OrderedDict(
-            (
-                name,
-                value.split("\n") if name == "header" and isinstance(value, str) else _text(value),
-            )
+            (name, str(value).lower() if isinstance(value, bool) else value)
             for name, value in flags.items()
         )
-
-
-def _text(value: str | bool) -> str:
-    return str(value).lower() if isinstance(value, bool) else value

@@ -1,9 +1,7 @@
 """Where loadtest joins Locust. Nothing is started at import, because --processes forks after it."""
 
 import fcntl
-import logging
 import os
-import re
 import resource
 import signal
 import sys
@@ -11,30 +9,22 @@ from contextlib import suppress
 from typing import Any
 
 import gevent
-from locust import argument_parser, events, stats
+from locust import events
 from locust.env import Environment
 from locust.runners import WorkerRunner
 
-from loadtest.swarm import command_line
-from loadtest.swarm.locust_stats import CsvWriter
+from loadtest.swarm import command_line, patches
 from loadtest.swarm.master import Master
 from loadtest.swarm.messages import ORDER, REPORT, Dismiss, pack, unpack_order
-from loadtest.swarm.users import BaseUser
+from loadtest.swarm.users import our_classes
 from loadtest.swarm.worker import Worker
 
 _MOST_OPEN_FILES, _EXPECTED_FILES = 1 << 20, 1 << 14
 _MASTER_SILENCE_S = 15
-# Locust is asked for no users and no tasks, so its account of them would only mislead.
-_MISLEADING = re.compile(
-    r"Shape |Ramping to 0 |All users spawned|Sending spawn jobs of 0 |\w+ had no tasks left"
-)
 
 
 def install() -> None:
-    argument_parser.LocustConfigParser = command_line.ConfigParser  # type: ignore[misc]
-    stats.StatsCSVFileWriter = CsvWriter  # type: ignore[misc]
-    for logger in (logging.getLogger(), logging.getLogger("locust.runners")):
-        logger.addFilter(lambda record: not _MISLEADING.match(str(record.msg)))
+    patches.install(command_line.ConfigParser)
     listeners: Any = events
     listeners.init_command_line_parser.add_listener(command_line.add_flags)
     listeners.init.add_listener(_on_init)
@@ -42,7 +32,10 @@ def install() -> None:
 
 def _on_init(environment: Environment, **_: object) -> None:
     runner = environment.runner
-    if not runner or not any(issubclass(c, BaseUser) for c in environment.user_classes):
+    if not runner:
+        return
+    if not our_classes(environment):
+        _refuse_our_flags(environment)
         return
     with suppress(ValueError, OSError):
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -50,16 +43,29 @@ def _on_init(environment: Environment, **_: object) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, most))
         # Linux pauses a process for 10 to 30 ms each time its table of files grows, so grow it now.
         os.close(fcntl.fcntl(sys.stderr, fcntl.F_DUPFD, min(wanted - 1, _EXPECTED_FILES)))
-    # Locust is asked for no users, and must not "correct" the count by stopping ours.
-    vars(runner).update(stop_users=lambda counts: None, spawn_users=lambda *_, **__: [])
+    patches.leave_users_to_us(runner)
     gevent.config.track_greenlet_tree = False
     if isinstance(runner, WorkerRunner):
         _become_worker(environment, runner)
         return
     if environment.parsed_options and not environment.parsed_options.print_stats:
-        # Its closing tables count the warm-up and round the percentiles.
-        logging.getLogger("locust.stats_logger").disabled = True
+        patches.hide_closing_tables()  # they count the warm-up and round the percentiles
     Master(environment)
+
+
+def _refuse_our_flags(environment: Environment) -> None:
+    """Plain Locust would pass over them, and exit 0 whatever the limits."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    options = environment.parsed_options
+    if not (options and (ours := command_line.given_flags(options).keys() - {"host"})):
+        return
+    if isinstance(environment.runner, WorkerRunner):
+        sys.exit(2)  # the master says why
+    command_line.refuse(
+        f"loadtest: --{min(ours)} would be ignored, because the locustfile has no class of "
+        "loadtest's. Derive one from ServiceUser or LlmUser (from loadtest.swarm), and make its "
+        "requests in visit(), with self.request() or self.chat()."
+    )
 
 
 def _become_worker(environment: Environment, runner: WorkerRunner) -> None:
@@ -68,9 +74,9 @@ def _become_worker(environment: Environment, runner: WorkerRunner) -> None:
     runner.register_message(ORDER, lambda msg, **_: worker.order(unpack_order(msg.data)))
     environment.process_exit_code = 0  # the master's code is the run's
     forked = bool(environment.parsed_options and environment.parsed_options.processes)
-    if forked and "--worker" not in sys.argv:
-        # Ctrl-C reaches the whole family; the master decides when its workers have finished.
-        signal.signal(signal.SIGINT, lambda *_: None)
+    # Ctrl-C reaches a whole forked family, and the master decides when its workers have finished.
+    obeys_master = forked and "--worker" not in sys.argv
+    signal.signal(signal.SIGINT, (lambda *_: None) if obeys_master else signal.default_int_handler)
     gevent.spawn(_outlive_no_master, runner, worker, os.getppid() if forked else None)
 
 
@@ -79,8 +85,8 @@ def _outlive_no_master(runner: WorkerRunner, worker: Worker, parent: int | None)
     heard, silent_s = None, 0.0
     while parent in (None, os.getppid()):
         gevent.sleep(0.5)
-        silent_s = silent_s + 0.5 if runner.last_heartbeat_timestamp == heard else 0
-        heard = runner.last_heartbeat_timestamp
+        silent_s = silent_s + 0.5 if patches.last_heard_from_master(runner) == heard else 0
+        heard = patches.last_heard_from_master(runner)
         if silent_s > _MASTER_SILENCE_S and worker.busy:
             worker.order(Dismiss())
     os._exit(4)

@@ -3,20 +3,19 @@
 from collections.abc import Sequence
 from typing import Any
 
-from gevent import GreenletExit
 from locust.env import Environment
-from locust.stats import StatsCSVFileWriter
 
 from loadtest.runs.records import Request
 
 
-def tell_locust(environment: Environment, name: str, records: Sequence[Request]) -> None:
+def tell_locust(environment: Environment, leading: str, records: Sequence[Request]) -> None:
     """One event a request. TTFT and TPOT get rows of their own, which no total counts."""
     events: Any = environment.events
     stats: Any = environment.stats
     for record in records:
         if record.outcome == "cancelled":
             continue
+        name = record.task or leading
         events.request.fire(
             request_type="POST",
             name=name,
@@ -29,12 +28,3 @@ def tell_locust(environment: Environment, name: str, records: Sequence[Request])
             stats.get(name, "TTFT").log(record.ttft_ms, 0)
             if (tpot_ms := record.tpot_ms) is not None:
                 stats.get(name, "TPOT").log(round(tpot_ms, 2), 0)
-
-
-class CsvWriter(StatsCSVFileWriter):
-    """With --processes, Locust's own can wake and write after it has closed its files."""
-
-    def _write_data_rows(self, now: float, history: bool = True) -> None:
-        if self.requests_csv_filehandle.closed:
-            raise GreenletExit
-        super()._write_data_rows(now, history)

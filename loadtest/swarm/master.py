@@ -9,13 +9,17 @@ from locust.env import Environment
 
 from loadtest.analysis.summary import EXIT_NO_CONCLUSION
 from loadtest.config.credentials import public_url
-from loadtest.config.options import OPTIONS
+from loadtest.config.options import LOAD_FLAGS, OPTIONS
 from loadtest.engine.observer import Observer
+from loadtest.engine.run import Interrupted, LoadRun
+from loadtest.engine.scenario import Scenario, UserClass, read_scenario
 from loadtest.live.progress import Progress
-from loadtest.swarm.crew import Crew
-from loadtest.swarm.messages import REPORT
-from loadtest.swarm.run import LoadRun
-from loadtest.swarm.scenario import Scenario, given_flags, read_scenario
+from loadtest.swarm import patches
+from loadtest.swarm.command_line import given_flags
+from loadtest.swarm.users import our_classes, tasks_of
+from loadtest.swarm.workers import LocustWorkers
+from loadtest.transport.link import ServerLink
+from servers.errors import SetupError
 
 
 class Master:
@@ -23,7 +27,8 @@ class Master:
         assert environment.runner and environment.parsed_options
         self._environment, self._options = environment, environment.parsed_options
         self._run: LoadRun | None = None
-        self._crew = Crew(environment.runner)
+        self._running: gevent.Greenlet[[], None] | None = None
+        self._workers = LocustWorkers(environment.runner)
         self._observers: list[Observer] = [Progress()]
         # Taken now: Locust later fills in -u, and shows and sends whatever stays in its options.
         self._users, self._run_time_s = self._options.num_users, self._options.run_time
@@ -38,9 +43,6 @@ class Master:
         environment.process_exit_code = EXIT_NO_CONCLUSION
         environment.shape_class = _UntilDone(self)
         environment.shape_class.runner = environment.runner
-        environment.runner.register_message(
-            REPORT, lambda msg, **_: self._crew.receive(msg.node_id, msg.data)
-        )
         events: Any = environment.events
         events.test_stopping.add_listener(self._on_stopping)
         events.quitting.add_listener(self._on_quitting)
@@ -52,9 +54,7 @@ class Master:
     def _move_users_to_form(self) -> None:
         """The form cannot change -u and -t, but it can change the flags that mean the same."""
         options = self._options
-        if not self._users or any(
-            (options.concurrency, options.rate, options.find_capacity, options.trace)
-        ):
+        if not self._users or given_flags(options).keys() & LOAD_FLAGS:
             return
         options.concurrency, self._users = str(self._users), None
         if self._run_time_s and not options.stage_time:
@@ -81,17 +81,20 @@ class Master:
             flags = self._take_flags()
             self._run = LoadRun(
                 lambda: self._scenario(flags),
-                self._crew,
+                self._workers,
+                ServerLink,
                 self._observers,
-                self._options.processes,
-                self._run_time_s,
+                in_thread=gevent.get_hub().threadpool.apply,
+                processes=self._options.processes,
+                run_time_s=self._run_time_s,
             )
-            self._run.greenlet.link(self._take_exit_code)
+            self._running = gevent.spawn(self._run.carry_out)
+            self._running.link(self._take_exit_code)
             return True
-        assert self._run
-        self._run.greenlet.join(timeout=1)
+        assert self._running is not None
+        self._running.join(timeout=1)
         # Whoever is stopping the runner ends the shape too, and must not be raced.
-        return self._stopping or not self._run.greenlet.ready()
+        return self._stopping or not self._running.ready()
 
     def _take_exit_code(self, _: object = None) -> None:
         if self._run:
@@ -115,7 +118,24 @@ class Master:
         # Locust writes each run's host on the classes, where a blank host would find it later.
         for kind, host in self._class_hosts.items():
             kind.host = host
-        return read_scenario(self._environment, flags, self._users, self._run_time_s)
+        ours = our_classes(self._environment)
+        if len(ours) < len(self._environment.user_classes):
+            raise SetupError(
+                "Every class of a scenario must derive from one of loadtest.swarm's. For plain "
+                "HTTP, use ServiceUser and self.request()."
+            )
+        classes = [
+            UserClass(
+                name=c.__name__,
+                tasks=tasks_of(c),
+                pattern=c.pattern,
+                defaults=c.defaults,
+                host=c.host,
+            )
+            for c in ours
+        ]
+        file = (self._environment.parsed_locustfiles or ["scenario"])[0]
+        return read_scenario(file, classes, flags, self._users, self._run_time_s)
 
     def _hide_private_flags(self) -> None:
         for option in OPTIONS.values():
@@ -125,9 +145,12 @@ class Master:
             self._options.host = self._environment.host = public_url(self._options.host)
 
     def _finish(self, reason: str) -> None:
-        if self._run and not self._run.greenlet.ready():
+        if self._run and self._running is not None and not self._running.ready():
             self._run.interrupt(reason)
-            self._run.greenlet.join()
+            if self._run.setting_up:
+                self._run.setting_up = False
+                self._running.kill(Interrupted, block=False)
+            self._running.join()
         self._take_exit_code()
 
     def _on_stopping(self, **_: object) -> None:
@@ -167,7 +190,8 @@ class _UntilDone(LoadTestShape):
 
     def tick(self) -> tuple[int, float] | None:
         assert self.runner
-        # Each start has its own greenlet. Locust keeps its last tick if all workers were lost.
+        # Each start has its own greenlet.
         if first := self._ticking is not gevent.getcurrent():
-            self._ticking, self.runner.shape_last_tick = gevent.getcurrent(), None
+            self._ticking = gevent.getcurrent()
+            patches.forget_last_tick(self.runner)
         return (0, 1) if self._master.tick(first) else None

@@ -5,37 +5,21 @@ No clock reading crosses it, so the machines' clocks need not agree.
 
 import msgspec
 
-from loadtest.runs.records import Health, Stage
-from loadtest.workload.dataset import Row
-from loadtest.workload.images import Image
-from loadtest.workload.prompts import Calibration
-from loadtest.workload.replay import Replay
+from loadtest.engine.briefing import Briefing, TrialVisits
+from loadtest.engine.workers import Batch
+from loadtest.runs.records import Stage
 
 ORDER, REPORT = "loadtest_order", "loadtest_report"
 
 
-class Job(msgspec.Struct, tag=True, kw_only=True):
-    """All that a worker needs for a run, but for keys, which it reads from its own environment."""
-
-    flags: dict[str, str]
-    kind: str
-    url: str
-    seed: int
-    model: str = ""
-    worker: int = 0
-    workers: int = 1
-    calibration: Calibration = Calibration()
-    refused: list[str] = []  # request fields that the server does not take
-    keep_alive: bool = True
-    visit_s: float = 0
-    rows: list[Row] = []
-    images: list[Image] = []
-    vision_plan: bytes = b""  # packed, so that only vision runs import its module
-    replay: Replay | None = None
+class TryVisits(msgspec.Struct, tag=True):
+    """Answered by `TrialVisits`."""
 
 
 class Begin(msgspec.Struct, tag=True):
     stage: Stage
+    visit_s: float  # on the idle server
+    keep_alive: bool  # False if a trial visit found that connections do not last
 
 
 class Drain(msgspec.Struct, tag=True):
@@ -49,27 +33,13 @@ class Dismiss(msgspec.Struct, tag=True):
 
 
 class Ready(msgspec.Struct, tag=True):
+    """The answer to a `Briefing`."""
+
     problem: str | None = None
 
 
-class Batch(msgspec.Struct, tag=True, kw_only=True):
-    """Records since the last batch, and how the worker is doing."""
-
-    stage: int
-    lines: bytes  # as they go into requests.jsonl
-    in_flight: int
-    users: int
-    started: int
-    answering: bool  # whether the server gave a token or a good reply since the last batch
-    window_done: bool  # whether every request that started in or before the window has ended
-    cpu_share: float
-    loop_lag_ms: float
-    problem: str | None = None
-    health: Health | None = None  # only in a stage's last batch
-
-
-Order = Job | Begin | Drain | Dismiss
-Report = Ready | Batch
+Order = Briefing | TryVisits | Begin | Drain | Dismiss
+Report = Ready | TrialVisits | Batch
 
 pack = msgspec.msgpack.encode
 unpack_order = msgspec.msgpack.Decoder(Order).decode

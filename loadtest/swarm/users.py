@@ -1,26 +1,37 @@
 """The classes that scenarios build on. Their methods without an underscore are public."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, TypeVar
 
 import gevent
 from locust import User
+from locust.env import Environment
 
 from loadtest.config.lengths import parse_length
-from loadtest.swarm import calls
-from loadtest.workload.prompts import Prompt, user_says
+from loadtest.swarm.visit import Visit
+from loadtest.tasks import chat, embeddings, pictures, rerank, route, vision
+from loadtest.tasks.task import Task
+from loadtest.workload.prompts import Prompt, join_history, user_says
 
-if TYPE_CHECKING:
-    from loadtest.swarm.driver import Visit
-
+T = TypeVar("T")
 Messages = Sequence[Mapping[str, Any]]
+Labels = Mapping[str, object] | None
 
 
 @dataclass(frozen=True)
 class Reply:
+    """`status` is 0 if no reply came. For a chat, `text` is the answer without its reasoning."""
+
     ok: bool
     text: str = ""
+    status: int = 0
+    headers: Mapping[str, str] = field(default_factory=dict)
+    tool_calls: Sequence[Mapping[str, Any]] = ()
+
+    def json(self) -> Any:
+        return json.loads(self.text)
 
 
 class BaseUser(User):
@@ -29,10 +40,11 @@ class BaseUser(User):
     defaults: ClassVar[Mapping[str, object]] = {}
     """Values for flags that the command line leaves out, by name without the dashes."""
     pattern: ClassVar[str] = "steady"
-    """How the load runs and what is reported: "steady", "spike", "soak" or "replay"."""
+    """How the load runs and what is reported: steady, spike, soak, replay or cameras."""
+    sends: ClassVar[Task]
+    """The kind of request that it makes. A class with several parents makes the kinds of all."""
 
-    _kind: ClassVar[str]
-    _visit: "Visit"
+    _visit: Visit
 
     def visit(self) -> None:
         """What one user does. A closed loop repeats it; an open loop starts one an arrival."""
@@ -40,8 +52,61 @@ class BaseUser(User):
 
     def think(self) -> None:
         """Pause for a random time whose mean is --think-time."""
-        mean_s = self._visit.kit.settings.think_time
-        gevent.sleep(self._visit.rng.uniform(0.5, 1.5) * mean_s)
+        visit = self._visit
+        visit.think(visit.rng.uniform(0.5, 1.5) * visit.own.settings.think_time)
+
+    def parallel(self, *calls: Callable[[], T]) -> list[T]:
+        """Run these side by side, and give their results in order."""
+
+        def outcome(call: Callable[[], T]) -> tuple[T] | BaseException:
+            try:
+                return (call(),)
+            except BaseException as error:  # raised again below, in the visit's own greenlet
+                return error
+
+        branches = [gevent.spawn(outcome, call) for call in calls]
+        try:
+            outcomes = [branch.get() for branch in branches]
+        finally:
+            gevent.killall(branches)
+        for error in outcomes:
+            if isinstance(error, BaseException):
+                raise error
+        return [found[0] for found in outcomes if isinstance(found, tuple)]
+
+    def request(
+        self,
+        method: str,
+        path: str,
+        *,
+        json: Any = None,
+        data: Any = None,
+        files: Any = None,
+        headers: Mapping[str, str] | None = None,
+        labels: Labels = None,
+        images: int | None = None,
+    ) -> Reply:
+        """Any route of --host. `json`, `data` and `files` are as in the `requests` library.
+
+        Uploaded images are counted for the cost. `images` gives the count where they are in JSON.
+        """
+        arguments = method, path, json, data, files, headers or {}, images
+        return self._send(route.TASK, *arguments, labels=labels)
+
+    def send(self, task: Task, *arguments: Any, labels: Labels = None) -> Reply:
+        """One request of a plug-in's task. The arguments go to the task's own function."""
+        return self._send(task, *arguments, labels=labels)
+
+    # Scenarios are free to use the public names for their own ends, so nothing here calls those.
+    def _send(self, task: Task, *arguments: Any, labels: Labels) -> Reply:
+        call = self._visit.own.calls[task.name](*arguments)
+        ok, response = self._visit.send(task.name, call, labels), call.response
+        tool_calls = getattr(response, "tool_calls", ()) if ok else ()
+        return Reply(ok, task.text_of(call), response.status, response.headers, tool_calls)
+
+    def _pick(self, choices: Sequence[T]) -> list[T]:
+        count = self._visit.own.settings.images_per_request or 1
+        return pictures.pick(choices, count, self._visit.rng)
 
 
 class _TextUser(BaseUser):
@@ -55,20 +120,26 @@ class _TextUser(BaseUser):
         The lengths take the same forms as their flags, and replace them for this prompt.
         """
         visit = self._visit
-        settings, row = visit.kit.settings, visit.trace_row
+        settings, row = visit.own.settings, visit.trace_row
+        if prompt := visit.next_turn:
+            visit.next_turn = None
+            return prompt
         if row and not (input_tokens or output_tokens):
             inputs = max(row.input_tokens, 1)
             text = visit.writer.text_of_blocks(inputs, row.blocks, row.block_tokens)
             return Prompt(user_says(text), row.output_tokens, inputs)
         length = parse_length(str(output_tokens)) if output_tokens else visit.output_length
         outputs = length.draw(visit.rng)
-        if visit.kit.deck:
-            return visit.kit.deck.deal(
-                outputs, bool(output_tokens) or "output-tokens" in settings.flags
-            )
+        if deck := visit.supplies.deck:
+            return deck.deal(outputs, bool(output_tokens) or "output-tokens" in settings.flags)
         length = parse_length(str(input_tokens)) if input_tokens else visit.input_length
         inputs = length.draw(visit.rng)
         return Prompt(user_says(visit.writer.text(inputs, settings.shared_prefix)), outputs, inputs)
+
+    @property
+    def turns(self) -> range:
+        """The turn numbers of a conversation, from 1 to --turns."""
+        return range(1, self._visit.own.settings.turns + 1)
 
     def _as_prompt(self, given: Prompt | str | Messages) -> Prompt:
         if isinstance(given, Prompt):
@@ -81,18 +152,13 @@ class LlmUser(_TextUser):
     """A user of a chat or completions route."""
 
     abstract = True
-    _kind = "llm"
-
-    @property
-    def turns(self) -> range:
-        """The turn numbers of a conversation, from 1 to --turns."""
-        return range(1, self._visit.kit.settings.turns + 1)
+    sends = chat.TASK
 
     def images(self) -> list[str]:
         """--images-per-request pictures from --images, as data URLs."""
-        if not self._visit.kit.image_urls:
-            raise ValueError('images() needs --images, or defaults = {"images-per-request": 1}')
-        return self._visit.kit.pick_images(self._visit.rng)
+        calls = self._visit.own.calls[chat.TASK.name]
+        assert isinstance(calls, chat.ChatCalls)
+        return self._pick(calls.image_urls)
 
     def chat(
         self,
@@ -100,44 +166,89 @@ class LlmUser(_TextUser):
         *,
         history: list[dict[str, Any]] | None = None,
         images: Sequence[str] = (),
-        labels: Mapping[str, object] | None = None,
+        labels: Labels = None,
+        model: str | None = None,
+        stream: bool = True,
+        body: Mapping[str, Any] | None = None,
     ) -> Reply:
-        """Stream one answer. `history` is sent before the prompt, and the exchange is added to it.
+        """One answer. `history` is sent before the prompt, and the exchange is added to it.
 
-        The figures are broken down by `labels`, such as {"turn": 2}.
+        The figures are broken down by `labels`, such as {"turn": 2}. `body` adds fields to this
+        request, such as `tools`; a None takes one out.
         """
-        sent = prompt = self._as_prompt(prompt)
+        prompt = self._as_prompt(prompt)
         if history:
-            sent = replace(prompt, messages=[*history, *prompt.messages], input_tokens=None)
-        kit = self._visit.kit
-        call = calls.chat_call(kit.client, kit.job, kit.settings, sent, images)
-        if not self._visit.send(call, labels):
-            return Reply(ok=False)
-        text = call.response.text  # type: ignore[attr-defined]
+            messages = join_history(chat.answerable(history, prompt.messages), prompt.messages)
+            prompt = replace(prompt, messages=messages, input_tokens=None)
+        reply = self._send(chat.TASK, prompt, images, model, stream, body, labels=labels)
+        if not reply.ok:
+            return replace(reply, text="")
         if history is not None:
-            history += [*prompt.messages, {"role": "assistant", "content": text}]
-        return Reply(ok=True, text=text)
+            called = {"tool_calls": list(reply.tool_calls)} if reply.tool_calls else {}
+            history[:] = [*prompt.messages, {"role": "assistant", "content": reply.text, **called}]
+            self._visit.next_turn = prompt.next_turn
+        return reply
 
 
 class EmbeddingUser(_TextUser):
     """A user of an embeddings route."""
 
     abstract = True
-    _kind = "embeddings"
+    sends = embeddings.TASK
 
-    def embed(self, prompt: Prompt | str, *, labels: Mapping[str, object] | None = None) -> Reply:
-        kit = self._visit.kit
-        call = calls.embedding_call(kit.client, kit.job, kit.settings, self._as_prompt(prompt))
-        return Reply(self._visit.send(call, labels))
+    def embed(
+        self, prompt: Prompt | str, *, labels: Labels = None, model: str | None = None
+    ) -> Reply:
+        return self._send(embeddings.TASK, self._as_prompt(prompt), model, labels=labels)
+
+
+class RerankUser(_TextUser):
+    """A user of a rerank route."""
+
+    abstract = True
+    sends = rerank.TASK
+
+    def rerank(
+        self,
+        query: Prompt | str,
+        documents: Sequence[Prompt | str],
+        *,
+        top_n: int | None = None,
+        labels: Labels = None,
+        model: str | None = None,
+    ) -> Reply:
+        prompts = self._as_prompt(query), [self._as_prompt(each) for each in documents]
+        return self._send(rerank.TASK, *prompts, top_n, model, labels=labels)
 
 
 class VisionUser(BaseUser):
     """A user of an Open Inference Protocol server."""
 
     abstract = True
-    _kind = "vision"
+    sends = vision.TASK
 
-    def infer(self, *, labels: Mapping[str, object] | None = None) -> Reply:
+    def infer(self, *, labels: Labels = None) -> Reply:
         """Send the next --images-per-request images of --dataset."""
-        assert self._visit.kit.vision_call
-        return Reply(self._visit.send(self._visit.kit.vision_call(self._visit.rng), labels))
+        return self._send(vision.TASK, self._visit.rng, labels=labels)
+
+
+class ServiceUser(_TextUser):
+    """A user of a service that speaks no model protocol, through `request()`."""
+
+    abstract = True
+    sends = route.TASK
+
+    def image_files(self) -> list[route.File]:
+        """--images-per-request pictures from --images, each as `files=` takes it."""
+        calls = self._visit.own.calls[route.TASK.name]
+        assert isinstance(calls, route.RouteCalls)
+        return self._pick(calls.files)
+
+
+def our_classes(environment: Environment) -> list[type[BaseUser]]:
+    return [kind for kind in environment.user_classes if issubclass(kind, BaseUser)]
+
+
+def tasks_of(kind: type[BaseUser]) -> list[Task]:
+    named = (vars(parent).get("sends") for parent in kind.__mro__)
+    return [task for task in named if isinstance(task, Task)]

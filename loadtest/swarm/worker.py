@@ -10,17 +10,28 @@ import numpy as np
 from gevent.queue import Empty, Queue
 from locust.env import Environment
 
+from loadtest import tasks
 from loadtest.analysis.statistics import GapHistogram, quantile
-from loadtest.runs.records import Health, Request, Stage
-from loadtest.swarm.driver import Driver
-from loadtest.swarm.kit import Kit
+from loadtest.engine.briefing import Briefing, TrialVisits
+from loadtest.engine.trials import Attempt
+from loadtest.engine.workers import Batch
+from loadtest.runs.records import SETUP_STAGE, Health, Stage
 from loadtest.swarm.locust_stats import tell_locust
-from loadtest.swarm.messages import Batch, Begin, Drain, Job, Order, Ready, Report
+from loadtest.swarm.messages import Begin, Dismiss, Drain, Order, Ready, Report, TryVisits
+from loadtest.swarm.stage_load import StageLoad
+from loadtest.swarm.supplies import Supplies
+from loadtest.swarm.users import our_classes, tasks_of
+from loadtest.swarm.visit import Visit
 from loadtest.transport.client import NoConnection
 from loadtest.transport.clock import ask_for_prompt_wakeups
+from loadtest.transport.link import keeps_connections, path_of
 from servers.errors import SetupError
 
 _REPORT_EVERY_S = 0.1
+_LAGS_BEFORE_POOLING = 5000  # ten seconds' worth
+_TRIAL = Stage(index=SETUP_STAGE, concurrency=1, seconds=1, warmup_s=0)
+_MOST_EMPTY_TRIALS = 30  # a visit may make a request only now and then
+_LONGEST_TRIAL_S = 120.0  # one may also never end
 _encode_lines = msgspec.json.Encoder().encode_lines
 
 
@@ -30,12 +41,12 @@ class Worker:
     def __init__(self, environment: Environment, report: Callable[[Report], None]) -> None:
         self._environment, self._report = environment, report
         self._orders: Queue[Order] = Queue()
-        self._kit: Kit | None = None
+        self._supplies: Supplies | None = None
         gevent.spawn(self._obey)
 
     @property
     def busy(self) -> bool:
-        return self._kit is not None
+        return self._supplies is not None
 
     def order(self, order: Order) -> None:
         self._orders.put(order)
@@ -43,25 +54,28 @@ class Worker:
     def _obey(self) -> None:
         while True:
             order = self._orders.get()
-            if isinstance(order, Begin) and self._kit:
-                order = self._run_stage(self._kit, order.stage)
-            if isinstance(order, Begin | Drain):
-                continue
-            if self._kit:
-                self._kit.client.close()
-                self._kit = None
-            if isinstance(order, Job):
+            if isinstance(order, TryVisits) and self._supplies:
+                self._report(self._try_visits(self._supplies))
+            if isinstance(order, Begin) and self._supplies:
+                order = self._run_stage(self._supplies, order)
+            if isinstance(order, Briefing | Dismiss) and self._supplies:
+                self._supplies.client.close()
+                self._supplies = None
+            if isinstance(order, Briefing):
                 self._report(Ready(self._prepare(order)))
 
-    def _prepare(self, job: Job) -> str | None:
+    def _prepare(self, briefing: Briefing) -> str | None:
+        classes = {kind.__name__: tasks_of(kind) for kind in our_classes(self._environment)}
         try:
-            kit = Kit(job)
-            kit.client.give_back(kit.client.connect())
+            supplies = Supplies(briefing, classes)
+            supplies.client.give_back(supplies.client.connect())
         except SetupError as error:
             return str(error)
         except NoConnection as error:
             return f"{error.message} Give a --host that every worker can reach."
-        self._kit = kit
+        except Exception as error:  # a plug-in's; the master would otherwise wait for ever
+            return f"The task failed to get ready: {error!r}."
+        self._supplies = supplies
         ask_for_prompt_wakeups()
         # A full collection pauses every stream, so what is loaded by now is exempted from it.
         gc.collect()
@@ -69,25 +83,58 @@ class Worker:
         gc.set_threshold(10_000, 50, 100)
         return None
 
-    def _run_stage(self, kit: Kit, stage: Stage) -> Order:
+    def _try_visits(self, supplies: Supplies) -> TrialVisits:
+        """Until they are done, or the next order comes."""
+        load = StageLoad(self._environment, supplies, _TRIAL, draw=time.time_ns())
+        visits: list[Visit] = []
+
+        def try_each_class() -> None:
+            for kind in our_classes(self._environment):
+                for _ in range(_MOST_EMPTY_TRIALS):
+                    load.try_visit(kind, visits.append)
+                    if visits[-1].requests or load.problem:
+                        break
+
+        client, give_up = supplies.client, time.monotonic() + _LONGEST_TRIAL_S
+        kept, client.keep_alive = client.keep_alive, True
+        with supplies.clock:
+            trying = gevent.spawn(try_each_class)
+            while not gevent.wait([trying], timeout=_REPORT_EVERY_S):
+                if not self._orders.empty() or time.monotonic() > give_up:
+                    trying.kill()
+            load.stop(0)
+            client.keep_alive = kept and keeps_connections(client)
+        tried = [each for visit in visits for each in visit.tried]
+        return TrialVisits(
+            requests=[record for record, _ in tried],
+            attempts=[
+                Attempt(path_of(client, call), call.response.headers.get("location"))
+                for _, call in tried
+            ],
+            visit_s=max(((v.visit_ms + v.think_ms) / 1000 for v in load.visits), default=0),
+            keep_alive=client.keep_alive,
+            problem=load.problem,
+        )
+
+    def _run_stage(self, supplies: Supplies, begin: Begin) -> Order:
         """Until the next order, which is returned."""
-        records: list[Request] = []
-        with kit.clock:
-            driver = Driver(self._environment, kit, stage, records.append)
-            vitals = _Vitals(self._environment, kit, driver, stage.index, records)
-            driver.start()
+        supplies.client.keep_alive &= begin.keep_alive
+        with supplies.clock:
+            load = StageLoad(self._environment, supplies, begin.stage, begin.visit_s)
+            vitals = _Vitals(self._environment, supplies, load)
+            load.start()
             order = None
             while order is None:
                 try:
                     order = self._orders.get(timeout=_REPORT_EVERY_S)
                 except Empty:
                     self._report(vitals.batch())
-            draining = gevent.spawn(driver.stop, order.seconds if isinstance(order, Drain) else 0)
+            draining = gevent.spawn(load.stop, order.seconds if isinstance(order, Drain) else 0)
             while not gevent.wait([draining], timeout=_REPORT_EVERY_S):
                 if not self._orders.empty():  # told again: the wait is over
-                    driver.stop(0)
+                    load.stop(0)
                 self._report(vitals.batch())
-            kit.client.close()
+            supplies.client.close()
             last = vitals.batch()
             last.health = vitals.health()
             self._report(last)
@@ -97,12 +144,10 @@ class Worker:
 class _Vitals:
     """Turns a stage's records and the worker's own strain into batches."""
 
-    def __init__(
-        self, environment: Environment, kit: Kit, driver: Driver, stage: int, records: list[Request]
-    ) -> None:
-        self._environment = environment
-        self._name = kit.settings.endpoint if kit.job.kind == "llm" else kit.job.kind
-        self._clock, self._driver, self._stage, self._records = kit.clock, driver, stage, records
+    def __init__(self, environment: Environment, supplies: Supplies, load: StageLoad) -> None:
+        self._environment, self._clock, self._load = environment, supplies.clock, load
+        self._worker, task = supplies.briefing.worker, tasks.find(supplies.briefing.kind)
+        self._name = supplies.settings.endpoint if "endpoint" in task.flags else task.name
         self._at, self._cpu_s = time.monotonic(), time.process_time()
         self._lags = GapHistogram()
         self._lags_s: list[float] = []
@@ -111,34 +156,37 @@ class _Vitals:
         self._clock.stamps_missing = 0
 
     def batch(self) -> Batch:
-        driver, records = self._driver, self._records
-        now, cpu_s, users = time.monotonic(), time.process_time(), driver.users()
+        load, records = self._load, self._load.requests
+        now, cpu_s, users = time.monotonic(), time.process_time(), load.users()
         lags_s = self._clock.take_lags_s()
         cpu_share = (cpu_s - self._cpu_s) / max(now - self._at, 1e-3)
-        if (inside_s := min(now, driver.window[1]) - max(self._at, driver.window[0])) > 0:
+        if (inside_s := min(now, load.window[1]) - max(self._at, load.window[0])) > 0:
             self._window_s += inside_s
             self._window_cpu_s += cpu_share * inside_s
             self._user_seconds += users * inside_s
             self._lags_s += lags_s
-            if len(self._lags_s) > 5000:
+            if len(self._lags_s) > _LAGS_BEFORE_POOLING:
                 self._pool_lags()
-        streams = (call.response.times for call in driver.sender.in_flight.values())
+        streams = (call.response.times for call in load.sender.in_flight.values())
         batch = Batch(
-            stage=self._stage,
+            stage=load.sender.stage,
+            worker=self._worker,
             lines=_encode_lines(records),
-            in_flight=len(driver.sender.in_flight),
+            visit_lines=_encode_lines(load.visits),
+            in_flight=len(load.sender.in_flight),
             users=users,
-            started=driver.sender.started,
+            started=load.sender.started,
             answering=any(record.outcome == "ok" for record in records)
             or any(times and times[-1] > self._at for times in streams),
-            window_done=driver.window_done(),
+            window_done=load.window_done(),
             cpu_share=cpu_share,
             loop_lag_ms=max([0.0, *lags_s]) * 1000,
-            problem=driver.problem,
+            problem=load.problem,
         )
         self._sent += len(records)
         tell_locust(self._environment, self._name, records)
         records.clear()
+        load.visits.clear()
         self._at, self._cpu_s = now, cpu_s
         return batch
 

@@ -10,23 +10,28 @@ A task is a plain record, as an adapter is. Its life in a run:
 A task knows no socket, clock or Locust.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Protocol
 
 import msgspec
 
 from loadtest.config.settings import Settings
 from loadtest.runs.records import Request, RowCounts
-from loadtest.workload.dataset import Row
 from loadtest.workload.images import Image
 from loadtest.workload.prompts import Calibration, Writer
 from loadtest.workload.replay import Replay
+from loadtest.workload.rows import PackedRows
 from loadtest.workload.trace import Trace
 from servers.adapter import Facts
+from servers.errors import SetupError
 from servers.protocols.http import Response
 
 JSON = {"content-type": "application/json"}
+LATENCIES = ("ttft", "itl", "tpot", "e2e")
+
+Say = Callable[[str], None]  # tells the user of a slow step
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,15 +49,18 @@ class Call:
     labels: dict[str, str] = field(default_factory=dict)
     # The path is the user's own, so it is not fitted to a gateway's layout as /v1/... is.
     exact_path: bool = False
-    task: str | None = None
-    model: str | None = None
+    model: str | None = None  # the one it asks for, if that may not be the run's
+    secrets: Sequence[str] = ()  # its own keys, to be kept out of its record
 
 
 class Inputs(msgspec.Struct, frozen=True, kw_only=True):
     """The user's files, as read. Workers get a copy."""
 
-    rows: list[Row] = []
+    rows: PackedRows = PackedRows()
+    row_counts: RowCounts | None = None
+    row_models: dict[str, int] = {}  # how many rows name each model
     images: list[Image] = []
+    calibration_images: list[str] = []  # for a launched server that quantises its model
     warnings: list[str] = []
 
 
@@ -60,6 +68,9 @@ class Checked(msgspec.Struct, frozen=True, kw_only=True):
     """What the set-up check learnt. Workers get a copy."""
 
     model: str
+    aliases: list[str] = []  # other names under which that model answers
+    answers_as: str | None = None  # the model behind it, where it is a deployment's name
+    missing_models: list[str] = []  # those that rows name, and the server lacks
     server: Facts = Facts()
     # A typical request's time on the idle server. Without it, one visit is tried to find out.
     request_s: float | None = None
@@ -76,6 +87,8 @@ class Trials(Protocol):
 
     launched: bool  # whether loadtest started it
     writer: Writer  # of random words that the load will not use
+    folder: Path  # the run's
+    say: Say
 
     def page(self, path: str) -> Response:
         """The reply to a GET, which is sent only once."""
@@ -83,11 +96,14 @@ class Trials(Protocol):
     def get(self, path: str) -> Any:
         """The JSON of that reply if it is a 200, otherwise None."""
 
+    def refusal(self, path: str, what: str, cure: str) -> SetupError:
+        """The error for a page that was of no use. A refused key or a redirect has its own cure."""
+
     def describe(self, model: str) -> Facts:
         """What the server's adapter can learn about the model."""
 
     def fetch(self, method: str, path: str, headers: Mapping[str, str], body: bytes) -> Response:
-        """A whole reply that needs no record."""
+        """A whole reply that needs no record. Raises SetupError if none comes."""
 
     def send(self, make: Callable[[], Call], expected_tokens: int | None = None) -> Request:
         """The record of one call, which is made and sent anew while the server answers 429.
@@ -96,8 +112,8 @@ class Trials(Protocol):
         `cancelled`, and has the time that so many tokens would have taken.
         """
 
-    def must_succeed(self, record: Request, hint: str = "") -> Request:
-        """Raises SetupError, with the cause and the cure, if the last call sent has failed."""
+    def must_succeed(self, record: Request, cure: str | None = None) -> Request:
+        """Raises SetupError if it failed. `cure` is for a cause that only the task can tell."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,19 +135,19 @@ class Task:
     # The flags that only some tasks take, without their dashes.
     flags: frozenset[str] = frozenset()
 
-    protocol: str = "http"  # adapters of this protocol can serve it
+    protocol: str | None = None  # only adapters of this protocol can serve it; None: any
     bundled_server: str | None = None  # the adapter that is launched when there is no --host
     # Started twice, so that the second start is timed with the model's caches warm.
     times_a_warm_start: bool = False
     first_path: str = "/"  # asked for first, to see whether anything answers
-    read_inputs: Callable[[Settings, Callable[[str], None]], Inputs] = lambda settings, say: (
-        Inputs()
-    )
+    read_inputs: Callable[[Settings, Say], Inputs] = lambda settings, say: Inputs()
     check: Callable[[Trials, Settings, Inputs, Trace | None], Checked] = (
         lambda trials, settings, inputs, trace: Checked(model=settings.model or "service")
     )
     # A cheap request that shows whether the server still works. Without it, a visit is tried.
     small_call: Callable[[Job, Writer], Call] | None = None
+    # The `text` of the reply that a scenario gets.
+    text_of: Callable[[Call], str] = lambda call: call.response.body.decode(errors="replace")
 
     # Which of ttft, itl, tpot and e2e its replies can have, and so an SLO can limit.
     latencies: tuple[str, ...] = ("e2e",)

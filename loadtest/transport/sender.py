@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Callable
+from typing import Any
 
+import gevent
 import numpy as np
 
 from loadtest.config.credentials import Credentials
 from loadtest.runs.records import Request
-from loadtest.swarm.calls import Call
+from loadtest.tasks.task import Call
 from loadtest.transport.client import Client, NoConnection, Timing
 from loadtest.transport.clock import LoopClock, sleep_until
 from loadtest.transport.connection import Connection
@@ -32,23 +34,33 @@ class Sender:
         most_in_flight: int = 1,
     ) -> None:
         self._client, self._clock, self._credentials = client, clock, credentials
-        self._stage, self._began, self._worker = stage, began, worker
+        self.stage, self.began, self._worker = stage, began, worker
         self._emit, self._most_in_flight = emit, most_in_flight
         self.sending = True
         self.started = 0
         self.in_flight: dict[int, Call] = {}
         self.owed: dict[int, float] = {}  # the start of each call that has not ended, sent or not
+        self._callers: set[Any] = set()
+
+    def blank(self, call: Call) -> Request:
+        """The call's record, for the caller to add to before it is sent."""
+        return Request(self.stage, 0, "cancelled", 0, self._worker, labels=call.labels)
+
+    def cancel_all(self) -> None:
+        """End the calls that are left: those of greenlets that a scenario started itself."""
+        gevent.killall(list(self._callers))
 
     def send(
-        self, call: Call, *, due: float | None = None, step: int = 0, lag_s: float = 0
+        self, call: Call, record: Request | None = None, due: float | None = None, lag_s: float = 0
     ) -> Request | None:
         """With `due`, the clock starts then; without, at the first byte written.
 
         `lag_s` is time the generator has already lost since this user's last reply. Returns None
         if the stage stopped sending before the call was due.
         """
+        request, record = encode(self._client, call), record or self.blank(call)
         entered, timing = time.monotonic(), Timing()
-        record = Request(self._stage, 0, "cancelled", 0, self._worker, step, labels=call.labels)
+        self._callers.add(caller := gevent.getcurrent())
         record.scheduled = due is not None
         self.owed[id(call)] = due or entered
         try:
@@ -62,7 +74,7 @@ class Sender:
             self.in_flight[id(call)] = call
             self.started += 1
             try:
-                self._client.exchange(connection, call.request, call.response, timing)
+                self._client.exchange(connection, request, call.response, timing)
             finally:
                 record.send_lag_ms = _ms((timing.sent_at or ready) - ready + lag_s)
         except NoConnection as error:
@@ -73,6 +85,7 @@ class Sender:
         finally:
             self.in_flight.pop(id(call), None)
             del self.owed[id(call)]
+            self._callers.discard(caller)
             if timing.sent_at or call.response.fault:
                 self._complete(record, call, timing, due or timing.sent_at or entered)
                 self._emit(record)
@@ -98,7 +111,7 @@ class Sender:
 
     def _complete(self, record: Request, call: Call, timing: Timing, start: float) -> None:
         response = call.response
-        record.start_s = max(round(start - self._began, 6), 0)
+        record.start_s = max(round(start - self.began, 6), 0)
         record.e2e_ms = _ms((response.ended_at or time.monotonic()) - start)
         record.read_lag_ms, record.blurred_gaps = _ms(timing.read_lag_s), timing.blurred_gaps
         if response.times:
@@ -107,15 +120,23 @@ class Sender:
             call.read(record)
         if response.fault:
             record.outcome, (record.error, message) = "failed", response.fault
-            record.message = self._credentials.redact(message)[:_LONGEST_MESSAGE]
+            record.message = self._credentials.including(call.secrets).redact(message)
+            record.message = record.message[:_LONGEST_MESSAGE]
         elif response.settled:
             record.outcome = "ok"
+            record.answer = record.answer and self._credentials.redact(record.answer)
+            record.other_model = record.other_model and self._credentials.redact(record.other_model)
             if len(response.times) > 1:
                 # Rounded before the differences are taken, so that the errors do not add up.
                 at_us = (np.frombuffer(response.times) * 1e6).astype(np.int64)
                 record.gaps_us = np.maximum(at_us[1:] - at_us[:-1], 0).tolist()
             if isinstance(response, ChatStream) and response.answer_at is not None:
                 record.answer_ms = _ms(response.answer_at - start)
+
+
+def encode(client: Client, call: Call) -> bytes:
+    to_bytes = client.encode_route if call.exact_path else client.encode
+    return to_bytes(call.method, call.path, call.headers, call.body)
 
 
 def _ms(seconds: float) -> float:

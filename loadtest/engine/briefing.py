@@ -1,0 +1,49 @@
+"""Getting real workers ready for a run: what they are told, and what they answer."""
+
+from typing import Protocol
+
+import msgspec
+
+from loadtest.engine.trials import Attempt
+from loadtest.engine.workers import Workers
+from loadtest.runs.records import Request
+from loadtest.tasks.task import Checked, Inputs
+
+
+class Briefing(msgspec.Struct, tag=True, frozen=True, kw_only=True):
+    """All that a worker needs for a run, but for keys, which it reads from its own environment."""
+
+    flags: dict[str, str]
+    own_flags: dict[str, dict[str, str]]  # as in `Scenario`
+    kind: str
+    pattern: str
+    url: str
+    seed: int
+    inputs: Inputs
+    checked: Checked
+    keep_alive: bool
+    rows_used: int = 0  # of the dataset, before the run was resumed
+    worker: int = 0
+    workers: int = 1
+
+
+class TrialVisits(msgspec.Struct, tag=True, frozen=True, kw_only=True):
+    """One visit of each class, made on the idle server with its thinking counted and not waited."""
+
+    requests: list[Request] = []
+    attempts: list[Attempt] = []  # one for each request
+    visit_s: float = 0  # the longest
+    keep_alive: bool = True
+    problem: str | None = None
+
+
+class RealWorkers(Workers, Protocol):
+    def brief(self, briefing: Briefing) -> None:
+        """Returns once each is ready, or raises SetupError."""
+
+    def try_visits(self) -> TrialVisits: ...
+
+    def expect_visits_of(self, seconds: float) -> None:
+        """A visit's time on the idle server, by which users are staggered."""
+
+    def dismiss(self) -> None: ...

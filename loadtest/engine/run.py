@@ -1,0 +1,267 @@
+"""One real run, from its scenario to its reports and exit code.
+
+It is handed its workers and its line to the server, and so knows neither Locust nor gevent.
+"""
+
+import logging
+import secrets
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from loadtest.analysis.figures import Summary
+from loadtest.analysis.summary import EXIT_NO_CONCLUSION, EXIT_SETUP, exit_code, summarise
+from loadtest.config.bundled import is_bundled
+from loadtest.config.credentials import Credentials, public_flags, read_credentials
+from loadtest.config.options import DEFAULTS
+from loadtest.config.settings import Settings, parse_settings
+from loadtest.engine.briefing import Briefing, RealWorkers
+from loadtest.engine.link import Connect
+from loadtest.engine.observer import Observer
+from loadtest.engine.scenario import Scenario
+from loadtest.engine.setup import Setup, set_up
+from loadtest.engine.stages import StageLoop
+from loadtest.engine.watch import Watch
+from loadtest.planning.plan import Plan
+from loadtest.runs import folder, provenance
+from loadtest.runs.records import FORMAT, Request, Run
+from loadtest.tasks.flags import check_run
+from servers.errors import SetupError
+
+# Workers have no use for these, and they may hold keys.
+_MASTER_ONLY = ("server-args", "server-metrics-url", "gpu-metrics-url")
+_SHORTEST_REQUEST_S = 0.001  # rates are worked out from its inverse
+_SEEDS = 10**12
+
+_log = logging.getLogger(__name__)
+
+
+class Interrupted(BaseException):
+    """To be thrown into a run that is still `setting_up`."""
+
+
+class LoadRun:
+    """`run_time_s` is Locust's -t. `in_thread` makes a slow call without holding up heartbeats."""
+
+    def __init__(
+        self,
+        scenario: Callable[[], Scenario],
+        workers: RealWorkers,
+        connect: Connect,
+        observers: Sequence[Observer],
+        *,
+        in_thread: Callable[[Callable[[], Any]], Any],
+        processes: int | None,
+        run_time_s: int | None,
+    ) -> None:
+        self._scenario, self._workers, self._connect = scenario, workers, connect
+        self._observers, self._in_thread = observers, in_thread
+        self._processes, self._run_time_s = processes, run_time_s
+        self._credentials = Credentials({}, ())
+        self._loop: StageLoop | None = None
+        self._path: Path | None = None
+        self._interrupted: str | None = None
+        self.setting_up = False
+        self.exit_code = EXIT_NO_CONCLUSION
+
+    def interrupt(self, reason: str) -> None:
+        self._interrupted = reason
+        if self._loop:
+            self._loop.cut_short(reason)
+
+    def carry_out(self) -> None:
+        summary = problem = None
+        try:
+            with ExitStack() as cleanup:
+                problem = self._load(cleanup)
+            summary, problem = self._report(problem), None
+        except SetupError as error:
+            self.exit_code, problem = EXIT_SETUP, str(error)
+        except Interrupted:
+            problem = "Stopped before any load was sent."
+        except OSError as error:
+            self.exit_code = EXIT_NO_CONCLUSION if self._loop else EXIT_SETUP
+            problem = f"{error.strerror} ({error.filename or 'while starting'})."
+        except Exception as error:
+            _log.exception("loadtest failed; please report this")
+            problem = f"loadtest failed with {error!r}."
+        if self._path and not self._loop:
+            folder.release_folder(self._path)
+        for observer in self._observers:
+            try:
+                observer.run_ended(summary, problem and self._credentials.redact(problem))
+            except Exception:  # one view's fault must not leave the others waiting
+                _log.exception("loadtest failed; please report this")
+
+    def _load(self, cleanup: ExitStack) -> str | None:
+        """Returns why the run is incomplete, if it is."""
+        if self._interrupted:
+            raise Interrupted
+        self.setting_up = True
+        try:
+            scenario = self._scenario()
+            settings = self._configure(scenario)
+            seed = secrets.randbelow(_SEEDS) if settings.seed is None else settings.seed
+            self._path = folder.claim_folder(settings.out, scenario.name)
+            appender = folder.Appender(self._path)
+            cleanup.callback(appender.close)
+            setup = set_up(
+                scenario,
+                settings,
+                self._credentials,
+                seed=seed,
+                attempt=0,
+                appender=appender,
+                connect=self._connect,
+                cleanup=cleanup,
+                say=self._say,
+            )
+            cleanup.callback(self._workers.dismiss)
+            self._workers.brief(_briefing(scenario, settings, setup, seed))
+            plan = self._plan(scenario, settings, setup, appender)
+        finally:
+            self.setting_up = False
+        run = self._describe(scenario, settings, setup, plan, seed)
+        folder.write_json(self._path / folder.RUN, run)
+        for observer in self._observers:
+            observer.run_began(run, settings, self._path)
+        watch = self._watch(scenario, settings, setup)
+        cleanup.callback(watch.stop)
+        # Where -t is the stage's window, it is not also a limit on the whole run.
+        deadline_s = None if settings.stage_time == self._run_time_s else self._run_time_s
+        self._loop = StageLoop(
+            run, plan, appender, self._workers, watch, self._observers, deadline_s
+        )
+        if self._interrupted:
+            self._loop.cut_short(self._interrupted)
+        return self._loop.run()
+
+    def _configure(self, scenario: Scenario) -> Settings:
+        settings = parse_settings(scenario.flags)
+        for own in scenario.own_flags.values():
+            check_run(parse_settings(scenario.flags | own), scenario.task, scenario.pattern)
+        self._credentials = read_credentials(settings)
+        for observer in self._observers:
+            observer.configured(settings)
+        return settings
+
+    def _say(self, step: str) -> None:
+        for observer in self._observers:
+            observer.preparing(step)
+
+    def _plan(
+        self, scenario: Scenario, settings: Settings, setup: Setup, appender: folder.Appender
+    ) -> Plan:
+        task, checked = scenario.task, setup.job.checked
+        request_s, visit_s = self._idle_times(scenario, setup, appender)
+        self._workers.expect_visits_of(visit_s)
+        own = {name for flags in scenario.own_flags.values() for name in flags}
+        has_prompts = "input_tokens" in task.work or "input-tokens" in settings.flags
+        plan = Plan(
+            settings=settings,
+            pattern=scenario.pattern,
+            synthetic=has_prompts
+            and not (setup.job.inputs.rows or checked.replay or "input-tokens" in own),
+            generates=task.prices_output_tokens and not (checked.replay or "output-tokens" in own),
+            request_s=request_s,
+            visit_s=visit_s,
+            trace_rows=checked.replay.count if checked.replay else 0,
+            trace_s=checked.replay.seconds if checked.replay else 0,
+        )
+        plan.fixed_stages()  # for its refusals
+        return plan
+
+    def _idle_times(
+        self, scenario: Scenario, setup: Setup, appender: folder.Appender
+    ) -> tuple[float, float]:
+        """A request's time and a whole visit's, from which warm-ups and windows are sized."""
+        request_s, settings = setup.job.checked.request_s, setup.job.settings
+        told = settings.warmup_time is not None and settings.stage_time
+        # A bundled scenario's visit is --turns requests. Anyone else's has to be tried.
+        if request_s is not None and (told or is_bundled(scenario.file)):
+            turns = settings.turns if "turns" in settings.flags else 1
+            request_s = max(request_s, _SHORTEST_REQUEST_S)
+            return request_s, turns * request_s + (turns - 1) * settings.think_time
+        self._say("Trying one visit")
+        tried = self._workers.try_visits()
+        for record in tried.requests:
+            appender.add(folder.REQUESTS, record)
+        good_ms = [record.e2e_ms for record in tried.requests if record.outcome == "ok"]
+        if tried.requests and not good_ms:
+            raise setup.trials.failure(tried.requests[0], tried.attempts[0])
+        if tried.problem:
+            raise SetupError(tried.problem)
+        if request_s is None:
+            request_s = sum(good_ms) / max(len(good_ms), 1) / 1000
+        request_s = max(request_s, _SHORTEST_REQUEST_S)
+        return request_s, max(tried.visit_s, request_s)
+
+    def _describe(
+        self, scenario: Scenario, settings: Settings, setup: Setup, plan: Plan, seed: int
+    ) -> Run:
+        assert self._path
+        flags = public_flags(settings.flags, self._credentials)
+        return Run(
+            format=FORMAT,
+            name=self._path.name,
+            started_at=datetime.now().astimezone().isoformat(timespec="seconds"),
+            scenario=scenario.name,
+            kind=scenario.task.name,
+            pattern=scenario.pattern,
+            flags=flags,
+            resolved=DEFAULTS | flags,
+            seed=seed,
+            command=provenance.command(scenario.file, flags, self._processes),
+            server=setup.server,
+            versions=provenance.versions(),
+            hardware=provenance.hardware(),
+            warnings=setup.warnings,
+            rows=setup.job.checked.rows,
+            user_classes=list(scenario.own_flags) if len(scenario.own_flags) > 1 else [],
+            visit_s=plan.visit_s,
+        )
+
+    def _watch(self, scenario: Scenario, settings: Settings, setup: Setup) -> Watch:
+        def small_request() -> Request | None:
+            if small_call := scenario.task.small_call:
+                return setup.link.send(small_call(setup.job, setup.trials.writer))
+            records = self._workers.try_visits().requests
+            return min(records, key=lambda record: record.outcome != "ok", default=None)
+
+        return Watch(
+            setup.link,
+            self._credentials,
+            setup.sources,
+            launched=setup.launched,
+            ready_path=setup.adapter.ready_path,
+            down_s=settings.down_time,
+            small_request=small_request,
+        )
+
+    def _report(self, problem: str | None) -> Summary:
+        from loadtest.report.files import write_reports  # not before the load, which it would delay
+
+        path = self._path
+        assert path
+        summary: Summary = self._in_thread(lambda: summarise(path, None, problem))
+        self.exit_code = exit_code(summary)
+        if failure := self._in_thread(lambda: write_reports(path, summary)):
+            summary.warnings.append(failure)
+            self.exit_code = EXIT_NO_CONCLUSION
+        return summary
+
+
+def _briefing(scenario: Scenario, settings: Settings, setup: Setup, seed: int) -> Briefing:
+    return Briefing(
+        flags={name: text for name, text in settings.flags.items() if name not in _MASTER_ONLY},
+        own_flags=scenario.own_flags,
+        kind=scenario.task.name,
+        pattern=scenario.pattern,
+        url=setup.url,
+        seed=seed,
+        inputs=setup.job.inputs,
+        checked=setup.job.checked,
+        keep_alive=setup.link.keep_alive,
+    )

@@ -1,0 +1,190 @@
+"""Getting from flags to a checked server: read the files, launch, and let the task try it."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import psutil
+
+from loadtest.config.credentials import Credentials, full_url, public_url
+from loadtest.config.settings import Settings, parse_settings
+from loadtest.engine.link import Connect, Link
+from loadtest.engine.scenario import Scenario
+from loadtest.engine.trials import ServerTrials
+from loadtest.runs import folder
+from loadtest.runs.records import SETUP_STAGE, Server
+from loadtest.tasks.task import Job, Say, Task
+from loadtest.telemetry.sampler import Sources
+from loadtest.workload.prompts import Calibration, Writer
+from loadtest.workload.trace import read_trace
+from servers import registry
+from servers.adapter import Adapter
+from servers.errors import SetupError
+from servers.launch import start as launch
+
+# For a service of the user's own, about which nothing is known.
+_PLAIN_SERVICE = Adapter(name="http", protocol="http", ready_path="/")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """A server that is known to work, and all that was learnt on the way."""
+
+    url: str
+    job: Job
+    server: Server
+    adapter: Adapter
+    launched: launch.Running | None
+    link: Link
+    trials: ServerTrials
+    sources: Sources
+    warnings: list[str]
+
+
+def set_up(
+    scenario: Scenario,
+    settings: Settings,
+    credentials: Credentials,
+    *,
+    seed: int,
+    attempt: int,
+    appender: folder.Appender,
+    connect: Connect,
+    cleanup: ExitStack,
+    say: Say,
+) -> Setup:
+    """`attempt` counts the times that the run was resumed, so that no trial prompt is repeated."""
+    task = scenario.task
+    # The check is made as the class that leads would send.
+    settings = parse_settings({**settings.flags, **scenario.own_flags[scenario.leading_class]})
+    # The user's files are read first, since a server can take minutes to start.
+    inputs = task.read_inputs(settings, say)
+    trace = read_trace(settings.trace) if settings.trace else None
+    if settings.server_pid and not psutil.pid_exists(settings.server_pid):
+        raise SetupError(
+            f"--server-pid: there is no process {settings.server_pid} on this machine."
+        )
+
+    def trials_of(url: str) -> tuple[Link, ServerTrials]:
+        link = connect(url, settings, credentials, lambda r: appender.add(folder.REQUESTS, r))
+        cleanup.callback(link.close)
+        writer = Writer(seed, SETUP_STAGE, attempt, Calibration())
+        where = {"writer": writer, "folder": appender.path, "say": say}
+        trials = ServerTrials(link, url, settings, credentials, launched=not settings.host, **where)  # type: ignore[arg-type]
+        return link, trials
+
+    adapter = _named_adapter(task, settings)
+    starts: list[launch.Running] = []
+    cold_start_cached = None
+    if adapter and not settings.host:
+        start = _starter(adapter, settings, credentials, inputs.calibration_images, appender.path)
+        say(f"Starting {adapter.name}")
+        starts.append(start(cleanup))
+        if task.times_a_warm_start:
+            cold_start_cached = adapter.describe(trials_of(starts[0].url)[1].get, "").cache_was_full
+            say(f"Starting {adapter.name} again, to time a warm start")
+            starts[0].stop()
+            starts.append(start(cleanup))
+    launched = starts[-1] if starts else None
+    url = launched.url if launched else settings.host or ""
+
+    say("Checking the server")
+    link, trials = trials_of(url)
+    trials.reach(task.first_path)
+    if not adapter:
+        adapter = registry.detect(trials.get, task.protocol) if task.protocol else _PLAIN_SERVICE
+    trials.adapter = adapter
+    checked = task.check(trials, settings, inputs, trace)
+    facts, redact = checked.server, credentials.redact
+    pages, page_warnings = _metrics_pages(settings, adapter, link)
+    return Setup(
+        url=url,
+        job=Job(settings=settings, inputs=inputs, checked=checked),
+        server=Server(
+            adapter=adapter.name,
+            model=checked.model,
+            answers_as=checked.answers_as and redact(checked.answers_as),
+            simulated=adapter.simulated,
+            cold_start_s=starts[0].cold_start_s if starts else None,
+            warm_start_s=starts[1].cold_start_s if starts[1:] else None,
+            cold_start_cached=cold_start_cached,
+            url=public_url(url),
+            first_request_ms=checked.first_request_ms,
+            version=facts.version and redact(facts.version),
+            provider=facts.provider,
+            precision=facts.precision,
+            context_tokens=facts.context_tokens,
+            settings=dict(facts.settings),
+            caches_replies=facts.caches_replies,
+        ),
+        adapter=adapter,
+        launched=launched,
+        link=link,
+        trials=trials,
+        sources=Sources(
+            adapter=adapter.name,
+            model=checked.model,
+            metrics_urls=pages,
+            metrics=dict(facts.metrics),
+            headers=credentials.headers,
+            key_host=urlsplit(full_url(url)).hostname,
+            ca_file=settings.ca_file,
+            pid=launched.pid if launched else settings.server_pid,
+            gpu_urls=[full_url(page) for page in settings.gpu_metrics_url],
+            gpus=list(settings.gpus),
+        ),
+        warnings=[redact(w) for w in (*inputs.warnings, *checked.warnings, *page_warnings)],
+    )
+
+
+def _named_adapter(task: Task, settings: Settings) -> Adapter | None:
+    """None leaves a running server to be recognised."""
+    name = settings.server if settings.host else settings.launch or task.bundled_server
+    if not (name or settings.host):
+        raise SetupError("This scenario has no bundled server. Give --host, or --launch.")
+    adapter = registry.find(name) if name else None
+    if adapter and task.protocol not in (None, adapter.protocol):
+        raise SetupError(f"{adapter.name} cannot serve a {task.name} scenario. Choose another.")
+    return adapter
+
+
+def _starter(
+    adapter: Adapter,
+    settings: Settings,
+    credentials: Credentials,
+    calibration_images: list[str],
+    path: Path,
+) -> Callable[[ExitStack], launch.Running]:
+    def start(cleanup: ExitStack) -> launch.Running:
+        running = launch.start(
+            adapter,
+            model=settings.model,
+            python=settings.server_python,
+            args=settings.server_args,
+            provider=settings.provider,
+            precision=settings.precision,
+            calibration_images=calibration_images,
+            log=path / folder.SERVER_LOG,
+            secrets=credentials.secrets,
+            timeout_s=settings.start_timeout,
+            headers=credentials.headers,
+        )
+        cleanup.callback(running.stop)
+        return running
+
+    return start
+
+
+def _metrics_pages(settings: Settings, adapter: Adapter, link: Link) -> tuple[list[str], list[str]]:
+    """The pages, and any warning. Behind a balancer, the usual page is some one replica's."""
+    pages = [full_url(page) for page in settings.server_metrics_url]
+    if settings.tested_replicas == 1:
+        return pages or ([link.url_of(adapter.metrics_path)] if adapter.metrics_path else []), []
+    if len(pages) == settings.tested_replicas or not adapter.metrics:
+        return pages, []
+    return pages, [
+        f"The server's own metrics need a page for each of its {settings.tested_replicas} "
+        "replicas: --server-metrics-url A,B."
+    ]

@@ -1,0 +1,187 @@
+"""Real requests before any load, and what to tell the user when one fails."""
+
+import re
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
+
+from loadtest.config.credentials import Credentials, full_url, public_url
+from loadtest.config.settings import Settings
+from loadtest.engine.link import Link
+from loadtest.runs.records import SETUP_STAGE, Request
+from loadtest.tasks.task import Call, Say
+from loadtest.workload.prompts import Writer
+from servers.adapter import Adapter, Facts
+from servers.errors import SetupError
+from servers.protocols.http import Response
+from servers.protocols.openai_errors import load_json
+
+_PAGE_TIMEOUT_S = 5
+_POLL_S = 0.005
+# A slow answer is not waited out: this much of it, in this many chunks, shows its pace.
+_ENOUGH_STREAM_S, _ENOUGH_CHUNKS = 1.5, 5
+# Quotas are mostly by the minute, so one that has not cleared after a little more never will.
+_MOST_RATE_LIMITED_S = 75.0
+_UNREACHABLE = ("connect", "connect_timeout", "generator_limit")
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """What a message needs to know of a request, beyond its record."""
+
+    path: str
+    location: str | None = None  # where a redirect points
+
+
+class ServerTrials:
+    """The `Trials` that a task's check is given. `adapter` is set once the server is known."""
+
+    def __init__(
+        self,
+        link: Link,
+        url: str,
+        settings: Settings,
+        credentials: Credentials,
+        *,
+        launched: bool,
+        writer: Writer,
+        folder: Path,
+        say: Say,
+    ) -> None:
+        self._link, self._url, self._settings = link, url, settings
+        self._has_key = bool(credentials.headers.keys() & {"authorization", "api-key", "x-api-key"})
+        self._pages: dict[str, Response] = {}
+        self._last = Attempt("")
+        self._rate_limited_s = 0.0
+        self.launched, self.writer, self.folder, self.say = launched, writer, folder, say
+        self.adapter = Adapter(name="")
+
+    def reach(self, path: str) -> None:
+        """Fail now if nothing answers, so that no later step has to."""
+        if (fault := self.page(path).fault) and not self.page(path).status:
+            cure = "" if fault[0] == "tls" else " Check that it is running, and check --host."
+            cause = f"No reply in {_PAGE_TIMEOUT_S} s." if "_timeout" in fault[0] else fault[1]
+            raise SetupError(
+                f"Cannot reach the server at {public_url(self._url)}. {cause}{cure}"
+                f"{self._unused_proxy()}"
+            )
+
+    def page(self, path: str) -> Response:
+        while path not in self._pages or self._waited_out(self._pages[path]):
+            self._pages[path] = self._link.fetch("GET", path, timeout_s=_PAGE_TIMEOUT_S)
+            if path != next(iter(self._pages)):
+                break  # later pages only guess at the server, and are not worth a wait
+        return self._pages[path]
+
+    def get(self, path: str) -> Any:
+        page = self.page(path)
+        return load_json(page.body) if page.status == 200 and not page.fault else None
+
+    def describe(self, model: str) -> Facts:
+        return self.adapter.describe(self.get, model)
+
+    def fetch(self, method: str, path: str, headers: Mapping[str, str], body: bytes) -> Response:
+        while self._waited_out(reply := self._link.fetch(method, path, headers, body)):
+            pass
+        if reply.fault:
+            raise SetupError(f"A trial request to {path} failed. {reply.fault[1]}")
+        return reply
+
+    def send(self, make: Callable[[], Call], expected_tokens: int | None = None) -> Request:
+        while True:
+            call = make()
+            record = self._cut(call, expected_tokens) if expected_tokens else self._link.send(call)
+            if not self._waited_out(call.response):
+                self._last = Attempt(
+                    self._link.path_of(call), call.response.headers.get("location")
+                )
+                return record
+
+    def must_succeed(self, record: Request, cure: str | None = None) -> Request:
+        if record.error:
+            raise self.failure(record, self._last, cure)
+        return record
+
+    def failure(self, record: Request, attempt: Attempt, cure: str | None = None) -> SetupError:
+        kind = record.error or ""
+        cause = f"{kind.replace('http_', 'HTTP ')}: {record.message or 'no message'}"
+        cure = self._cure(kind, attempt) or cure or _general_cure(kind)
+        return SetupError(f"A trial request to {attempt.path} failed ({cause}). {cure}".strip())
+
+    def refusal(self, path: str, what: str, cure: str) -> SetupError:
+        page = self.page(path)
+        tried = self._link.path_of(Call(method="GET", path=path, body=b"", response=page))
+        own = self._cure(f"http_{page.status}", Attempt(tried, page.headers.get("location")))
+        return SetupError(f"{what} (HTTP {page.status} from {tried}). {own or cure}")
+
+    def _cure(self, kind: str, attempt: Attempt) -> str | None:
+        """For the failures that mean the same for every task."""
+        if kind in ("http_401", "http_403"):
+            what = "refused the key" if self._has_key else "needs a key"
+            name = self._settings.api_key_env or "OPENAI_API_KEY"
+            return f"The server {what}. Put the right one in the variable {name}."
+        if kind == "http_429":
+            return "The key's rate limit or quota is used up. Raise it, or use another key."
+        if kind.startswith("http_3"):
+            target = (
+                f", and it points to {public_url(attempt.location)}" if attempt.location else ""
+            )
+            return f"Redirects are not followed{target}. Give the final address as --host."
+        if kind in _UNREACHABLE:
+            return f"Check that the server is running.{self._unused_proxy()}"
+        return None
+
+    def _unused_proxy(self) -> str:
+        parts = urlsplit(full_url(self._url))
+        names = [name for name in (parts.scheme, "all") if name in getproxies()]
+        if not names or proxy_bypass(parts.hostname or ""):
+            return ""
+        return (
+            f" {names[0].upper()}_PROXY is set, but loadtest uses no proxy, which would be timed "
+            "with the server. Run it where the server can be reached directly."
+        )
+
+    def _waited_out(self, reply: Response) -> bool:
+        """True if the reply was a 429, and it is now time to ask again."""
+        if reply.status != 429:
+            return False
+        wait_s = max(self._rate_limited_s, 1.0)
+        with suppress(KeyError, ValueError):
+            wait_s = max(int(reply.headers["retry-after"]), 1)
+        out_of_credit = re.search(rb"insufficient_quota", reply.body)
+        if out_of_credit or self._rate_limited_s + wait_s > _MOST_RATE_LIMITED_S:
+            return False
+        self._rate_limited_s += wait_s
+        self.say(f"The server answered 429, too many requests. Trying again in {wait_s:g} s")
+        time.sleep(wait_s)
+        return True
+
+    def _cut(self, call: Call, expected_tokens: int) -> Request:
+        """A slow answer is dropped, and its whole time worked out from its pace."""
+        began, times = time.monotonic(), call.response.times
+        sending = self._link.in_background(lambda: self._link.send(call))
+        try:
+            while not sending.ready():
+                if len(times) >= _ENOUGH_CHUNKS and times[-1] - times[0] > _ENOUGH_STREAM_S:
+                    pace_s = (times[-1] - times[0]) / (len(times) - 1)
+                    ttft_ms = (times[0] - began) * 1000
+                    e2e_ms = ttft_ms + pace_s * max(expected_tokens, len(times)) * 1000
+                    return Request(SETUP_STAGE, 0, "cancelled", e2e_ms, ttft_ms=ttft_ms)
+                time.sleep(_POLL_S)
+        finally:
+            sending.kill()
+        record: Request = sending.get()
+        return record
+
+
+def _general_cure(kind: str) -> str:
+    if kind in ("http_404", "http_405"):
+        return "Check the path, in --host and in the scenario."
+    if kind in ("http_502", "http_503", "http_504"):
+        return "The server, or a gateway before it, is not ready. Wait for it, or check its log."
+    return "Check the server's log."

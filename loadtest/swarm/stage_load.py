@@ -1,0 +1,258 @@
+"""One worker's share of one stage: starting its users, and running their visits.
+
+Locust's own spawning works in whole seconds and stops users in mid-request, so users are started
+here, at the times that `engine.pacing` gives.
+"""
+
+import itertools
+import math
+import random
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import gevent
+from gevent.pool import Group
+from locust.env import Environment
+from locust.exception import StopUser
+
+from loadtest.config.lengths import parse_length
+from loadtest.engine import pacing
+from loadtest.runs import records
+from loadtest.runs.records import Request, Stage
+from loadtest.swarm import patches
+from loadtest.swarm.supplies import Supplies
+from loadtest.swarm.users import BaseUser, our_classes
+from loadtest.swarm.visit import Visit
+from loadtest.transport.sender import Sender
+from loadtest.workload.prompts import Writer
+from loadtest.workload.replay import TraceRow
+
+# A visit starts this long before its arrival, to build its request and open its connection.
+_LEAD_S, _TRACE_LEAD_S = 0.05, 0.5
+_EMPTY_VISIT_S = 0.01  # a closed loop's pause after a visit that made no call, or it would spin
+# How long after the window its visits are waited for, unless a limit on visits needs longer.
+_VISIT_PATIENCE_S = 5.0
+_USERS_END_S = 5  # for a scenario's own clean-up, once its user is told to stop
+
+
+class StageLoad:
+    """What has ended gathers in `requests` and `visits`, for the worker to take."""
+
+    def __init__(
+        self,
+        environment: Environment,
+        supplies: Supplies,
+        stage: Stage,
+        visit_s: float = 0,
+        draw: int = 0,
+    ) -> None:
+        """Stages with the same index have the same prompts, unless their `draw` differs."""
+        briefing, settings = supplies.briefing, supplies.settings
+        self._environment, self._supplies, self._stage = environment, supplies, stage
+        self._visit_s = visit_s
+        self._classes = our_classes(environment)
+        self._weights = list(itertools.accumulate(c.weight for c in self._classes))
+        self._rng = random.Random(f"{briefing.seed} {stage.index} {briefing.worker}")
+        calibration = briefing.checked.calibration
+        self._writer = Writer(briefing.seed, stage.index, briefing.worker + draw, calibration)
+        self._lengths = {
+            name: (
+                parse_length(stage.input_length or own.settings.input_tokens[0].text),
+                parse_length(stage.output_length or own.settings.output_tokens.text),
+            )
+            for name, own in supplies.by_class.items()
+        }
+        replay = briefing.checked.replay
+        self._lead_s = 0 if stage.concurrency else _TRACE_LEAD_S if replay else _LEAD_S
+        self._users, self._pacers = Group(), Group()
+        self._paced_until = math.inf if stage.concurrency else 0.0
+        self._numbers = itertools.count()
+        self._open: set[Visit] = set()
+        limits_s = [(x.threshold_ms or 0) / 1000 for x in settings.slo if x.metric == "visit"]
+        self._patience_s = max([_VISIT_PATIENCE_S, *(2 * visit_s + s for s in limits_s)])
+        self.began = time.monotonic() + self._lead_s
+        self.window = (self.began + stage.warmup_s, self.began + stage.warmup_s + stage.seconds)
+        self.requests: list[Request] = []
+        self.visits: list[records.Visit] = []
+        self.problem: str | None = None
+        self.sender = Sender(
+            supplies.client,
+            supplies.clock,
+            supplies.credentials,
+            stage=stage.index,
+            began=self.began,
+            emit=self.requests.append,
+            worker=briefing.worker,
+            most_in_flight=math.ceil(settings.max_in_flight / briefing.workers),
+        )
+
+    def start(self) -> None:
+        if self._supplies.briefing.pattern == "cameras":
+            self._pacers.spawn(self._pace_cameras)
+        else:
+            self._pacers.spawn(self._start_users if self._stage.concurrency else self._pace_visits)
+
+    def stop(self, drain_s: float) -> None:
+        self.sender.sending = False
+        self._pacers.kill()
+        deadline = time.monotonic() + drain_s
+        while self.sender.in_flight and time.monotonic() < deadline:
+            gevent.sleep(0.01)
+        self._users.kill(timeout=_USERS_END_S)
+        self.sender.cancel_all()
+
+    def users(self) -> int:
+        """In flight or thinking. A visit that is only preparing has not arrived yet."""
+        now = time.monotonic()
+        early = sum(start > now for start in self.sender.owed.values()) if self._lead_s else 0
+        return len(self._users) - early
+
+    def window_done(self) -> bool:
+        now, end = time.monotonic(), self.window[1]
+        if min(now, self._paced_until) < end or any(s < end for s in self.sender.owed.values()):
+            return False
+        # A replay has no load after its last row, and none of that row's visit may be cut off.
+        patient = now < end + self._patience_s + self._visit_s * bool(self._lead_s > _LEAD_S)
+        return not (patient and any(visit.start < end for visit in self._open))
+
+    def try_visit(self, kind: type[BaseUser], began: Callable[[Visit], None]) -> None:
+        """One visit that is no part of the load."""
+        user = kind(self._environment)
+        replay = self._supplies.briefing.checked.replay
+        visit = self._new_visit(user, None, next(replay.share(0, 1)) if replay else None)
+        visit.number = None
+        began(visit)
+        self._once(user, visit)
+
+    def _start_users(self) -> None:
+        briefing = self._supplies.briefing
+        for at_s in pacing.user_starts(
+            self._stage, self._visit_s, briefing.worker, briefing.workers
+        ):
+            _pause_until(self.began + at_s)
+            self._spawn(self._repeat, self._pick_class()(self._environment))
+
+    def _pace_visits(self) -> None:
+        briefing, settings = self._supplies.briefing, self._supplies.settings
+        share = briefing.checked.replay, briefing.worker, briefing.workers
+        for at_s, row in pacing.arrivals(self._stage, settings, briefing.seed, *share):
+            self._paced_until = self.began + at_s - self._lead_s
+            _pause_until(self._paced_until)
+            self._arrive(at_s, row)
+        gevent.sleep(0)
+        self._paced_until = math.inf
+
+    def _pace_cameras(self) -> None:
+        """A frame is dropped while its camera's last one is unanswered."""
+        briefing, settings = self._supplies.briefing, self._supplies.settings
+        latest: dict[int, gevent.Greenlet[..., None]] = {}
+        share = briefing.seed, briefing.worker, briefing.workers
+        for at_s, camera in pacing.frames(self._stage, settings, *share):
+            self._paced_until = self.began + at_s
+            _pause_until(self._paced_until)
+            if camera in latest and not latest[camera].ready():
+                dropped = self._stage.index, round(at_s, 6), "dropped", 0, briefing.worker
+                self.visits.append(records.Visit(*dropped, next(self._numbers)))  # type: ignore[arg-type]
+            else:
+                latest[camera] = self._arrive(at_s, None)
+        self._paced_until = math.inf
+
+    def _arrive(self, at_s: float, row: TraceRow | None) -> "gevent.Greenlet[..., None]":
+        user = self._pick_class()(self._environment)
+        return self._spawn(self._once, user, self._new_visit(user, at_s, row))
+
+    def _pick_class(self) -> type[BaseUser]:
+        if len(self._classes) == 1:
+            return self._classes[0]
+        return self._rng.choices(self._classes, cum_weights=self._weights)[0]
+
+    def _spawn(self, work: Callable[..., None], *arguments: object) -> "gevent.Greenlet[..., None]":
+        greenlet = self._users.spawn(work, *arguments)
+        patches.count_as_a_user(self._environment, greenlet)
+        return greenlet
+
+    def _new_visit(self, user: BaseUser, at_s: float | None, row: TraceRow | None = None) -> Visit:
+        name = type(user).__name__
+        labels = {"user": name} if len(self._classes) > 1 else {}
+        if at_s is not None:
+            labels |= pacing.phase_labels(self._stage, at_s)
+        visit = user._visit = Visit(
+            supplies=self._supplies,
+            own=self._supplies.by_class[name],
+            sender=self.sender,
+            rng=self._rng,
+            writer=self._writer,
+            input_length=self._lengths[name][0],
+            output_length=self._lengths[name][1],
+            labels=labels,
+            number=next(self._numbers),
+            due=None if at_s is None else self.began + at_s,
+            trace_row=row,
+        )
+        return visit
+
+    def _once(self, user: BaseUser, visit: Visit) -> None:
+        with self._scenario_code([user]), self._recorded(visit):
+            user.on_start()
+            user.visit()
+
+    def _repeat(self, first: BaseUser) -> None:
+        """Each visit draws its class afresh, so that weights are shares of visits in both loops."""
+        kind = type(first)
+        users = {kind: first}
+        started: list[BaseUser] = []
+        lag_s, behind = 0.0, False
+        with self._scenario_code(started):
+            while self.sender.sending:
+                user = users.get(kind) or users.setdefault(kind, kind(self._environment))
+                visit = self._new_visit(user, None)
+                visit.lag_s = lag_s
+                with self._recorded(visit, behind):
+                    if user not in started:
+                        started.append(user)
+                        user.on_start()
+                    user.visit()
+                kind, lag_s, pause_s = self._pick_class(), visit.lag_s, user.wait_time()
+                behind = not pause_s and patches.keeps_a_pace(user)
+                if pause_s or not visit.requests:
+                    gevent.sleep(pause_s or _EMPTY_VISIT_S)
+
+    @contextmanager
+    def _recorded(self, visit: Visit, behind: bool = False) -> Iterator[None]:
+        finished = False
+        self._open.add(visit)
+        visit.enter()
+        try:
+            yield
+            finished = True
+        except StopUser:
+            finished = True
+            raise
+        finally:
+            self._open.discard(visit)
+            self.visits.append(record := visit.record(finished))
+            record.behind = behind
+
+    @contextmanager
+    def _scenario_code(self, users: list[BaseUser]) -> Iterator[None]:
+        try:
+            try:
+                yield
+            finally:
+                for user in users:
+                    user.on_stop()  # type: ignore[no-untyped-call]
+        except StopUser:
+            pass
+        except Exception as error:
+            frames = traceback.extract_tb(error.__traceback__)
+            place = next((f for f in frames if f.name in ("visit", "on_start")), frames[-1])
+            self.problem = self._supplies.credentials.redact(
+                f"The scenario raised {error!r} at {place.filename}, line {place.lineno}."
+            )
+
+
+def _pause_until(moment: float) -> None:
+    """Always yields, so that a pacer that has fallen behind cannot starve the streams."""
+    gevent.sleep(max(moment - time.monotonic(), 0))

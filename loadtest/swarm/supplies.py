@@ -1,0 +1,57 @@
+"""What one worker needs to send a run's requests, made ready before any load starts."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import msgspec
+
+from loadtest.config.credentials import read_credentials
+from loadtest.config.settings import Settings, parse_settings
+from loadtest.engine.briefing import Briefing
+from loadtest.tasks import route
+from loadtest.tasks.task import Call, Job, Task
+from loadtest.transport.client import Client
+from loadtest.transport.clock import LoopClock
+from loadtest.workload.prompts import Deck
+
+
+@dataclass(frozen=True)
+class ClassSupplies:
+    """One user class's share: it may have defaults of its own."""
+
+    settings: Settings
+    own_flags: Mapping[str, str]
+    calls: Mapping[str, Callable[..., Call]]  # by task
+
+
+class Supplies:
+    def __init__(self, briefing: Briefing, tasks_by_class: Mapping[str, Sequence[Task]]) -> None:
+        self.briefing = briefing
+        self.settings = parse_settings(briefing.flags)
+        self.credentials = read_credentials(self.settings)
+        self.clock = LoopClock()
+        self.client = Client(briefing.url, self.credentials.headers, self.settings, self.clock)
+        self.client.keep_alive = briefing.keep_alive
+        rows, share = briefing.inputs.rows, (briefing.worker, briefing.workers)
+        self.deck = Deck(rows, briefing.seed, *share) if rows else None
+        self._made: dict[tuple[str, str | None], Callable[..., Call]] = {}
+        self.by_class = {name: self._of_class(name, own) for name, own in tasks_by_class.items()}
+
+    def _of_class(self, name: str, tasks: Sequence[Task]) -> ClassSupplies:
+        own = self.briefing.own_flags.get(name, {})
+        # Any class may send to a route.
+        calls = {task.name: self._calls(task, own.get("model")) for task in (*tasks, route.TASK)}
+        return ClassSupplies(parse_settings(self.briefing.flags | own), own, calls)
+
+    def _calls(self, task: Task, model: str | None) -> Callable[..., Call]:
+        """Made once for all the classes that ask the same model, since it may hold many images."""
+        if (task.name, model) not in self._made:
+            briefing = self.briefing
+            checked, inputs = briefing.checked, briefing.inputs
+            if model and model != checked.model:
+                checked = msgspec.structs.replace(checked, model=model, aliases=[])
+            if task.name not in briefing.kind.split("+"):
+                inputs = msgspec.structs.replace(inputs, images=[])
+            job = Job(settings=self.settings, inputs=inputs, checked=checked)
+            self._made[task.name, model] = task.calls(job)
+        return self._made[task.name, model]

@@ -1,0 +1,137 @@
+"""One pass through a user's `visit()`: when its calls leave, and whose fault any delay is.
+
+In an open loop a visit is due at a set moment, and its first request is timed from that moment, so
+that a generator which falls behind cannot hide it. But a scenario may first wait for something of
+its own, and that is neither the server's delay nor the generator's. So:
+
+    due at 10.0, calls at once                  sent and timed from 10.0
+    due at 10.0, sleeps 1 s, then calls         sent and timed from about 11.0
+    due at 10.0, started 0.2 s late, calls      timed from 10.0, and 0.2 s is send lag
+
+Calls that leave side by side are all first requests. Later ones are timed from their first byte.
+"""
+
+import math
+import random
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import gevent
+
+from loadtest.config.lengths import Length
+from loadtest.runs import records
+from loadtest.swarm.supplies import ClassSupplies, Supplies
+from loadtest.tasks.task import Call
+from loadtest.transport.sender import Sender
+from loadtest.workload.prompts import Prompt, Writer
+from loadtest.workload.replay import TraceRow
+
+# A user whose request failed at once waits this long, or a dead server would be hammered.
+_PAUSE_AFTER_FAILURE_S = 0.05
+
+
+@dataclass(kw_only=True, slots=True, eq=False)
+class Visit:
+    supplies: Supplies
+    own: ClassSupplies
+    sender: Sender
+    rng: random.Random
+    writer: Writer
+    input_length: Length
+    output_length: Length
+    labels: dict[str, str]
+    number: int | None  # None for a trial visit, which does not wait while it thinks
+    due: float | None = None
+    trace_row: TraceRow | None = None
+    next_turn: Prompt | None = None  # what its row of the dataset says next
+    lag_s: float = 0  # from the last reply's arrival until its user resumed
+    requests: int = 0
+    thought_s: float = 0
+    tried: list[tuple[records.Request, Call]] = field(default_factory=list)  # in a trial visit
+
+    _entered: float = 0
+    _start: float | None = None
+    _has_waited: bool = False
+    _answered: bool = False
+    _failed: bool = False
+    _failure_pauses_s: float = 0
+    _thinking_until: float = 0
+
+    @property
+    def start(self) -> float:
+        """When the visit's own clock started."""
+        return self._start or self.due or self._entered
+
+    def enter(self) -> None:
+        """The scenario's code is about to run."""
+        self._entered = time.monotonic()
+        if self.due:
+            # It runs as soon as this greenlet waits for anything.
+            gevent.get_hub().loop.run_callback(self._note_a_wait)
+
+    def think(self, seconds: float) -> None:
+        """Branches that think side by side count once."""
+        if self.number is None:
+            self.thought_s += seconds
+            return
+        began = time.monotonic()
+        try:
+            gevent.sleep(seconds)
+        finally:
+            ended = time.monotonic()
+            self.thought_s += ended - max(began, self._thinking_until)
+            self._thinking_until = ended
+
+    def send(self, task: str, call: Call, labels: Mapping[str, object] | None) -> bool:
+        """Whether the reply was good. Ends the greenlet if the stage sends no more."""
+        briefing = self.supplies.briefing
+        if self.labels or labels:
+            own = {str(name): str(value) for name, value in (labels or {}).items()}
+            call = replace(call, labels=self.labels | call.labels | own)
+        record = self.sender.blank(call)
+        record.step, record.visit = self.requests, self.number
+        record.task = None if briefing.kind.partition("+")[0] == task else task
+        record.model = None if call.model == briefing.checked.model else call.model
+        self.requests += 1
+        lag_s, self.lag_s = self.lag_s, 0
+        if not (self.sender.sending and self.sender.send(call, record, self._due(), lag_s)):
+            self.requests -= 1
+            raise gevent.GreenletExit
+        self._answered = True
+        if self.number is None:
+            self.tried.append((record, call))
+        if record.outcome == "ok":
+            self.lag_s = max(time.monotonic() - call.response.at, 0)
+            return True
+        self._failed = True
+        self._failure_pauses_s += (pause_s := max(_PAUSE_AFTER_FAILURE_S - record.e2e_ms / 1000, 0))
+        gevent.sleep(pause_s)
+        return False
+
+    def record(self, finished: bool) -> records.Visit:
+        """Taken as the visit ends."""
+        waited_s = self.thought_s * (self.number is not None) + self._failure_pauses_s
+        return records.Visit(
+            stage=self.sender.stage,
+            start_s=max(round(self.start - self.sender.began, 6), 0),
+            outcome="failed" if self._failed else "ok" if finished else "cancelled",
+            visit_ms=max(round((time.monotonic() - self.start - waited_s) * 1000, 3), 0),
+            worker=self.supplies.briefing.worker,
+            number=self.number or 0,
+            requests=self.requests,
+            think_ms=round(self.thought_s * 1000, 3),
+            labels=self.labels,
+        )
+
+    def _note_a_wait(self) -> None:
+        self._has_waited = True
+
+    def _due(self) -> float | None:
+        """The moment from which a call is timed, if not from its first byte."""
+        if self.due is None or self._answered:
+            return None
+        own_s = time.monotonic() - self._entered if self._has_waited else 0
+        due = max(self.due, min(self._entered, self.due) + own_s)
+        self._start = min(self._start or math.inf, due - own_s if self.requests == 1 else math.inf)
+        return due

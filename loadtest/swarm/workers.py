@@ -1,0 +1,132 @@
+"""Locust's workers, as the engine sees them from the master. A single process is its own worker."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import gevent
+import msgspec
+from locust.runners import MasterRunner, Runner
+
+from loadtest.engine.briefing import Briefing, TrialVisits
+from loadtest.engine.watch import Silence
+from loadtest.engine.workers import Batch
+from loadtest.runs.records import Stage
+from loadtest.swarm import messages, patches
+from loadtest.swarm.worker import Worker
+from servers.errors import SetupError
+
+_MOST_SILENCE_S = 10.0  # a worker reports ten times a second during a stage
+_POLL_S = 0.005
+_LOCAL = "local"
+
+
+@dataclass
+class _Member:
+    answer: messages.Ready | TrialVisits | None = None
+    reporting: bool = False  # from a stage's start until its last batch
+    silence: Silence = field(default_factory=Silence)
+
+
+class LocustWorkers:
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._local = None
+        if not isinstance(runner, MasterRunner):
+            self._local = Worker(runner.environment, lambda report: self._heard(_LOCAL, report))
+        runner.register_message(
+            messages.REPORT,
+            lambda msg, **_: self._heard(msg.node_id, messages.unpack_report(msg.data)),
+        )
+        self._members: dict[str, _Member] = {}
+        self._batches: list[Batch] = []
+        self._visit_s, self._keep_alive = 0.0, True
+
+    @property
+    def count(self) -> int:
+        return len(self._members)
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    def brief(self, briefing: Briefing) -> None:
+        """Takes the workers that are connected now. One that joins later waits for the next run."""
+        self._members = {name: _Member() for name in sorted(self._connected())}
+        self._batches, self._keep_alive = [], True
+        if not self._members:
+            raise SetupError("No worker is connected. Start one with 'locust -f FILE --worker'.")
+        for index, name in enumerate(self._members):
+            self._tell(msgspec.structs.replace(briefing, worker=index, workers=self.count), name)
+        for name in self._members:
+            if problem := self._answer_of(name).problem:
+                images = " Workers need the images at the same path." * bool(briefing.inputs.images)
+                raise SetupError(
+                    problem if self._local else f"On the worker {name}: {problem}{images}"
+                )
+
+    def try_visits(self) -> TrialVisits:
+        name = next(iter(self._members))
+        self._members[name].answer = None
+        self._tell(messages.TryVisits(), name)
+        tried = self._answer_of(name)
+        assert isinstance(tried, TrialVisits)
+        self._keep_alive &= tried.keep_alive
+        return tried
+
+    def expect_visits_of(self, seconds: float) -> None:
+        self._visit_s = seconds
+
+    def begin(self, stage: Stage) -> None:
+        for member in self._members.values():
+            member.reporting = True
+            member.silence.end()
+        self._tell(messages.Begin(stage, self._visit_s, self._keep_alive))
+
+    def drain(self, seconds: float) -> None:
+        self._tell(messages.Drain(seconds))
+
+    def dismiss(self) -> None:
+        self._tell(messages.Dismiss())
+
+    def wait(self, seconds: float) -> Sequence[Batch]:
+        gevent.sleep(seconds)
+        batches, self._batches = self._batches, []
+        return batches
+
+    def lost(self) -> str | None:
+        """One that is gone, or that has fallen silent during a stage."""
+        connected = self._connected()
+        for name, member in () if self._local else self._members.items():
+            silent = member.reporting and member.silence.seconds() > _MOST_SILENCE_S
+            if silent or name not in connected:
+                return name
+        return None
+
+    def _connected(self) -> set[str]:
+        if isinstance(self._runner, MasterRunner):
+            return patches.connected_workers(self._runner)
+        return {_LOCAL}
+
+    def _tell(self, order: messages.Order, name: str | None = None) -> None:
+        if self._local:
+            self._local.order(order)
+            return
+        data = messages.pack(order)
+        for member in [name] if name else self._members:
+            self._runner.send_message(messages.ORDER, data, member)
+
+    def _answer_of(self, name: str) -> messages.Ready | TrialVisits:
+        while (answer := self._members[name].answer) is None:
+            gevent.sleep(_POLL_S)
+            if lost := self.lost():
+                return TrialVisits(problem=f"The worker {lost} was lost while it got ready.")
+        return answer
+
+    def _heard(self, name: str, report: messages.Report) -> None:
+        if member := self._members.get(name):
+            member.silence.end()
+            if isinstance(report, Batch):
+                member.reporting = report.health is None
+                self._batches.append(report)
+            else:
+                member.answer = report

@@ -1,0 +1,215 @@
+"""The task "llm": one answer from an OpenAI-style chat or completions route."""
+
+import base64
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
+
+import msgspec
+
+from loadtest.config.settings import Settings
+from loadtest.runs.records import Grade, Request
+from loadtest.tasks import pictures, structured, text
+from loadtest.tasks.chat_reply import count_output
+from loadtest.tasks.models import LIST_PATH
+from loadtest.tasks.task import LATENCIES, Call, Checked, Inputs, Job, Task, Trials
+from loadtest.workload.dataset import matches
+from loadtest.workload.prompts import Prompt, Writer, text_of
+from loadtest.workload.trace import Trace
+from servers.protocols.openai import ChatStream
+
+# Fields that are not every server's, and what it means to go without each.
+_WITHOUT = {
+    "ignore_eos": "The server refuses ignore_eos, so requests go without it, and answers may be "
+    "shorter than --output-tokens.",
+    "stream_options": "The server refuses stream_options, so requests go without it.",
+}
+_LIMITS = ("max_tokens", "max_completion_tokens")
+_LIMIT_TOO_SMALL = re.compile(r"max_\w*tokens|output limit", re.I)
+
+Message = dict[str, Any]
+
+
+class Dialect(msgspec.Struct, frozen=True):
+    """How this server wants to be asked. It travels in `Checked.details`."""
+
+    refused: tuple[str, ...] = ()  # fields that it does not take
+    short_answer: int = text.SHORT_ANSWER  # the least limit under which it gives an answer
+
+
+def _dialect(job: Job) -> Dialect:
+    return msgspec.msgpack.decode(job.checked.details, type=Dialect)
+
+
+class ChatCalls:
+    """Builds each call. Of its body, the run's fields come first, then the row's, then
+    --extra-body's, and last the call's own."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._refused = _dialect(job).refused
+        self.image_urls = [
+            f"data:{media_type};base64,{base64.b64encode(data).decode()}"
+            for data, media_type in pictures.load(job.inputs.images)
+        ]
+
+    def __call__(
+        self,
+        prompt: Prompt,
+        images: Sequence[str] = (),
+        model: str | None = None,
+        stream: bool = True,
+        own: Mapping[str, Any] | None = None,
+    ) -> Call:
+        """`images` are data URLs, added to the last message."""
+        job, settings = self._job, self._job.settings
+        body = self._body(prompt, images, model, stream, own or {})
+        asked_model, reply = str(body.get("model", job.checked.model)), ChatStream()
+        # A server that refuses ignore_eos was still asked for that length, and is held to it.
+        forced = bool(body.get("ignore_eos"))
+        for name in self._refused:
+            if name not in settings.extra_body and name not in (own or ()):
+                body.pop(name, None)
+
+        def read(record: Request) -> None:
+            exact = not (images or structured.asks_for_a_shape(body))
+            text.count_input(record, reply, prompt, exact)
+            count_output(record, reply)
+            limits = [body[name] for name in _LIMITS if type(body.get(name)) is int]
+            record.asked_output_tokens = min(limits) if forced and limits else None
+            record.images = len(images) or _count_images(prompt.messages)
+            text.note_model(record, job, asked_model, reply)
+            if structured.asks_for_a_shape(body) and not forced:
+                record.valid = structured.is_valid(body, reply.text, reply.tool_calls)
+            if prompt.expected is not None:
+                record.grades = [Grade(matches(prompt.expected, reply.text), groups=prompt.labels)]
+            if settings.save_text:
+                record.prompt, record.answer = prompt.messages, reply.text
+
+        return Call(
+            path="/v1/chat/completions" if settings.endpoint == "chat" else "/v1/completions",
+            body=text.encode_body(body),
+            response=reply,
+            read=read,
+            labels=prompt.labels,
+            model=asked_model,
+        )
+
+    def _body(
+        self,
+        prompt: Prompt,
+        images: Sequence[str],
+        model: str | None,
+        stream: bool,
+        own: Mapping[str, Any],
+    ) -> dict[str, Any]:
+        job, messages = self._job, _with_images(prompt.messages, images)
+        chat = job.settings.endpoint == "chat"
+        body: dict[str, Any] = {
+            "model": text.model_for(job, prompt),
+            **({"messages": messages} if chat else {"prompt": text_of(messages)}),
+            "stream": True,
+        }
+        if not any(name in own for name in _LIMITS):
+            body[_LIMITS["max_tokens" in self._refused]] = prompt.output_tokens
+        # The user's own prompts, and answers with a shape, end naturally. Synthetic ones are given
+        # a length that is known.
+        if not (job.inputs.rows or structured.asks_for_a_shape(own)):
+            body["ignore_eos"] = True
+        body |= {**prompt.body, **job.settings.extra_body, **own}
+        body |= ({"model": model} if model else {}) | ({} if stream else {"stream": False})
+        if body["stream"]:
+            body.setdefault("stream_options", {"include_usage": True})
+        return body
+
+
+def answerable(history: list[Message], following: Sequence[Message]) -> list[Message]:
+    """Servers refuse a tool call that no result follows, so such a call is kept only as text."""
+    last = history[-1]
+    if not last.get("tool_calls") or (following and following[0].get("role") == "tool"):
+        return history
+    said = last.get("content") or msgspec.json.encode(last["tool_calls"]).decode()
+    return [*history[:-1], {"role": last["role"], "content": said}]
+
+
+def _with_images(messages: list[Message], urls: Sequence[str]) -> list[Message]:
+    if not urls:
+        return messages
+    content = messages[-1]["content"]
+    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content or []
+    added = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+    return [*messages[:-1], {**messages[-1], "content": [*parts, *added]}]
+
+
+def _count_images(messages: list[Message]) -> int:
+    contents = (m["content"] for m in messages if isinstance(m.get("content"), list))
+    return sum(isinstance(p, dict) and "image_url" in p for parts in contents for p in parts)
+
+
+def _trial(job: Job, prompt: Prompt) -> Call:
+    """With as many pictures as the load will send, but only the first one is read."""
+    inputs = msgspec.structs.replace(job.inputs, images=job.inputs.images[:1])
+    calls = ChatCalls(Job(settings=job.settings, inputs=inputs, checked=job.checked))
+    return calls(prompt, calls.image_urls * (job.settings.images_per_request or 1))
+
+
+def _small_call(job: Job, writer: Writer) -> Call:
+    return _trial(job, text.short_prompt(writer, answer=_dialect(job).short_answer))
+
+
+class _Check(text.TextCheck):
+    def greet(self) -> Request:
+        """Change the request, one thing at a time, until the server takes it."""
+        dialect: Dialect | None = Dialect()
+        while dialect:
+            self._learn(details=msgspec.msgpack.encode(dialect))
+            self._short_answer, refused = dialect.short_answer, dialect.refused
+            record = self._send_short()
+            dialect = self._next_dialect(dialect, record)
+        for name in _WITHOUT:
+            if name in refused:
+                self._warn(_WITHOUT[name])
+        return record
+
+    def _next_dialect(self, tried: Dialect, record: Request) -> Dialect | None:
+        said, refusal = record.message or "", record.error in ("http_400", "http_422")
+        named = [name for name in _WITHOUT if name in said]
+        named += ["max_tokens"] if "max_completion_tokens" in said else []
+        named = [name for name in named if name not in tried.refused]
+        # A reasoning model may need more than a few tokens to answer at all.
+        too_small = record.error == "empty" or (refusal and _LIMIT_TOO_SMALL.search(said))
+        if too_small and not named and tried.short_answer < self._longest_answer:
+            return Dialect(tried.refused, self._longest_answer)
+        # A gateway that names nothing is most likely refusing what is not OpenAI's.
+        untried = named + [name for name in _WITHOUT if name not in tried.refused]
+        if refusal and untried:
+            return Dialect((*tried.refused, untried[0]), tried.short_answer)
+        return None
+
+
+def _check(trials: Trials, settings: Settings, inputs: Inputs, trace: Trace | None) -> Checked:
+    return _Check(trials, settings, inputs, _trial, settings.output_tokens.largest).run(trace)
+
+
+def _calls(job: Job) -> ChatCalls:
+    structured.get_ready()
+    return ChatCalls(job)
+
+
+TASK = Task(
+    name="llm",
+    calls=_calls,
+    flags=text.FLAGS
+    | pictures.FLAGS
+    | {"output-tokens", "trace", "speed-up", "turns", "endpoint", "measure-cost-split"},
+    protocol="openai",
+    bundled_server="simulator",
+    first_path=LIST_PATH,
+    read_inputs=pictures.read_rows_and_pictures,
+    check=_check,
+    small_call=_small_call,
+    text_of=lambda call: cast(ChatStream, call.response).text,
+    latencies=LATENCIES,
+    work=("input_tokens", "output_tokens"),
+    unit_cost="per_million_tokens",
+)

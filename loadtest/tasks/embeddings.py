@@ -1,0 +1,46 @@
+"""The task "embeddings": one text to an OpenAI-style embeddings route."""
+
+import functools
+
+from loadtest.runs.records import Request
+from loadtest.tasks import text
+from loadtest.tasks.models import LIST_PATH
+from loadtest.tasks.task import Call, Job, Task
+from loadtest.workload.prompts import Prompt, text_of
+from servers.protocols.openai import Embeddings
+
+
+def _call(job: Job, prompt: Prompt, model: str | None = None) -> Call:
+    reply, model = Embeddings(), text.model_for(job, prompt, model)
+
+    def read(record: Request) -> None:
+        text.count_input(record, reply, prompt)
+        text.note_model(record, job, model, reply)
+        if job.settings.save_text:
+            record.prompt = prompt.messages
+
+    ours = {"model": model, "input": text_of(prompt.messages)}
+    return Call(
+        path="/v1/embeddings",
+        body=text.encode_body(ours, job.settings.extra_body),
+        response=reply,
+        read=read,
+        labels=prompt.labels,
+        model=model,
+    )
+
+
+TASK = Task(
+    name="embeddings",
+    calls=lambda job: functools.partial(_call, job),
+    flags=text.FLAGS,
+    protocol="openai",
+    bundled_server="simulator",
+    first_path=LIST_PATH,
+    read_inputs=text.read_rows,
+    check=text.plain_check(_call),
+    small_call=lambda job, writer: _call(job, text.short_prompt(writer)),
+    text_of=lambda call: "",  # decoding every vector would cost more than the rest of the request
+    work=("input_tokens",),
+    unit_cost="per_million_tokens",
+)

@@ -1,0 +1,102 @@
+"""The task "rerank": a query and its documents to /v1/rerank, as vLLM and llama.cpp offer it."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+import msgspec
+
+from loadtest.runs.records import Request
+from loadtest.tasks import text
+from loadtest.tasks.models import LIST_PATH
+from loadtest.tasks.task import Call, Job, Task
+from loadtest.workload.prompts import Prompt, text_of, user_says
+from servers.protocols.openai import Usage
+from servers.protocols.openai_errors import error_message
+
+_TRIAL_QUERY = Prompt(user_says("which"))
+
+
+class _Score(msgspec.Struct):
+    index: int
+    relevance_score: float
+
+
+class _Scores(msgspec.Struct):
+    results: list[_Score]
+    model: str | None = None
+    usage: dict[str, object] | None = None
+
+
+class _Reply(Usage):
+    """It must score as many documents as were asked for."""
+
+    def __init__(self, wanted: int) -> None:
+        super().__init__()
+        self._wanted = wanted
+
+    def finish(self) -> None:
+        if self._failed_by_status():
+            return
+        try:
+            scores = msgspec.json.decode(self.body, type=_Scores)
+        except (ValueError, RecursionError):
+            self.fail("protocol", f"The reply holds no scores: {error_message(self.body)}")
+            return
+        usage = scores.usage or {}
+        self._count({"prompt_tokens": usage.get("total_tokens"), **usage})
+        self.model = scores.model
+        if (scored := len({score.index for score in scores.results})) < self._wanted:
+            self.fail("empty", f"The reply scores {scored} of {self._wanted} documents.")
+
+
+def _call(
+    job: Job,
+    query: Prompt,
+    documents: Sequence[Prompt],
+    top_n: int | None = None,
+    model: str | None = None,
+) -> Call:
+    model = text.model_for(job, query, model)
+    ours = {
+        "model": model,
+        "query": text_of(query.messages),
+        "documents": [text_of(document.messages) for document in documents],
+        "top_n": top_n,
+    }
+    top_n = job.settings.extra_body.get("top_n", top_n)
+    reply = _Reply(min(top_n or len(documents), len(documents)))
+    sent = [message for part in (query, *documents) for message in part.messages]
+    whole = replace(query, messages=sent, input_tokens=None)
+
+    def read(record: Request) -> None:
+        text.count_input(record, reply, whole)
+        text.note_model(record, job, model, reply)
+        if job.settings.save_text:
+            record.prompt = sent
+
+    return Call(
+        path="/v1/rerank",
+        body=text.encode_body(ours, job.settings.extra_body),
+        response=reply,
+        read=read,
+        labels=query.labels,
+        model=model,
+    )
+
+
+def _trial(job: Job, document: Prompt) -> Call:
+    return _call(job, _TRIAL_QUERY, [document])
+
+
+TASK = Task(
+    name="rerank",
+    calls=lambda job: functools.partial(_call, job),
+    flags=text.FLAGS,
+    protocol="openai",
+    bundled_server="simulator",
+    first_path=LIST_PATH,
+    read_inputs=text.read_rows,
+    check=text.plain_check(_trial),
+    small_call=lambda job, writer: _trial(job, text.short_prompt(writer)),
+)

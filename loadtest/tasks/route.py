@@ -1,0 +1,101 @@
+"""The task "route": any HTTP request to the user's own service. Any status under 300 is good."""
+
+import io
+import mimetypes
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from loadtest.config.credentials import header_secrets
+from loadtest.config.settings import Settings
+from loadtest.runs.records import Request
+from loadtest.tasks import pictures, text
+from loadtest.tasks.task import Call, Checked, Inputs, Job, Task, Trials
+from loadtest.workload.trace import Trace
+from servers.protocols.route import RouteReply
+from servers.vision.formats import media_type
+
+File = tuple[str, bytes, str]  # its name, its bytes and its media type
+
+
+class RouteCalls:
+    """Builds each call. `json`, `data` and `files` mean what they do in `requests`."""
+
+    def __init__(self, job: Job) -> None:
+        import requests  # here, since only workers need it
+
+        self._prepared, self._job = requests.PreparedRequest, job
+        images = job.inputs.images
+        self.files: list[File] = [
+            (Path(image.path).name, *file)
+            for image, file in zip(images, pictures.load(images), strict=True)
+        ]
+
+    def __call__(
+        self,
+        method: str,
+        path: str,
+        json: Any,
+        data: Any,
+        files: Any,
+        headers: Mapping[str, str],
+        images: int | None,
+    ) -> Call:
+        if hasattr(data, "read"):
+            data = data.read()
+        request = self._prepared()
+        request.prepare_method(method)
+        request.prepare_headers({name: str(value) for name, value in headers.items()})
+        request.prepare_body(data, files, json)
+        body = request.body.encode() if isinstance(request.body, str) else request.body or b""
+        if not isinstance(body, bytes):
+            raise TypeError("data= takes a dict, text, bytes or an open file")
+        reply = RouteReply(method)
+        if images is None:
+            images = sum(map(_is_image, _files_of(files) if files else [data]))
+
+        def read(record: Request) -> None:
+            record.images = images
+            if self._job.settings.save_text:
+                record.prompt, record.answer = json, reply.body.decode(errors="replace")
+
+        return Call(
+            method=method,
+            path=path,
+            exact_path=True,
+            headers={name: str(value) for name, value in request.headers.items()},
+            body=body,
+            response=reply,
+            read=read,
+            secrets=header_secrets(headers),
+        )
+
+
+def _files_of(files: Any) -> list[Any]:
+    return list(files.values()) if isinstance(files, Mapping) else [file for _, file in files]
+
+
+def _is_image(file: Any) -> bool:
+    """By its declared type, or else by its name or its first bytes."""
+    name, content, declared = (*file, None)[:3] if isinstance(file, tuple) else (None, file, None)
+    kind = declared or mimetypes.guess_type(str(name or getattr(content, "name", "")))[0]
+    if (kind or "").startswith("image/"):
+        return True
+    return isinstance(content, bytes) and media_type(io.BytesIO(content)) is not None
+
+
+def _check(trials: Trials, settings: Settings, inputs: Inputs, trace: Trace | None) -> Checked:
+    """Only the scenario knows the routes, so they are checked by a trial visit."""
+    checked = Checked(model=settings.model or "service", rows=inputs.row_counts)
+    return text.with_replay(checked, settings, trace)
+
+
+TASK = Task(
+    name="route",
+    calls=RouteCalls,
+    flags=text.FLAGS | pictures.FLAGS | {"output-tokens", "trace", "speed-up", "turns"},
+    bundled_server="simulator",
+    read_inputs=pictures.read_rows_and_pictures,
+    check=_check,
+    latencies=("ttft", "itl", "e2e"),  # of a streamed reply's events
+)
