@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo install test lint
+.PHONY: demo install test test-slow lint gpu-check
 
 # A priced load test on the bundled simulator. The price and the exchange rate are examples.
 demo: .venv/installed
@@ -14,6 +14,10 @@ install: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/pytest -q -n 3 -m 'not quiet'
 	$(BIN)/pytest -q -m quiet
+
+# On a machine with an NVIDIA GPU. It writes gpu-check.txt, to attach to a bug report.
+gpu-check: .venv/installed-dev
+	$(BIN)/python benchmarks/gpu_check.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -6,15 +6,17 @@ from pathlib import Path
 
 import msgspec
 
+from loadtest import tasks
 from loadtest.analysis import cost, cost_split
 from loadtest.analysis.figures import Pricing, StageFigures, Summary, Terms, Verdict
 from loadtest.analysis.stage import measure_stage
 from loadtest.analysis.verdict import sign_off
 from loadtest.config.options import DEFAULTS, SIGN_OFF
-from loadtest.config.settings import Flags, Settings, check_sign_off, parse_settings
+from loadtest.config.settings import Flags, Settings, parse_settings
 from loadtest.runs.folder import EVENTS, Reader
 from loadtest.runs.records import FORMAT, Request, Run, RunEnded, StageBegan, StageEnded
 from loadtest.runs.sample import Sample
+from loadtest.tasks.flags import check_sign_off
 from servers.errors import SetupError
 
 EXIT_OK, EXIT_SETUP, EXIT_MISSED, EXIT_NO_CONCLUSION = 0, 2, 3, 4
@@ -30,7 +32,7 @@ def _summarise(folder: Path, flags: Flags, problem: str | None = None) -> Summar
     reader = Reader(folder)
     run = reader.run()
     settings = parse_settings(flags, run.resolved)
-    check_sign_off(settings, run.kind)
+    check_sign_off(settings, tasks.find(run.kind))
     events, samples = reader.events(), reader.samples()
     endings = [event for event in events if isinstance(event, RunEnded)]
     problem = problem or (endings[-1].problem if endings else "It was killed, or is still running.")

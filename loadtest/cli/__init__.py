@@ -12,6 +12,7 @@ _VERBS = {
     "report": ("loadtest.cli.report", "rebuild a run's reports, or judge and price it anew"),
     "compare": ("loadtest.cli.compare", "set runs side by side, or check for a regression"),
     "budget": ("loadtest.cli.budget", "turn measured capacity into a budget"),
+    "memory": ("loadtest.cli.memory", "say whether a model fits a GPU, and for how many requests"),
     "inspect": ("loadtest.cli.inspect", "say what a dataset or trace holds"),
     "serve": ("loadtest.cli.serve", "start a bundled server: simulator, onnx or monitor"),
     "init": ("loadtest.cli.init", "copy out the scenarios, dashboards and examples"),

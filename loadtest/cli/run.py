@@ -8,8 +8,8 @@ import socket
 import sys
 from pathlib import Path
 
+from loadtest.config.argv import add_run_flags
 from loadtest.config.bundled import bundled_folder
-from loadtest.config.options import GROUPS, add_option
 from servers.errors import SetupError
 
 
@@ -46,13 +46,5 @@ def _print_help(scenarios: list[str]) -> None:
         description=f"SCENARIO is a locustfile, or one of: {', '.join(scenarios)}.",
         epilog="Locust's own flags work too, such as --config, -u, -t, --processes and --master.",
     )
-    parser.add_argument(
-        "--host",
-        metavar="URL",
-        help="A running server. Without it or --launch, a bundled one starts.",
-    )
-    for title, options in GROUPS.items():
-        group = parser.add_argument_group(title)
-        for option in options:
-            add_option(group, option)
+    add_run_flags(parser)
     parser.print_help()

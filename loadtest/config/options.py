@@ -198,6 +198,10 @@ SIGN_OFF = (
     Option("replicas", "N", "The fleet you plan, to check against the peak.", _count),
     Option("tested-replicas", "N", "How many replicas the tested address has behind it.", _count,
            "1"),
+    Option("cold-start", "TIME", "How long a new replica takes to serve, for the autoscaler's "
+           "reserve (as measured, with --launch).", _time),
+    Option("doubling-time", "TIME", "The shortest time in which your traffic doubles, for the same "
+           "reserve.", _time, "15m"),
     Option("price-per-hour", "N", "What one replica costs, before tax.", units.number),
     Option("currency", "CODE", "The report's currency, such as INR.", _currency),
     Option("exchange-rate", "N", "Units of --currency for one unit of the price.", units.positive),

@@ -92,6 +92,8 @@ class Settings:
     spares: int
     replicas: int | None = None
     tested_replicas: int
+    cold_start: float | None = None
+    doubling_time: float
     price_per_hour: float | None = None
     currency: str | None = None
     exchange_rate: float | None = None

@@ -1,4 +1,4 @@
-"""All that the engine knows of the network: the master's own line to the server, outside the load."""
+"""All that the engine knows of the network: the master's line to the server, beside the load."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol

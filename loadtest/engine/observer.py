@@ -10,6 +10,7 @@ from pathlib import Path
 
 from loadtest.analysis.figures import Summary
 from loadtest.config.settings import Settings
+from loadtest.planning.outlook import Outlook
 from loadtest.runs.records import Request, Run, Stage
 from loadtest.runs.sample import Sample
 
@@ -35,6 +36,9 @@ class Observer:
 
     def run_began(self, run: Run, settings: Settings, folder: Path) -> None:
         """The set-up has been checked."""
+
+    def planned(self, outlook: Outlook | None) -> None:
+        """Before each stage: how far a search or a sweep has come."""
 
     def stage_began(self, stage: Stage) -> None:
         """Its warm-up starts now."""

@@ -97,7 +97,7 @@ def _take_locusts_flags(
 
 
 def _defaults_left(user_class: UserClass, flags: Mapping[str, str]) -> dict[str, str]:
-    """Those that the command line has not replaced, by the same flag or by one that does its job."""
+    """Those that the command line has not replaced, by the same flag or one that does its job."""
     if unknown := sorted(user_class.defaults.keys() - OPTIONS.keys()):
         raise SetupError(f"The scenario's defaults name '{unknown[0]}', which is not a flag.")
     replaced = {name for name, text in flags.items() if text}

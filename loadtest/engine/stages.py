@@ -16,7 +16,7 @@ from loadtest.analysis.stage import measure_stage
 from loadtest.analysis.summary import conclude
 from loadtest.engine.observer import Observer, Pulse
 from loadtest.engine.workers import Batch, ServerWatch, Workers
-from loadtest.planning.early_end import Misses
+from loadtest.planning.early_end import EarlyEnd
 from loadtest.planning.plan import Plan
 from loadtest.runs import folder
 from loadtest.runs.records import Request, Run, RunEnded, Stage, StageBegan, StageEnded
@@ -37,7 +37,7 @@ class _Running:
     """The stage whose load is on."""
 
     began: StageBegan
-    misses: Misses
+    early_end: EarlyEnd
     latest: dict[int, Batch] = field(default_factory=dict)  # by worker
     left_work: bool = False  # whether it cancelled requests that the server may still hold
 
@@ -91,11 +91,10 @@ class StageLoop:
 
     def _run_stage(self, stage: Stage) -> None:
         offset = self._appender.size(folder.REQUESTS)
-        searching = stage.role in ("scout", "proof")
-        running = _Running(
-            StageBegan(stage, self._elapsed_s(), self._workers.count),
-            Misses(stage, self._settings.slo if searching else (), self._settings.confidence),
-        )
+        for observer in self._observers:
+            observer.planned(self._plan.outlook(self.stages, self._elapsed_s()))
+        began = StageBegan(stage, self._elapsed_s(), self._workers.count)
+        running = _Running(began, EarlyEnd(stage, self._settings))
         ended = self._apply_load(running)
 
         reader = folder.Reader(self._appender.path)
@@ -121,10 +120,13 @@ class StageLoop:
 
         ended = StageEnded(stage.index, 0, stage.seconds, [], cut_short=True)
         try:
-            while not (running.window_done() or running.misses.hopeless()):
+            early = running.early_end
+            while not (running.window_done() or early.proved_s or early.hopeless()):
                 self._pause()
             drain_s = _LONGEST_DRAIN_S
-            if not running.window_done():
+            if early.proved_s:
+                ended.seconds = early.proved_s
+            elif not running.window_done():
                 measured_s = self._elapsed_s() - began.at_s - stage.warmup_s
                 ended.abandoned, ended.seconds = True, min(max(measured_s, _POLL_S), stage.seconds)
                 drain_s = min(2 * self._plan.request_s, drain_s)
@@ -192,7 +194,7 @@ class StageLoop:
             self._append(folder.REQUESTS, batch.lines)
             requests = _decode_lines(batch.lines)
             running.left_work |= any(request.outcome == "cancelled" for request in requests)
-            running.misses.add(requests)
+            running.early_end.add(requests)
             for observer in self._observers:
                 observer.requests_ended(requests)
 

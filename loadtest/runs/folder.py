@@ -27,7 +27,7 @@ _FIRST_DEFAULTS = {
     "speed-up": "1", "input-tokens": "256", "output-tokens": "128", "shared-prefix": "0%",
     "turns": "4", "think-time": "2s", "save-text": "false", "confidence": "95%", "headroom": "0%",
     "spares": "0", "tax": "0%", "measure-cost-split": "false", "metrics-host": "127.0.0.1",
-    "sweep": "false", "tested-replicas": "1",
+    "sweep": "false", "tested-replicas": "1", "doubling-time": "15m",
 }
 # fmt: on
 

@@ -219,5 +219,6 @@ class Run(msgspec.Struct, kw_only=True):
     user_classes: list[str] = []  # where the scenario has several: the values of the label "user"
     visit_s: Amount | None = None  # the longest visit's time on the idle server, thinking included
     predicted: bool = False
+    fit: dict[str, Any] | None = None  # of a prediction: the server's costs, and their errors
     scenario_file: str | None = None  # a bundled scenario's name, or a path
-    digests: dict[str, str] = {}  # of the scenario and each file that a flag names
+    digests: dict[str, str] = {}  # of each file that a flag names, and of the "scenario"

@@ -8,6 +8,7 @@ from typing import IO, Any, NoReturn
 
 from locust import User, argument_parser
 
+from loadtest.config.argv import as_flags
 from loadtest.config.config_file import read_config
 from loadtest.config.options import GROUPS, OPTIONS, add_option
 from loadtest.swarm import patches
@@ -33,12 +34,9 @@ def add_flags(parser: argument_parser.LocustArgumentParser, **_: object) -> None
 
 def given_flags(options: Namespace) -> dict[str, str]:
     """The flags that were given, as text. The web form sends those left blank as empty text."""
-    values: dict[str, Any] = {n: getattr(options, o.field, None) for n, o in OPTIONS.items()}
-    texts = {n: "true" if v is True else v for n, v in (values | {"host": options.host}).items()}
-    flags = {name: text.strip() for name, text in texts.items() if text and text.strip()}
-    if options.headless and texts["slo"] == "":
-        flags["slo"] = ""  # kept, so that the run can say how it was read
-    return flags
+    values = {name: getattr(options, option.field, None) for name, option in OPTIONS.items()}
+    flags = as_flags(values | {"host": options.host})
+    return {name: text for name, text in flags.items() if text or options.headless}
 
 
 def refuse(message: str) -> NoReturn:

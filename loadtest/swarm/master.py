@@ -101,7 +101,7 @@ class Master:
             self._environment.process_exit_code = self._run.exit_code
 
     def _take_flags(self) -> dict[str, str]:
-        """The web form may change any flag that is not private. A key in its host is kept here."""
+        """The form may change any flag that is not private. A key in the first host is kept."""
         flags = given_flags(self._options)
         private = {name for name, option in OPTIONS.items() if option.private}
         flags = {name: text for name, text in flags.items() if name not in private}
@@ -109,8 +109,6 @@ class Master:
         known = self._given.get("host") or next(filter(None, self._class_hosts.values()), None)
         if known and flags.get("host") == public_url(known):
             flags["host"] = known
-        elif "host" in flags:
-            self._given["host"] = flags["host"]
         self._hide_private_flags()
         return flags
 

@@ -3,15 +3,16 @@
 Before raising that cap, check each function here against the new release's source.
 """
 
+import functools
 import logging
 import re
 from collections.abc import Callable
 from typing import Any
 
-from gevent import Greenlet, GreenletExit
+from gevent import GreenletExit
 from locust import User, argument_parser, stats
 from locust.env import Environment
-from locust.runners import STATE_MISSING, MasterRunner, Runner, WorkerRunner
+from locust.runners import STATE_MISSING, STATE_STOPPING, MasterRunner, Runner, WorkerRunner
 
 # Locust is asked for no users and no tasks, so its account of them would only mislead.
 _MISLEADING = re.compile(
@@ -50,7 +51,8 @@ def wrap_parser(
         check_options(options := parse(*args, **named))
         return options
 
-    vars(parser).update(error=lambda text: refuse(reword_error(text)), parse_args=parse_and_check)  # type: ignore[no-untyped-call]
+    members: Any = parser
+    members.error, members.parse_args = lambda text: refuse(reword_error(text)), parse_and_check
 
 
 def show_in_web_form(action: object, shown: bool) -> None:
@@ -66,7 +68,7 @@ def leave_users_to_us(runner: Runner) -> None:
     vars(runner).update(stop_users=lambda counts: None, spawn_users=lambda *_, **__: [])
 
 
-def count_as_a_user(environment: Environment, greenlet: "Greenlet[..., None]", /) -> None:
+def count_as_a_user(environment: Environment, greenlet: Any) -> None:
     """Keeps Locust's user count true. The greenlet's first argument must be the user."""
     assert environment.runner
     environment.runner.user_greenlets.add(greenlet)
@@ -92,3 +94,46 @@ def connected_workers(runner: MasterRunner) -> set[str]:
 
 def last_heard_from_master(runner: WorkerRunner) -> float | None:
     return runner.last_heartbeat_timestamp
+
+
+def web_form_options() -> dict[str, Any]:
+    """Locust parses its whole command line for each page, which would stall a stage's streams."""
+    parsed_once = functools.cache(argument_parser.ui_extra_args_dict)
+    argument_parser.ui_extra_args_dict = parsed_once
+    return parsed_once()
+
+
+def turn_off_class_picker(ui: Any) -> bool:
+    """Whether it was on."""
+    was_on, ui.userclass_picker_is_active = ui.userclass_picker_is_active, False
+    return bool(was_on)
+
+
+def amend_page_arguments(ui: Any, changes: Callable[[], dict[str, Any]]) -> None:
+    locusts_own = ui.update_template_args
+
+    def update() -> None:
+        locusts_own()
+        ui.template_args |= changes()
+
+    ui.update_template_args = update
+
+
+def wrap_start_route(ui: Any, wrapper: Callable[[Callable[[], Any]], Any]) -> None:
+    locusts_own = ui.app.view_functions["locust.swarm"]
+    ui.app.view_functions["locust.swarm"] = ui.auth_required_if_enabled(
+        lambda: wrapper(locusts_own)
+    )
+
+
+def forget_cached_statistics(ui: Any) -> None:
+    ui.app.view_functions["locust.request_stats"].clear_cache()
+
+
+def is_settling(runner: Runner) -> bool:
+    """After a run, workers leave and rejoin, which would stop a run started meanwhile."""
+    return bool(runner.shape_greenlet) or runner.state == STATE_STOPPING
+
+
+def running_workers(runner: MasterRunner) -> set[str]:
+    return {node.id for node in runner.clients.running}

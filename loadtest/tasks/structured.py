@@ -52,7 +52,7 @@ def _schema_of(body: Mapping[str, Any]) -> Any:
 
 def _fits_a_tool(call: Any, tools: Mapping[str, Any]) -> bool:
     function = call.get("function") or {}
-    if (tool := tools.get(function.get("name"))) is None:
+    if (tool := tools.get(function.get("name", ""))) is None:
         return False
     return _fits(function.get("arguments") or "{}", tool.get("parameters") or _ANY_OBJECT)
 

@@ -57,7 +57,7 @@ def with_replay(checked: Checked, settings: Settings, trace: Trace | None) -> Ch
     return msgspec.structs.replace(
         checked,
         replay=replay,
-        rows=RowCounts(replay.count + replay.left_out, replay.left_out),
+        rows=RowCounts(replay.read, replay.left_out),
         warnings=[*checked.warnings, *trace.warnings, *warnings],
     )
 

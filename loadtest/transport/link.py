@@ -20,7 +20,7 @@ _CLOSING_S = 0.05  # a server that is going to close a connection has done so by
 
 
 def keeps_connections(client: Client) -> bool:
-    """After a good reply. Some servers close without saying so, which would fail the next request."""
+    """After a good reply. Some servers close without saying so, and the next request fails."""
     gevent.sleep(_CLOSING_S)
     return not client.offered or client.offered.open
 

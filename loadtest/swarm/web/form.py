@@ -8,17 +8,15 @@ from werkzeug.datastructures import ImmutableMultiDict, MultiDict
 
 from loadtest.config.credentials import public_url
 from loadtest.config.options import OPTIONS
-from loadtest.swarm.users import BaseUser
+from loadtest.swarm.users import BaseUser, tasks_of
+from loadtest.tasks import combined
+from loadtest.tasks.flags import applies
 
 _FIRST = (
     *("concurrency", "rate", "find-capacity", "slo", "stage-time", "warmup-time"),
     *("input-tokens", "output-tokens", "dataset", "model", "price-per-hour", "currency"),
     *("exchange-rate", "tax", "peak-rate", "average-rate", "headroom", "spares", "replicas"),
 )
-_VISION = {"provider", "precision", "preprocess", "class-names"}
-_TEXT = {"input-tokens", "shared-prefix"}
-_LLM = {"output-tokens", "trace", "speed-up", "images", "measure-cost-split", "turns", "endpoint"}
-_NOT_FOR = {"llm": _VISION, "embeddings": _VISION | _LLM, "vision": _TEXT | _LLM}
 _SPIKE = {"spike-rate", "spike-time"}
 
 
@@ -28,7 +26,9 @@ def template_args(environment: Environment, offered: dict[str, Any]) -> dict[str
     `offered` is Locust's own list of fields, which includes any that the locustfile adds.
     """
     classes = [c for c in environment.user_classes if issubclass(c, BaseUser)]
-    useless = _NOT_FOR[classes[0]._kind] | (set() if classes[0].pattern == "spike" else _SPIKE)
+    task = combined(task for c in classes for task in tasks_of(c))
+    useless = {name for name in OPTIONS if not applies(name, task)}
+    useless |= set() if classes[0].pattern == "spike" else _SPIKE
     defaults = {name: value for c in classes for name, value in c.defaults.items()}
     fields = {}
     for name in dict.fromkeys([*_FIRST, *OPTIONS]):
@@ -39,7 +39,10 @@ def template_args(environment: Environment, offered: dict[str, Any]) -> dict[str
         default = defaults.get(name, option.default if option.metavar else None)
         help_text = f"{option.help} Default: {default}." if default else option.help
         help_text = re.sub(r"'(\S+)'", r"\1", help_text).rstrip(".")  # the quotes are for a shell
-        fields[option.field] = {"default_value": value, "help_text": help_text}
+        fields[option.field] = {
+            "default_value": "" if value is None else value,
+            "help_text": help_text,
+        }
     ours = {option.field for option in OPTIONS.values()}
     fields |= {name: field for name, field in offered.items() if name not in ours}
     host = environment.host if environment.host is not None else classes[0].host
