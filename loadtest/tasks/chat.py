@@ -64,19 +64,21 @@ class ChatCalls:
         """`images` are data URLs, added to the last message."""
         job, settings = self._job, self._job.settings
         body = self._body(prompt, images, model, stream, own or {})
-        asked_model, reply = str(body.get("model", job.checked.model)), ChatStream()
+        asked_model = str(body.get("model", job.checked.model))
         # A server that refuses ignore_eos was still asked for that length, and is held to it.
         forced = bool(body.get("ignore_eos"))
         for name in self._refused:
             if name not in settings.extra_body and name not in (own or ()):
                 body.pop(name, None)
+        limit = min((body[name] for name in _LIMITS if type(body.get(name)) is int), default=None)
+        fixed_length = limit if body.get("ignore_eos") else None
+        reply = ChatStream(choices=body.get("n", 1), fixed_length=fixed_length)
 
         def read(record: Request) -> None:
             exact = not (images or structured.asks_for_a_shape(body))
             text.count_input(record, reply, prompt, exact)
             count_output(record, reply)
-            limits = [body[name] for name in _LIMITS if type(body.get(name)) is int]
-            record.asked_output_tokens = min(limits) if forced and limits else None
+            record.asked_output_tokens = limit * reply.choices if forced and limit else None
             record.images = len(images) or _count_images(prompt.messages)
             text.note_model(record, job, asked_model, reply)
             if structured.asks_for_a_shape(body) and not forced:

@@ -10,10 +10,10 @@ import numpy as np
 from loadtest.config.credentials import Credentials
 from loadtest.runs.records import Request
 from loadtest.tasks.task import Call
-from loadtest.transport.client import Client, NoConnection, Timing
+from loadtest.transport.client import Client, NoConnection
 from loadtest.transport.clock import LoopClock, sleep_until
-from loadtest.transport.connection import Connection
-from servers.protocols.openai import ChatStream
+from loadtest.transport.connection import Connection, Timing
+from servers.protocols.http import Response
 
 _LONGEST_MESSAGE = 400
 
@@ -127,11 +127,18 @@ class Sender:
             record.answer = record.answer and self._credentials.redact(record.answer)
             record.other_model = record.other_model and self._credentials.redact(record.other_model)
             if len(response.times) > 1:
-                # Rounded before the differences are taken, so that the errors do not add up.
-                at_us = (np.frombuffer(response.times) * 1e6).astype(np.int64)
-                record.gaps_us = np.maximum(at_us[1:] - at_us[:-1], 0).tolist()
-            if isinstance(response, ChatStream) and response.answer_at is not None:
-                record.answer_ms = _ms(response.answer_at - start)
+                _add_gaps(record, response, timing)
+
+
+def _add_gaps(record: Request, response: Response, timing: Timing) -> None:
+    if response.in_bulk:
+        record.streamed_ms = _ms(response.times[-1] - response.times[0])
+        record.stall_ms = _ms(timing.stall_s) or None
+        return
+    # Rounded before the differences are taken, so that the errors do not add up.
+    at_us = (np.frombuffer(response.times) * 1e6).astype(np.int64)
+    record.gaps_us = np.maximum(at_us[1:] - at_us[:-1], 0).tolist()
+    record.gaps_weight = timing.gaps_weight
 
 
 def encode(client: Client, call: Call) -> bytes:

@@ -42,8 +42,8 @@ _SWALLOWED_TOKENS = 2
 class ChatStream(Usage):
     """An answer, streamed or whole. `times` has the arrival of each chunk that is a token.
 
-    `limit` is the most tokens that the request allowed, and `fixed_length` says that it asked for
-    exactly so many. Of several `choices`, the first to arrive is the one that is read and timed.
+    `fixed_length` is the number of tokens, if the request asked for exactly so many. Of several
+    `choices`, the first to arrive is the one that is read and timed.
     """
 
     __slots__ = ("_in_reasoning_field", "_plain", "content")
@@ -62,14 +62,11 @@ class ChatStream(Usage):
     _events = _data_bytes = _early_blanks = 0
     _maybe_token_at: float | None = None
 
-    def __init__(
-        self, *, choices: int = 1, limit: int | None = None, fixed_length: bool = False
-    ) -> None:
+    def __init__(self, *, choices: object = 1, fixed_length: int | None = None) -> None:
         super().__init__()
-        # Both may come from a user's own JSON.
+        # It may come from a user's own JSON.
         self.choices = max(choices, 1) if isinstance(choices, int) else 1
-        self.limit = limit if isinstance(limit, int) else None
-        self.expected_chunks = self.limit if fixed_length else None
+        self.expected_chunks = fixed_length
         self.content = Content()
         self.other_text = bytearray()  # reasoning in a field of its own, and tool calls
         self._plain = False  # the next bytes may be plain tokens
