@@ -57,8 +57,12 @@ def unit_costs(
     return cost
 
 
-def price_stage(stage: StageFigures, pricing: Pricing) -> None:
-    cost = stage.cost = unit_costs(stage, pricing.hourly_cost, pricing.output_cost_ratio)
+def price_stage(
+    stage: StageFigures, pricing: Pricing, replicas: int = 1, rate: float | None = None
+) -> None:
+    """`replicas` served the stage, and `rate` replaces its throughput."""
+    hourly = pricing.hourly_cost * replicas
+    cost = stage.cost = unit_costs(stage, hourly, pricing.output_cost_ratio, rate)
     if cost.per_million_input_tokens is None:
         return
     for groups in stage.by.values():

@@ -27,7 +27,7 @@ def output_cost_ratio(stages: Sequence[StageFigures]) -> float | None:
     rows, seconds = [], []
     for stage in stages:
         sound = stage.valid and not stage.requests.failed and not stage.tokens_estimated
-        if stage.role != "cost-split" or not sound:
+        if stage.role != "cost-split" or stage.set_aside or not sound:
             continue
         if stage.input_tokens and stage.output_tokens and stage.requests_per_s:
             rows.append([stage.input_tokens.mean, stage.output_tokens.mean, 1.0])

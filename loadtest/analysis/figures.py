@@ -4,6 +4,11 @@ from typing import Any, Literal
 
 import msgspec
 
+from loadtest.analysis.accuracy_figures import Accuracy as Accuracy
+from loadtest.analysis.accuracy_figures import Detection, UnderLoad
+from loadtest.analysis.accuracy_figures import Score as Score
+from loadtest.analysis.autoscaler_figures import Autoscaler
+from loadtest.analysis.cameras_figures import Cameras
 from loadtest.runs.records import Burst, RowCounts, Server
 
 Result = Literal["pass", "fail", "inconclusive"]
@@ -65,6 +70,7 @@ class Telemetry(msgspec.Struct, kw_only=True):
     phase_ms: dict[str, float] = {}  # mean a request: queue, decode, inference, postprocess
     gpu_utilisation: float | None = None
     gpu_power_watts: float | None = None
+    cpu_cores: float | None = None  # the mean number that the server kept busy
     joules_per_token: float | None = None  # input plus output
     joules_per_image: float | None = None
 
@@ -112,18 +118,9 @@ class Judgement(msgspec.Struct, kw_only=True):
     result: Result
     reason: str
     limits: list[LimitResult]
+    implied: list[LimitResult] = []  # those that hold because the SLO is silent on them
     backlog_growing: bool = False
     shortfalls: list[Shortfall] = []  # none in a pass; the weightiest first
-
-
-class Score(msgspec.Struct):
-    correct: int
-    graded: int
-    share: float
-
-
-class Accuracy(Score):
-    by: dict[str, dict[str, Score]] = {}  # "class", "label" or a grouping column, then its values
 
 
 class Group(msgspec.Struct, kw_only=True):
@@ -179,6 +176,26 @@ class Frames(msgspec.Struct):
     due: int
     answered: int
     dropped: int
+    failed: int = 0  # sent, and not answered
+
+
+class Repeats(msgspec.Struct, kw_only=True):
+    """What would show that a cache answered the user's own prompts. Shares are of the window."""
+
+    share: float  # had been sent before
+    instant_share: float  # came whole, faster than a model can write
+    cached_share: float  # were long repeats that the server found in its prefix cache
+    # For the first response and for the end: the repeats' median, and the first askings' p10.
+    repeated_ms: list[float | None]
+    fresh_ms: list[float | None]
+
+
+class ItlSample(msgspec.Struct):
+    """With very many streams, only some have every gap read."""
+
+    requests: int
+    of_requests: int
+    gaps: int
 
 
 class StageFigures(msgspec.Struct, kw_only=True):
@@ -194,6 +211,8 @@ class StageFigures(msgspec.Struct, kw_only=True):
     abandoned: bool = False
     set_aside: str | None = None  # why it was run again. It then counts for nothing
     warnings: list[str] = []
+    concerns: list[str] = []  # those of the warnings that belong beside a headline
+    whole_pattern: bool = False  # a spike or a replay, whose `rate` is only its base or its mean
     requests: Counts
     failure_rate: float | None = None
     warmup_failed: int = 0
@@ -214,6 +233,7 @@ class StageFigures(msgspec.Struct, kw_only=True):
     ttft_ms: Spread | None = None
     first_answer_ms: Spread | None = None
     itl_ms: Spread | None = None
+    itl_sample: ItlSample | None = None
     tpot_ms: Spread | None = None
     e2e_ms: Spread | None = None
     visit_ms: Spread | None = None  # a whole visit, without its think time
@@ -227,8 +247,10 @@ class StageFigures(msgspec.Struct, kw_only=True):
     cost: Cost = msgspec.field(default_factory=Cost)
     slo: Judgement | None = None
     accuracy: Accuracy | None = None
+    under_load: UnderLoad | None = None
     valid_answers: Score | None = None  # of the requests that asked for a schema or a tool
     other_models: dict[str, int] = {}  # replies from a model that was not asked for, by its name
+    repeats: Repeats | None = None
     frames: Frames | None = None
     # "label", "turn", "user", "phase", "task", "model" or a scenario's own, then its values.
     by: dict[str, dict[str, Group]] = {}
@@ -278,6 +300,8 @@ class Verdict(msgspec.Struct, kw_only=True):
     planned_bill: Bill | None = None
     cost_at_capacity: Cost | None = None
     cost_at_average: Cost | None = None
+    cameras: Cameras | None = None
+    autoscaler: Autoscaler | None = None
 
 
 class Terms(msgspec.Struct, kw_only=True):
@@ -334,6 +358,7 @@ class Summary(msgspec.Struct, kw_only=True):
     concerns: list[str] = []  # the warnings that belong beside the headline
     rows: RowCounts | None = None
     breaks: list[Break] = []
+    detection: Detection | None = None
     sweep: Sweep | None = None
     predicted: bool = False
     fit: dict[str, Any] | None = None  # of a prediction

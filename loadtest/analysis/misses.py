@@ -5,14 +5,20 @@ it had already waited too long. Limits on visits, frames and accuracy are not ab
 no request is a sample of them.
 """
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 
+from loadtest import tasks
 from loadtest.config.slo import Limit
-from loadtest.runs.records import Request
+from loadtest.runs.records import Request, Run
 
 # Holds where the SLO says nothing about errors, or a server could pass by refusing the hard part.
 IMPLIED_ERRORS = Limit("errors<1%", "errors", 0.01)
+IMPLIED_DROPS = Limit("dropped<1%", "dropped", 0.01)
+_NONE: Mapping[str, str] = MappingProxyType({})
+_OF_STREAMS = frozenset({"ttft", "itl", "tpot"})
 _OF_REQUESTS = frozenset({"ttft", "itl", "tpot", "e2e", "errors", "valid"})
 
 
@@ -22,8 +28,34 @@ def with_implied(slo: Sequence[Limit]) -> tuple[Limit, ...]:
     return tuple(slo) if own or not slo else (*slo, IMPLIED_ERRORS)
 
 
-def falls_under(request: Request, limit: Limit) -> bool:
-    return limit.metric in _OF_REQUESTS and limit.covers(request.labels)
+def falls_under(request: Request, limit: Limit, usual: Mapping[str, str] = _NONE) -> bool:
+    """In a mixed run, an embedding has no first token, and must not dilute a limit on that."""
+    if limit.metric in _OF_STREAMS and request.ttft_ms is None:
+        if request.outcome == "ok" and request.output_tokens is None:
+            return False
+        task = request.task or usual.get("task")
+        if task and limit.metric not in _latencies(task):
+            return False
+    if limit.metric not in _OF_REQUESTS:
+        return False
+    return not limit.group or limit.covers(groups_of(request, usual))
+
+
+@functools.cache
+def _latencies(task: str) -> tuple[str, ...]:
+    return tasks.find(task).latencies
+
+
+def groups_of(request: Request, usual: Mapping[str, str] = _NONE) -> Mapping[str, str]:
+    """Its labels, task and model. A record names the last two only where they are not `usual`."""
+    if not (request.task or request.model or usual):
+        return request.labels
+    named = {"task": request.task, "model": request.model}
+    return {**usual, **{name: value for name, value in named.items() if value}, **request.labels}
+
+
+def usual_groups(run: Run) -> dict[str, str]:
+    return {"task": run.kind.partition("+")[0], "model": run.server.model}
 
 
 def latency_ms(request: Request, metric: str) -> float | None:
@@ -33,9 +65,9 @@ def latency_ms(request: Request, metric: str) -> float | None:
     return request.ttft_ms if metric == "ttft" and request.ttft_ms is not None else request.e2e_ms
 
 
-def missed(request: Request, limit: Limit) -> bool | None:
+def missed(request: Request, limit: Limit, usual: Mapping[str, str] = _NONE) -> bool | None:
     """None if the request is no sample of the limit. ITL's samples are gaps: see `slow_gaps`."""
-    if limit.metric == "itl" or not falls_under(request, limit):
+    if limit.metric == "itl" or not falls_under(request, limit, usual):
         return None
     if limit.metric == "valid":
         return None if request.valid is None else not request.valid
@@ -43,6 +75,13 @@ def missed(request: Request, limit: Limit) -> bool | None:
         return request.outcome == "failed"
     value_ms = latency_ms(request, limit.metric)
     return None if value_ms is None else value_ms > limit.threshold_ms
+
+
+def count(request: Request, limit: Limit, usual: Mapping[str, str] = _NONE) -> int | None:
+    """`missed`, or for ITL the request's slow gaps."""
+    if limit.metric != "itl":
+        return missed(request, limit, usual)
+    return slow_gaps(request, limit) if falls_under(request, limit, usual) else None
 
 
 def slow_gaps(request: Request, limit: Limit) -> int:
@@ -78,10 +117,9 @@ class MissCount:
 
     def _add_gaps(self, requests: Sequence[Request]) -> None:
         replies = [request for request in requests if request.outcome == "ok" and request.gaps_us]
-        gaps = sum(len(reply.gaps_us) for reply in replies)
-        self._gaps += gaps
+        self._gaps += sum(len(reply.gaps_us) for reply in replies)
         self._replies += len(replies)
         failures = sum(request.outcome == "failed" for request in requests)
         lost = failures * gaps_in_a_failure(self._gaps, self._replies)
-        self.samples += gaps + lost
-        self.misses += sum(slow_gaps(reply, self.limit) for reply in replies) + lost
+        self.samples += lost + round(sum(len(r.gaps_us) * r.gaps_weight for r in replies))
+        self.misses += lost + round(sum(slow_gaps(r, self.limit) * r.gaps_weight for r in replies))

@@ -1,18 +1,30 @@
 """One stage's figures, from its records."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from loadtest.analysis import over_time, telemetry
-from loadtest.analysis.figures import Accuracy, Counts, Generator, Group, Score, StageFigures
-from loadtest.analysis.slo import good_requests, judge
+from loadtest.analysis import cautions, delivery, misses, over_time, telemetry, traffic
+from loadtest.analysis.accuracy import Scored, share_interval
+from loadtest.analysis.figures import (
+    Counts,
+    Generator,
+    Group,
+    ItlSample,
+    Score,
+    StageFigures,
+)
+from loadtest.analysis.judgement import Evidence, good_requests, judge, within_limits
 from loadtest.analysis.statistics import ranked, spread
 from loadtest.analysis.tally import Tally
-from loadtest.analysis.validity import cautions, reasons_invalid
+from loadtest.analysis.validity import reasons_invalid
+from loadtest.analysis.visits import Visits
 from loadtest.config.settings import Settings
-from loadtest.runs.records import Health, Request, StageBegan, StageEnded
+from loadtest.runs.records import Burst, Health, Request, Run, Server, StageBegan, StageEnded, Visit
 from loadtest.runs.sample import Sample
+from loadtest.telemetry.replicas import trusted
+
+_UNJUDGED_ROLES = ("cost-split", "flat-out")
 
 
 def measure_stage(
@@ -22,15 +34,28 @@ def measure_stage(
     requests: Iterable[Request],
     samples: Sequence[Sample],
     settings: Settings,
-    pattern: str,
+    run: Run | str,
+    visit_records: Iterable[Visit] = (),
+    scored: Scored | None = None,
 ) -> StageFigures:
-    """Everything but cost, over a window of `seconds`."""
+    """Everything but cost, over a window of `seconds`. The records are the stage's own.
+
+    `scored` is the run's pass over its labelled images, if it made one.
+    """
+    if isinstance(run, str):
+        texts = dict.fromkeys(("name", "started_at", "scenario", "command"), "")
+        tables = {"flags": {}, "versions": {}, "hardware": {}, "pattern": run}
+        server = Server(adapter="", model="")
+        run = Run(format=1, seed=0, kind="llm", server=server, **texts, **tables)  # type: ignore
     plan, health = began.stage, ended.health if ended else []
-    tally = Tally(requests, plan.warmup_s, seconds, settings.slo)
+    if from_first_release(run):
+        requests = _counting_every_answer(requests)
+    slo = misses.with_implied(settings.slo)
+    tally = Tally(requests, plan.warmup_s, seconds, slo, misses.usual_groups(run))
+    visits = Visits(visit_records, tally, slo)
     ends_s = tally["start_s"] + tally["e2e_ms"] / 1000
     busy_s = np.minimum(ends_s, tally.end_s) - np.maximum(tally["start_s"], tally.start_s)
     users = [worker.mean_users for worker in health if worker.mean_users is not None]
-    visits = int((tally.started & (tally["step"] == 0)).sum())
     stage = StageFigures(
         index=plan.index,
         role=plan.role,
@@ -47,16 +72,25 @@ def measure_stage(
         achieved_rate=int(tally.started.sum()) / seconds,
         achieved_concurrency=float(busy_s.clip(0).sum()) / seconds,
         mean_users=sum(users) if users else None,
-        requests_per_visit=int(tally.started.sum()) / visits if visits else None,
+        requests_per_visit=_requests_per_visit(tally, visits),
+        whole_pattern=run.pattern in ("spike", "replay"),
+        warmup_failed=int(tally["failed"][tally["start_s"] < tally.start_s].sum()),
+        other_models=dict(tally.other_models.most_common()),
+        valid_answers=_valid_answers(tally, settings.confidence),
+        repeats=traffic.repeats(tally),
+        frames=visits.frames() if run.pattern == "cameras" else None,
         generator=_generator(tally, began.workers, health),
-        accuracy=_accuracy(tally),
-        by=_groups(tally),
+        by=_groups(tally, settings.confidence),
         timeline=over_time.timeline(tally),
     )
     stage.failure_rate = stage.requests.failure_rate
+    stage.accuracy, stage.under_load = tally.grades.figures(scored, settings.confidence)
     _add_throughput(stage, tally, settings)
     _add_latency(stage, tally, settings.confidence)
+    whole_ms = visits.visit_ms[visits.whole() & visits.ok]
+    stage.visit_ms = spread(ranked(whole_ms), settings.confidence)
 
+    samples = trusted(samples)
     window_end_s = stage.window_start_s + seconds
     in_window = [s for s in samples if stage.window_start_s <= s.at_s <= window_end_s]
     # Memory counts the warm-up and the drain too: a peak there would break a server all the same.
@@ -66,16 +100,68 @@ def measure_stage(
     stage.cache_hit_rate = _cache_hit_rate(tally, stage.telemetry.prefix_hit_rate)
     if plan.burst:
         stage.recovery = over_time.recovery(tally, plan.burst)
-    if pattern == "soak":
+    if run.pattern == "soak":
         stage.drift = over_time.drift(stage.timeline, in_window, seconds)
+
+    growth = 0.0
+    if stage.rate:
+        growth = delivery.backlog_growth(tally, plan.burst, stage.whole_pattern)
+    stage.backlog_growing = growth > 0
+    evidence = Evidence(run, settings, tally, visits, stage, growth)
+    _add_carried(evidence, plan.burst)
 
     invalid = [f"Invalid: {reason}" for reason in reasons_invalid(tally, stage, began, ended)]
     stage.valid = not invalid
-    stage.warnings = [*invalid, *cautions(tally, stage)]
-    if settings.slo and plan.role not in ("cost-split", "flat-out"):
-        steady = pattern in ("steady", "soak")
-        stage.slo = judge(tally, stage, settings.slo, settings.confidence, steady)
+    noted = list(cautions.of_stage(tally, stage))
+    stage.warnings = [*invalid, *(caution.text for caution in noted)]
+    stage.concerns = [caution.text for caution in noted if caution.headline]
+    if settings.slo and plan.role not in _UNJUDGED_ROLES:
+        stage.slo = judge(evidence)
     return stage
+
+
+def from_first_release(run: Run) -> bool:
+    """Such a folder keeps the figures that it was signed with, where they are only defined anew.
+
+    Those are the signed stage's cost, over its throughput, and accuracy, over every answer.
+    """
+    return run.visit_s is None
+
+
+def _counting_every_answer(requests: Iterable[Request]) -> Iterator[Request]:
+    for request in requests:
+        for grade in request.grades:
+            grade.item = None
+        yield request
+
+
+def _requests_per_visit(tally: Tally, visits: Visits) -> float | None:
+    """A visit that made no request counts too, where there are records of visits."""
+    if visits.one_request_each():
+        return 1.0 if tally.started.any() else None
+    firsts = tally.started & (tally["step"] == 0)
+    begun = visits.started & ~visits.dropped if len(visits) else firsts
+    return int(tally.started.sum()) / int(begun.sum()) if begun.any() else None
+
+
+def _add_carried(evidence: Evidence, burst: Burst | None) -> None:
+    """A pattern's peak counts only if its own requests were within the limits."""
+    tally, stage = evidence.tally, evidence.stage
+    stage.carried_rps = delivery.carried_rps(tally, stage)
+    if stage.whole_pattern and stage.carried_rps:
+        requests, peak_rps = delivery.busiest_stretch(tally, burst)
+        held = peak_rps > stage.carried_rps and within_limits(evidence, requests)
+        stage.peak_rps = peak_rps if held else stage.carried_rps
+
+
+def _valid_answers(tally: Tally, confidence: float) -> Score | None:
+    checked = tally["valid"][tally.ok & np.isfinite(tally["valid"])]
+    valid, asked = int(checked.sum()), len(checked)
+    return (
+        Score(valid, asked, valid / asked, share_interval(valid, asked, confidence))
+        if asked
+        else None
+    )
 
 
 def _add_throughput(stage: StageFigures, tally: Tally, settings: Settings) -> None:
@@ -101,6 +187,13 @@ def _add_latency(stage: StageFigures, tally: Tally, confidence: float) -> None:
     for name in ("ttft_ms", "tpot_ms", "e2e_ms"):
         setattr(stage, name, spread(ranked(tally[name][tally.ok]), confidence))
     stage.itl_ms = spread(tally.gaps, confidence)
+    if (in_bulk := tally.ok & np.isfinite(tally["streamed_ms"]) & (tally["gaps"] == 0)).any():
+        gaps = tally["gaps"][tally.ok]
+        read = int((gaps > 0).sum())
+        stage.itl_sample = ItlSample(read, read + int(in_bulk.sum()), int(gaps.sum()))
+        if stage.itl_ms:
+            stalls_ms = np.nan_to_num(tally["stall_ms"][in_bulk])
+            stage.itl_ms.max = max(stage.itl_ms.max, float(stalls_ms.max()))
     stage.first_answer_ms = spread(ranked(tally["answer_ms"][tally.ok]))
     stage.input_tokens = spread(ranked(tally["input_tokens"][tally.ok]))
     stage.output_tokens = spread(ranked(tally["output_tokens"][tally.ok]))
@@ -136,7 +229,7 @@ def _in_reading_order(label: tuple[str, str]) -> tuple[str, int, str]:
     return dimension, len(value) if value.isdigit() else 0, value
 
 
-def _groups(tally: Tally) -> dict[str, dict[str, Group]]:
+def _groups(tally: Tally, confidence: float) -> dict[str, dict[str, Group]]:
     found: dict[str, dict[str, Group]] = {}
     for dimension, value in sorted(tally.labelled, key=_in_reading_order):
         rows = np.array(tally.labelled[dimension, value])
@@ -147,18 +240,6 @@ def _groups(tally: Tally) -> dict[str, dict[str, Group]]:
                 len(ok), int(tally.failed[rows].sum()), int(tally.cancelled[rows].sum())
             ),
             cost_per_request=None,
-            **{name: spread(ranked(tally[name][ok])) for name in names},
+            **{name: spread(ranked(tally[name][ok]), confidence) for name in names},
         )
     return found
-
-
-def _accuracy(tally: Tally) -> Accuracy | None:
-    scores: dict[str, dict[str, Score]] = {}
-    for dimension, value in sorted({key[:2] for key in tally.grades}, key=_in_reading_order):
-        correct = tally.grades[dimension, value, True]
-        graded = correct + tally.grades[dimension, value, False]
-        scores.setdefault(dimension, {})[value] = Score(correct, graded, correct / graded)
-    if not scores:
-        return None
-    overall = scores.pop("")[""]
-    return Accuracy(overall.correct, overall.graded, overall.share, scores)

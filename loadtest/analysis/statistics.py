@@ -29,19 +29,20 @@ class GapHistogram:
     _BINS = 25_000  # up to 19 hours
 
     def __init__(self) -> None:
-        self._counts = np.zeros(self._BINS, np.int64)
+        self._counts = np.zeros(self._BINS)
         self._total_us = self._largest_us = 0.0
 
-    def add(self, gaps_us: Floats) -> None:
+    def add(self, gaps_us: Floats, weights: Floats | None = None) -> None:
+        """A gap from a sample of the streams has the weight of the streams that it stands for."""
         if len(gaps_us):
             # Bin 0 holds gaps of zero: chunks that arrived in one packet.
             bins = np.log(np.maximum(gaps_us, 0.5, dtype=np.float32))
             bins *= 1 / self._STEP
             bins += 1.5
             bins.clip(0, self._BINS - 1, out=bins)
-            counts = np.bincount(bins.astype(np.intp))
+            counts = np.bincount(bins.astype(np.intp), weights)
             self._counts[: len(counts)] += counts
-            self._total_us += float(gaps_us.sum())
+            self._total_us += float((gaps_us if weights is None else gaps_us * weights).sum())
             self._largest_us = max(self._largest_us, float(gaps_us.max()))
 
     def __len__(self) -> int:
@@ -92,6 +93,7 @@ def spread(samples: Ranked, confidence: float | None = None) -> Spread | None:
         p99=p99,
         max=float(samples[len(samples) - 1]),
         count=len(samples),
+        deviation=float(samples.std()) if isinstance(samples, np.ndarray) else None,
         intervals={n: interval(samples, q, confidence) for n, q in QUANTILES.items() if confidence},
     )
 

@@ -3,23 +3,41 @@
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
 from loadtest import tasks
-from loadtest.analysis import cost, cost_split
-from loadtest.analysis.figures import Pricing, StageFigures, Summary, Terms, Verdict
-from loadtest.analysis.stage import measure_stage
+from loadtest.analysis import cautions, cost, cost_split
+from loadtest.analysis.accuracy import read_scored
+from loadtest.analysis.autoscaler import advise
+from loadtest.analysis.capacity import load_of
+from loadtest.analysis.figures import Break, Pricing, StageFigures, Summary, Terms, Verdict
+from loadtest.analysis.stage import from_first_release, measure_stage
+from loadtest.analysis.sweep import measure_sweep
 from loadtest.analysis.verdict import sign_off
 from loadtest.config.options import DEFAULTS, SIGN_OFF
 from loadtest.config.settings import Flags, Settings, parse_settings
 from loadtest.runs.folder import EVENTS, Reader
-from loadtest.runs.records import FORMAT, Request, Run, RunEnded, StageBegan, StageEnded
+from loadtest.runs.records import (
+    FORMAT,
+    Event,
+    Request,
+    Run,
+    RunEnded,
+    RunResumed,
+    StageBegan,
+    StageEnded,
+    StageSetAside,
+    Visit,
+)
 from loadtest.runs.sample import Sample
 from loadtest.tasks.flags import check_sign_off
 from servers.errors import SetupError
 
 EXIT_OK, EXIT_SETUP, EXIT_MISSED, EXIT_NO_CONCLUSION = 0, 2, 3, 4
+_KILLED = "It was killed, or is still running."
+Record = TypeVar("Record", Request, Visit)
 _SIGN_OFF = frozenset(option.name for option in SIGN_OFF)
 
 
@@ -34,41 +52,55 @@ def _summarise(folder: Path, flags: Flags, problem: str | None = None) -> Summar
     settings = parse_settings(flags, run.resolved)
     check_sign_off(settings, tasks.find(run.kind))
     events, samples = reader.events(), reader.samples()
-    endings = [event for event in events if isinstance(event, RunEnded)]
-    problem = problem or (endings[-1].problem if endings else "It was killed, or is still running.")
+    breaks, ending = _breaks(events)
+    problem = problem or ending
     if not problem and EVENTS in reader.damaged:
         problem = f"Its {EVENTS} is damaged."
 
     began = {event.stage.index: event for event in events if isinstance(event, StageBegan)}
     ended = {event.index: event for event in events if isinstance(event, StageEnded)}
-    stages = []
-    for index, requests in _by_stage(reader.requests(), sorted(began)):
-        seconds = _window_s(folder, began[index], ended.get(index))
-        if seconds > 0:
-            stages.append(
-                measure_stage(
-                    began[index],
-                    ended.get(index),
-                    seconds,
-                    requests,
-                    samples,
-                    settings,
-                    run.pattern,
-                )
-            )
+    set_aside = {event.index: event.reason for event in events if isinstance(event, StageSetAside)}
+    scored = read_scored(folder, settings.confidence)
+    indexes, stages = sorted(began), []
+    records = _by_stage(reader.requests(), indexes), _by_stage(reader.visits(), indexes)
+    for (index, requests), (_, visits) in zip(*records, strict=True):
+        if (seconds := _window_s(folder, began[index], ended.get(index))) > 0:
+            window = began[index], ended.get(index), seconds
+            stages.append(measure_stage(*window, requests, samples, settings, run, visits, scored))
+            stages[-1].set_aside = set_aside.get(index)
     summary = conclude(run, settings, stages, samples, problem)
+    summary.breaks = breaks
+    if scored:
+        summary.detection = scored.detection
+        summary.warnings += scored.remarks
+        summary.concerns += scored.remarks
     summary.warnings += [
-        f"{name} has {count:,} damaged line(s), which were left out."
+        cautions.DAMAGED.about(name=name, count=count).text
         for name, count in reader.damaged.items()
     ]
     return summary
+
+
+def _breaks(events: Sequence[Event]) -> tuple[list[Break], str | None]:
+    """Where the run was resumed, and why it is incomplete now, if it is."""
+    breaks: list[Break] = []
+    problem: str | None = _KILLED
+    for event in events:
+        if isinstance(event, RunEnded):
+            problem = event.problem
+        elif isinstance(event, RunResumed):
+            why = "It was killed." if problem == _KILLED else problem or "It had ended."
+            breaks.append(Break(at_s=event.at_s, resumed_at=event.started_at, problem=why))
+            problem = _KILLED
+    return breaks, problem
 
 
 def as_last_judged(folder: Path, changes: Flags | None = None) -> Summary:
     """The run under the limits and prices of its last report, with any `changes` to those."""
     own = Reader(folder).run().flags
     last = _changed(last_flags(folder), changes or {})
-    return _summarise(folder, {n: text for n, text in own.items() if n not in _SIGN_OFF} | last)
+    kept = {name: text for name, text in own.items() if name not in _SIGN_OFF}
+    return _summarise(folder, {**kept, **last})
 
 
 def last_flags(folder: Path) -> Flags:
@@ -96,18 +128,28 @@ def conclude(
     problem: str | None,
 ) -> Summary:
     """Price measured stages and draw the verdict."""
-    ratio = cost_split.output_cost_ratio(stages)
+    counted = [stage for stage in stages if not stage.set_aside]
+    ratio = cost_split.output_cost_ratio(counted)
     pricing = _pricing(settings, ratio)
-    if pricing:
-        for stage in stages:
-            cost.price_stage(stage, pricing)
-    warnings = [*run.warnings, *dict.fromkeys(p for sample in samples for p in sample.problems)]
+    verdict = sign_off(counted, settings, pricing, problem) if settings.slo else None
+    signed = next((s for s in counted if verdict and s.index == verdict.capacity_stage), None)
+    if verdict:
+        verdict.autoscaler = advise(verdict, counted, settings, run)
+    for stage in stages if pricing else ():
+        assert pricing
+        # The signed stage has one cost, that of its capacity.
+        rate = stage.carried_rps if stage is signed and not from_first_release(run) else None
+        cost.price_stage(stage, pricing, settings.tested_replicas, rate)
+
+    noted = list(cautions.of_cache(counted, run.server))
     if settings.measure_cost_split and not ratio and not problem:
-        warnings.append(
-            "The input:output cost ratio could not be measured: changing the lengths made too "
-            "little difference, or a stage was unsound. Try longer prompts or more load."
-        )
-    verdict = sign_off(stages, settings, pricing, problem) if settings.slo else None
+        noted.append(cautions.NO_COST_SPLIT)
+    if run.pattern == "steady" and not (verdict or settings.sweep or problem):
+        noted += cautions.of_saturation(counted)
+    warnings = [*run.warnings, *dict.fromkeys(p for sample in samples for p in sample.problems)]
+    warnings += [caution.text for caution in noted]
+    concerns = [caution.text for caution in noted if caution.headline]
+    concerns += _stage_concerns([signed] if signed else counted, verdict)
     flags = dict(settings.flags)
     gpus = next((sample.gpus for sample in samples if sample.gpus), None)
     return Summary(
@@ -132,9 +174,20 @@ def conclude(
         terms=_terms(settings),
         resolved=DEFAULTS | {n: t for n, t in run.resolved.items() if n in DEFAULTS} | flags,
         notices=list(settings.notices),
+        concerns=concerns,
+        sweep=measure_sweep(counted, run.command) if settings.sweep else None,
         rows=run.rows,
         predicted=run.predicted,
+        fit=run.fit,
     )
+
+
+def _stage_concerns(stages: Sequence[StageFigures], verdict: Verdict | None) -> list[str]:
+    """Those of the lightest stage that has any, since heavier ones only repeat them."""
+    for stage in sorted(stages, key=load_of)[: 1 if verdict else None]:
+        if stage.concerns:
+            return [f"Stage {stage.index + 1}: {concern}" for concern in stage.concerns]
+    return []
 
 
 def outcome(summary: Summary) -> tuple[str, str]:
@@ -158,7 +211,8 @@ def exit_code(summary: Summary) -> int:
 
 def _terms(settings: Settings) -> Terms:
     values = {name: getattr(settings, name) for name in Terms.__struct_fields__}
-    return Terms(**values | {"slo": [limit.text for limit in settings.slo]})
+    values["slo"] = [limit.text for limit in settings.slo]
+    return Terms(**values)
 
 
 def _changed(flags: Flags, changes: Flags) -> Flags:
@@ -176,12 +230,12 @@ def _changed(flags: Flags, changes: Flags) -> Flags:
 
 
 def _by_stage(
-    requests: Iterable[Request], indexes: list[int]
-) -> Iterator[tuple[int, Iterable[Request]]]:
+    records: Iterable[Record], indexes: list[int]
+) -> Iterator[tuple[int, Iterable[Record]]]:
     """Each stage with its records, which the file holds in the order of the stages."""
     waiting = list(indexes)
-    known = (request for request in requests if request.stage in indexes)
-    for index, group in itertools.groupby(known, lambda request: request.stage):
+    known = (record for record in records if record.stage in indexes)
+    for index, group in itertools.groupby(known, lambda record: record.stage):
         if index in waiting:
             while (earlier := waiting.pop(0)) != index:
                 yield earlier, ()
@@ -223,10 +277,19 @@ def _assumptions(
     stages: Sequence[StageFigures],
     verdict: Verdict | None,
 ) -> Iterator[str]:
+    if run.predicted:
+        yield "These figures are predicted, not measured."
+    if sample := next((stage.itl_sample for stage in reversed(stages) if stage.itl_sample), None):
+        yield (
+            f"With so many streams, ITL is from a random sample ({sample.requests:,} of "
+            f"{sample.of_requests:,}). TTFT, TPOT and token counts are from all."
+        )
     if pricing:
+        if "+" in run.kind:
+            yield "The requests are of several kinds, and each unit cost bears the whole bill."
         if settings.currency and not settings.exchange_rate:
             yield f"With no --exchange-rate, the price is taken to be in {settings.currency}."
-        if run.kind == "llm":
+        if tasks.find(run.kind).prices_output_tokens:
             how = (
                 "as measured"
                 if pricing.ratio_measured
@@ -239,13 +302,13 @@ def _assumptions(
     yield f"Each limit is tested at {settings.confidence * 100:g}% confidence."
     if not verdict.capacity_rps:
         return
-    if any(stage.concurrency for stage in stages if stage.slo):
+    if any(stage.concurrency and not stage.frames for stage in stages if stage.slo):
         yield (
             "Capacity comes from a closed loop, whose users wait their turn. Real arrivals come in "
             "bursts, so sign off with --rate or --find-capacity."
         )
-    if any((stage.requests_per_visit or 1) > 1 for stage in stages):
-        yield "A visit makes several requests: --rate counts visits, capacity counts requests."
+    if any(stage.whole_pattern for stage in stages) and settings.peak_rate:
+        yield "Your peaks are taken to last no longer than this pattern's."
     if settings.peak_rate:
         yield (
             f"Replicas share traffic evenly, and each carries what this one did. Headroom is "

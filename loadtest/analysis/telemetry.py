@@ -47,6 +47,7 @@ def server_view(samples: Sequence[Sample], stage: StageFigures) -> Telemetry:
         phase_ms={phase: ms for phase, ms in phases.items() if ms is not None},
         gpu_utilisation=_mean(samples, "gpu_utilisation"),
         gpu_power_watts=watts,
+        cpu_cores=_rate(samples, "cpu_seconds"),
         joules_per_token=watts / tokens_per_s if watts and tokens_per_s else None,
         joules_per_image=watts / stage.images_per_s if watts and stage.images_per_s else None,
     )
@@ -71,6 +72,11 @@ def _peak(samples: Sequence[Sample], name: str) -> float | None:
 def _mean(samples: Sequence[Sample], name: str) -> float | None:
     _, values = series(samples, name)
     return float(values.mean()) if len(values) else None
+
+
+def _rate(samples: Sequence[Sample], name: str) -> float | None:
+    times_s, rise = series(samples, name)[0], _increase(samples, name)
+    return rise / float(np.ptp(times_s)) if rise is not None and np.ptp(times_s) else None
 
 
 def _increase(samples: Sequence[Sample], name: str) -> float | None:

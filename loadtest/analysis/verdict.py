@@ -1,132 +1,243 @@
-"""The sign-off: capacity, fleet and monthly cost."""
+"""The sign-off: what the run as a whole may claim, in words and figures."""
 
 from collections.abc import Iterator, Sequence
 
-from loadtest.analysis.capacity import (
-    Capacity,
-    by_input_length,
-    find_capacity,
-    load_of,
-    requests_a_second,
-)
-from loadtest.analysis.cost import monthly_bill, replicas_needed, unit_costs
-from loadtest.analysis.figures import LimitResult, Pricing, StageFigures, Verdict
+from loadtest.analysis import claim, fleet
+from loadtest.analysis.capacity import Capacity, by_input_length, find_capacity, load_of
+from loadtest.analysis.figures import Pricing, Shortfall, StageFigures, Verdict
+from loadtest.analysis.limits import share_used
 from loadtest.config.settings import Settings
+
+_WORST_FIRST = ("fail", "inconclusive", "pass")
+# Two lengths that passed the same load differ in capacity by chance, by up to this much.
+_SAME_CAPACITY = 1.05
 
 
 def sign_off(
     stages: Sequence[StageFigures], settings: Settings, pricing: Pricing | None, problem: str | None
 ) -> Verdict:
-    """A sweep is signed for the input length with the lowest capacity."""
+    """A sweep over input lengths is signed for the hardest."""
     if problem:
-        return Verdict(result="inconclusive", reason=f"The run is incomplete. {problem}")
-    sweep = by_input_length(stages)
+        return _short_of_a_pass(claim.COMPLETE.unmet(problem=problem))
+    if not (sweep := by_input_length(stages)):
+        return _short_of_a_pass(claim.MEASURED.unmet(what=""))
     verdicts = {length: _verdict(group, settings, pricing) for length, group in sweep.items()}
-    if not verdicts:
-        return Verdict(result="inconclusive", reason="No stage was measured.")
-    length = min(
-        verdicts, key=lambda n: (verdicts[n].capacity_rps or 0, verdicts[n].result != "fail")
-    )
+    if None not in sweep:
+        for text in (length.text for length in settings.input_tokens[1:]):
+            unmeasured = claim.MEASURED.unmet(what=f" with {text} input tokens")
+            verdicts.setdefault(text, _short_of_a_pass(unmeasured))
+    length = _hardest(verdicts, stages)
     verdict = verdicts[length]
     if len(verdicts) > 1:
         each = ", ".join(
-            f"{n} tokens: {f'{v.capacity_rps:.4g}/s' if v.capacity_rps else 'none'}"
+            f"{n} tokens: {f'{v.capacity_rps:.4g} requests/s' if v.capacity_rps else 'none'}"
             for n, v in verdicts.items()
         )
         verdict.reason += f" This is for {length} input tokens, the hardest length ({each})."
     return verdict
 
 
-def _verdict(stages: list[StageFigures], settings: Settings, pricing: Pricing | None) -> Verdict:
-    found = find_capacity(stages, confirm=settings.find_capacity)
-    verdict = Verdict(result="inconclusive", reason="")
-    if found.broke:
-        verdict.capacity_upper_rps = requests_a_second(found.broke)
-        verdict.limiting = _limiting(found.broke)
-        verdict.hints = list(_hints(found.broke))
-    if not found.carried:
-        _explain_no_capacity(verdict, found, stages, settings)
-        return verdict
-
-    capacity_rps = verdict.capacity_rps = verdict.sizing_rps = requests_a_second(found.carried)
-    if (verdict.capacity_upper_rps or 0) <= capacity_rps:
-        verdict.capacity_upper_rps = None  # a closed loop can fail at a lower throughput
-    verdict.result, verdict.capacity_stage = "pass", found.carried.index
-    verdict.reason = f"One replica carries {capacity_rps:.4g} requests/s within the SLO."
-    if not found.broke:
-        verdict.reason += " No stage was shown to fail, so it may carry more."
-    _add_fleet(verdict, found.carried, capacity_rps, settings, pricing)
-    if settings.replicas and verdict.replicas and settings.replicas < verdict.replicas:
-        blind = not found.broke and any(
-            not stage.valid and load_of(stage) > load_of(found.carried) for stage in stages
-        )
-        verdict.result = "inconclusive" if blind else "fail"
-        verdict.reason += (
-            f" The peak needs {verdict.replicas} replicas, and --replicas is {settings.replicas}."
-        )
-    return verdict
-
-
-def _explain_no_capacity(
-    verdict: Verdict, found: Capacity, stages: list[StageFigures], settings: Settings
-) -> None:
-    lowest = min(stages, key=load_of)
-    if found.broke and found.broke.slo and not _may_pass_below(found.broke, stages):
-        verdict.result = "fail"
-        verdict.reason = f"No load tried meets the SLO. {found.broke.slo.reason}"
-    elif settings.find_capacity and find_capacity(stages, confirm=False).carried:
-        verdict.reason = "A stage passed, but no second one confirmed it. Raise --time-budget."
-    else:
-        below = [s for s in stages if not found.broke or load_of(s) < load_of(found.broke)]
-        best = max(below, key=lambda s: (s.valid, s.requests.ok), default=lowest)
-        cure = "Raise --time-budget." if settings.find_capacity else "Lengthen --stage-time."
-        verdict.reason = f"No stage is shown to pass. {best.slo.reason if best.slo else ''}"
-        verdict.reason += f" {cure if best.valid else best.warnings[0]}"
-
-
-def _may_pass_below(broke: StageFigures, stages: list[StageFigures]) -> bool:
-    """Is there a lighter stage that might have passed, given more samples or a sound generator?"""
-    return any(
-        not stage.valid or all(share_used(limit) <= 1 for limit in stage.slo.limits)
-        for stage in stages
-        if stage.slo and load_of(stage) < load_of(broke)
+def _short_of_a_pass(shortfall: Shortfall) -> Verdict:
+    return Verdict(
+        result=shortfall.result,
+        reason=shortfall.reason,
+        next_step=shortfall.cure,
+        shortfalls=[shortfall],
     )
 
 
-def _add_fleet(
-    verdict: Verdict,
-    stage: StageFigures,
-    capacity_rps: float,
-    settings: Settings,
-    pricing: Pricing | None,
-) -> None:
-    verdict.replicas = verdict.planned_replicas = settings.replicas
-    if settings.peak_rate:
-        verdict.replicas = replicas_needed(
-            settings.peak_rate, capacity_rps, settings.headroom, settings.spares
+def _hardest(verdicts: dict[str | None, Verdict], stages: Sequence[StageFigures]) -> str | None:
+    """The one with the worst verdict and the least capacity; among equals, the longest."""
+
+    def standing(length: str | None) -> tuple[int, float]:
+        return _WORST_FIRST.index(verdicts[length].result), verdicts[length].capacity_rps or 0
+
+    def tokens(length: str | None) -> float:
+        own = (stage.input_tokens for stage in stages if stage.input_length == length)
+        return max((spread.mean for spread in own if spread), default=0)
+
+    worst, least_rps = min(map(standing, verdicts))
+    equals = [n for n in verdicts if standing(n) <= (worst, least_rps * _SAME_CAPACITY)]
+    return max(equals, key=tokens)
+
+
+def _verdict(stages: list[StageFigures], settings: Settings, pricing: Pricing | None) -> Verdict:
+    found = find_capacity(stages, confirm=settings.find_capacity)
+    failed_rps = _failed_rps(found, stages, settings)
+    if found.carried and found.carried.carried_rps:
+        verdict = _passed(found.carried, found, stages, settings)
+        fleet.add_fleet(verdict, found.carried, settings, pricing)
+    else:
+        verdict = _not_passed(found, stages, settings)
+    if found.broke:
+        # A closed loop can fail at a lower throughput than it passed at.
+        if failed_rps and failed_rps > (verdict.capacity_rps or 0):
+            verdict.capacity_upper_rps = failed_rps
+        verdict.limiting = _limiting(found.broke)
+        verdict.hints = list(_hints(found.broke))
+    too_few = fleet.shortfall(verdict, settings, failed_rps, _how_to_try_more(stages, settings))
+    if too_few and verdict.result != "fail":
+        verdict.result, verdict.next_step = too_few.result, too_few.cure
+        verdict.shortfalls.insert(0, too_few)
+        verdict.reason = f"{too_few.reason} {verdict.reason}"
+    return verdict
+
+
+def _failed_rps(found: Capacity, stages: list[StageFigures], settings: Settings) -> float | None:
+    """The requests a second that the lightest failed stage asked of one replica.
+
+    A spike or a replay fails as a whole, which says nothing against its base or mean rate.
+    """
+    if not (stage := found.broke) or stage.whole_pattern:
+        return None
+    if stage.frames:
+        return stage.frames.due / stage.seconds / settings.tested_replicas
+    if not stage.rate:
+        # Fewer users passed at a higher throughput, so nothing lower than that has failed.
+        passed_rps = found.carried.carried_rps if found.carried else None
+        return max(stage.achieved_rate, passed_rps or 0) / settings.tested_replicas or None
+    # An overload holds back a visit's later requests, so their number comes from a calmer stage.
+    requests_a_visit = (found.carried or min(stages, key=load_of)).requests_per_visit or 1
+    return stage.rate * requests_a_visit / settings.tested_replicas
+
+
+def _passed(
+    stage: StageFigures, found: Capacity, stages: list[StageFigures], settings: Settings
+) -> Verdict:
+    assert stage.carried_rps
+    tested = settings.tested_replicas
+    capacity_rps = stage.carried_rps / tested
+    verdict = Verdict(
+        result="pass",
+        reason=f"One replica carries {capacity_rps:.4g} requests/s within the SLO.",
+        capacity_rps=capacity_rps,
+        sizing_rps=(stage.peak_rps or stage.carried_rps) / tested,
+        capacity_stage=stage.index,
+        notes=list(_notes(stage, found, stages, settings)),
+    )
+    if (each := stage.requests_per_visit or 1) != 1 and stage.rate:
+        verdict.capacity_visits_per_s = min(stage.rate, stage.carried_rps / each) / tested
+    if stage.frames:
+        cameras, fps = (stage.concurrency or 0) // tested, settings.fps or 0
+        verdict.reason = (
+            f"One replica carries {cameras:,} camera(s), each sending "
+            f"{fps / settings.frame_stride:.4g} frames/s, within the SLO."
         )
-    if not pricing:
-        return
-    ratio = pricing.output_cost_ratio
-    verdict.cost_at_capacity = unit_costs(stage, pricing.hourly_cost, ratio, capacity_rps)
-    if verdict.replicas:
-        verdict.bill = monthly_bill(verdict.replicas, pricing)
-        verdict.monthly_cost = verdict.bill.total
-        if settings.replicas:
-            verdict.planned_bill = monthly_bill(settings.replicas, pricing)
-        paid_for = max(verdict.replicas, settings.replicas or 0)
-        if settings.average_rate and settings.average_rate <= paid_for * capacity_rps:
-            hourly = pricing.hourly_cost * paid_for
-            verdict.cost_at_average = unit_costs(stage, hourly, ratio, settings.average_rate)
+    if stage.whole_pattern:
+        verdict.reason = (
+            f"One replica carries this pattern within the SLO: {capacity_rps:.4g} requests/s on "
+            f"average, with a peak shown to be at least {verdict.sizing_rps:.4g}. Neither is its "
+            "limit."
+        )
+        verdict.next_step = "To find its limit, use --find-capacity with steady traffic."
+    elif not found.broke:
+        verdict.reason += " No stage was shown to fail, so it may carry more."
+        verdict.next_step = f"To find its limit, {_how_to_try_more(stages, settings)}."
+    return verdict
 
 
-def share_used(limit: LimitResult) -> float:
-    """Misses over the misses allowed: above 1, the limit looks missed."""
-    return limit.misses / max(limit.samples, 1) / limit.allowed
+def _notes(
+    signed: StageFigures, found: Capacity, stages: list[StageFigures], settings: Settings
+) -> Iterator[str]:
+    if settings.tested_replicas > 1:
+        yield (
+            f"The {settings.tested_replicas} tested replicas carried {signed.carried_rps:.4g} "
+            "requests/s together. Capacity and cost are for one of them."
+        )
+    if signed.rate and (each := signed.requests_per_visit or 1) != 1:
+        yield (
+            f"--rate counts visits, and capacity counts requests: {_load(signed)} made "
+            f"{each:.3g} requests each."
+        )
+    elif signed.rate and not signed.whole_pattern and (signed.carried_rps or 0) < signed.rate:
+        why = "not every request succeeded"
+        why = why if signed.requests.failed else "that is what was delivered inside the window"
+        yield f"Capacity is under the {_load(signed)} that were asked for, because {why}."
+    for stage, objection in found.withheld:
+        if load_of(stage) > load_of(signed):
+            yield (
+                f"Stage {stage.index + 1} passed at {_load(stage)}, but is not signed for. "
+                f"{objection.reason}"
+            )
+    unsure = [
+        stage
+        for stage in stages
+        if stage.slo and stage.slo.result == "inconclusive" and load_of(stage) > load_of(signed)
+    ]
+    if unsure and not found.broke and (above := min(unsure, key=load_of)).slo:
+        yield f"Stage {above.index + 1}, at {_load(above)}, could not tell. {above.slo.reason}"
+
+
+def _not_passed(found: Capacity, stages: list[StageFigures], settings: Settings) -> Verdict:
+    """It is a fail only if the lightest load failed: any lighter one might yet pass."""
+    broke = found.broke
+    open_to_doubt = [stage for stage in stages if not broke or load_of(stage) < load_of(broke)]
+    withheld = [pair for pair in found.withheld if any(pair[0] is s for s in open_to_doubt)]
+    if withheld:
+        stage, objection = withheld[-1]
+        opening, shortfalls = f"Stage {stage.index + 1} passed, but is not signed for.", [objection]
+    else:
+        stage = min(open_to_doubt, key=_distance_from_a_pass, default=broke or stages[0])
+        assert stage.slo
+        shortfalls = stage.slo.shortfalls or [claim.MEASURED.unmet(what=" with a request in it")]
+        opening = "No stage is shown to pass."
+        if not open_to_doubt:
+            opening = "No load tried meets the SLO."
+            opening = "The server did not carry this pattern." if stage.whole_pattern else opening
+        if len(stages) > 1:
+            opening += f" In stage {stage.index + 1}, at {_load(stage)}:"
+    result = claim.result_of(shortfalls)
+    reasons = [shortfall.reason for shortfall in shortfalls if shortfall.result == result]
+    cure = shortfalls[0].cure
+    if settings.find_capacity and shortfalls[0].need == claim.SAMPLES.name:
+        cure = claim.CONFIRMED.cure  # a search sets its stages' lengths itself
+    elif stage.whole_pattern and shortfalls[0].need == claim.SAMPLES.name:
+        cure = claim.LONGER_PATTERN
+    elif stage.whole_pattern and shortfalls[0].lighter_helps:
+        cure = claim.LIGHTER_PATTERN
+    elif stage.frames and shortfalls[0].lighter_helps:
+        cure = claim.FEWER_CAMERAS
+    elif settings.find_capacity and shortfalls[0].lighter_helps:
+        cure = claim.LIGHTER_SEARCH
+    verdict = Verdict(result=result, reason=" ".join([opening, *reasons]), next_step=cure)
+    verdict.shortfalls = list(shortfalls)
+    if broke and broke.slo and open_to_doubt:
+        verdict.notes = [f"Stage {broke.index + 1} failed at {_load(broke)}. {broke.slo.reason}"]
+    return verdict
+
+
+def _distance_from_a_pass(stage: StageFigures) -> tuple[bool, bool, int]:
+    """Nearest is a stage that lacks only samples, and of those the one that has the most."""
+    needs = {shortfall.need for shortfall in stage.slo.shortfalls} if stage.slo else set()
+    lacks_more = needs != {claim.SAMPLES.name}
+    return not stage.valid, lacks_more, round(load_of(stage)) if lacks_more else -stage.requests.ok
+
+
+def _how_to_try_more(stages: list[StageFigures], settings: Settings) -> str:
+    heaviest = max(stages, key=load_of)
+    if not heaviest.valid:
+        return "mend what made the heaviest stage invalid, and run it again"
+    if heaviest.whole_pattern:
+        return "test a pattern with that peak"
+    if heaviest.frames:
+        return "try more cameras with --concurrency"
+    if not settings.find_capacity:
+        return "try other loads, or use --find-capacity"
+    if load_of(heaviest) >= settings.max_rate and not find_capacity(stages, True).broke:
+        return f"raise --max-rate, which stopped the search at {settings.max_rate:g}/s"
+    return "test that load with --rate, or raise --time-budget"
+
+
+def _load(stage: StageFigures) -> str:
+    if not stage.rate:
+        return f"{stage.concurrency:,} {'cameras' if stage.frames else 'users'}"
+    unit = "requests" if (stage.requests_per_visit or 1) == 1 else "visits"
+    return f"{stage.rate:.4g} {unit}/s"
 
 
 def _limiting(stage: StageFigures) -> str:
-    failed = [limit for limit in stage.slo.limits if limit.result == "fail"] if stage.slo else []
+    assert stage.slo
+    failed = [x for x in (*stage.slo.limits, *stage.slo.implied) if x.result == "fail"]
     if not failed:
         return "a growing backlog"
     # Failures miss every limit, so where they alone explain the misses, they are the cause.

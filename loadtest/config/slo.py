@@ -28,6 +28,11 @@ class Limit(msgspec.Struct, frozen=True):
     threshold_ms: float | None = None
     group: tuple[str, str] | None = None  # a label's name and value, if it is for those alone
 
+    @property
+    def is_floor(self) -> bool:
+        """Whether it names the share that must be good, as accuracy>90% does."""
+        return self.metric in _FLOORS
+
     def covers(self, labels: Mapping[str, str]) -> bool:
         """Letter case is ignored, so [label=hindi] covers the rows labelled Hindi."""
         if not self.group:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from loadtest.analysis.accuracy import read_scored
 from loadtest.analysis.figures import StageFigures
 from loadtest.analysis.stage import measure_stage
 from loadtest.analysis.summary import conclude
@@ -71,6 +72,7 @@ class StageLoop:
         self._deadline_s = deadline_s or math.inf
         self._running: _Running | None = None
         self._problem: str | None = None
+        self._scored = read_scored(appender.path, self._settings.confidence)
         self.stages: list[StageFigures] = []
 
     def cut_short(self, reason: str) -> None:
@@ -90,7 +92,7 @@ class StageLoop:
         return problem or self._problem
 
     def _run_stage(self, stage: Stage) -> None:
-        offset = self._appender.size(folder.REQUESTS)
+        offset, visits_offset = map(self._appender.size, (folder.REQUESTS, folder.VISITS))
         for observer in self._observers:
             observer.planned(self._plan.outlook(self.stages, self._elapsed_s()))
         began = StageBegan(stage, self._elapsed_s(), self._workers.count)
@@ -100,7 +102,10 @@ class StageLoop:
         reader = folder.Reader(self._appender.path)
         requests = self._with_breaths(r for r in reader.requests(offset) if r.stage == stage.index)
         window = ended.seconds, requests, reader.samples()
-        figures = measure_stage(running.began, ended, *window, self._settings, self._run.pattern)
+        visits = (visit for visit in reader.visits(visits_offset) if visit.stage == stage.index)
+        figures = measure_stage(
+            running.began, ended, *window, self._settings, self._run, visits, self._scored
+        )
         self.stages.append(figures)
         if self._observers:
             so_far = conclude(self._run, self._settings, self.stages, [], None)

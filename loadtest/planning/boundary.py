@@ -17,8 +17,8 @@ import numpy as np
 
 from loadtest.analysis.capacity import load_of
 from loadtest.analysis.figures import LimitResult, StageFigures
+from loadtest.analysis.limits import share_used
 from loadtest.analysis.statistics import Floats
-from loadtest.analysis.verdict import share_used
 
 _STEEPNESS = np.geomspace(2, 100, 24)[None, :]
 # The grid of boundaries is in steps of 1%, and reaches this far beyond the loads that were seen.

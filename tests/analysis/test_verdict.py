@@ -22,12 +22,12 @@ KINDS = {
 }
 
 
-def verdict_of(results, samples=(), **flags):
+def verdict_of(results, samples=(), seconds=10, **flags):
     """`results` maps each stage's rate to how it went."""
     stages = [
         measured(
-            evenly(10 * rate, **KINDS[kind]),
-            plan={"rate": rate, "index": index},
+            evenly(seconds * rate, seconds, **KINDS[kind]),
+            plan={"rate": rate, "index": index, "seconds": seconds},
             slo=SLO,
             samples=samples,
         )
@@ -57,9 +57,10 @@ def test_capacity_is_the_highest_pass_with_no_failure_below(results, result, cap
     )
 
 
-def test_a_search_signs_only_for_a_load_that_a_second_stage_confirms():
+def test_a_search_signs_only_for_a_load_that_a_second_stage_confirms_over_a_minute():
     assert verdict_of({10: "pass", 20: "fail"}, find_capacity="true").result == "inconclusive"
-    assert verdict_of({10: "pass", 11: "pass"}, find_capacity="true").capacity_rps == 10
+    assert verdict_of({10: "pass", 11: "pass"}, find_capacity="true").result == "inconclusive"
+    assert verdict_of({10: "pass", 11: "pass"}, seconds=30, find_capacity="true").capacity_rps == 10
 
 
 def test_the_bill_worked_by_hand():

@@ -1,0 +1,94 @@
+"""A stage's visit records as columns, and what they show about whole visits."""
+
+import math
+from array import array
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from loadtest.analysis.figures import Frames
+from loadtest.analysis.statistics import Floats
+from loadtest.analysis.tally import Mask, Tally, visit_key
+from loadtest.config.slo import Limit
+from loadtest.runs.records import Visit
+
+_OUTCOMES = ("ok", "failed", "cancelled", "dropped")
+# A visit that has made this many requests, none of them a turn, is a loop that never ends.
+_ENDLESS = 50
+
+
+class Visits:
+    """Empty for a run folder that has no visit records."""
+
+    def __init__(self, visits: Iterable[Visit], tally: Tally, slo: Sequence[Limit]) -> None:
+        self._tally = tally
+        grouped = [limit for limit in slo if limit.group and limit.metric in ("visit", "dropped")]
+        flat = array("d")
+        for visit in visits:
+            key, outcome = visit_key(visit.worker, visit.number), _OUTCOMES.index(visit.outcome)
+            flat.extend((visit.start_s, visit.visit_ms, visit.requests, key, outcome, visit.behind))
+            flat.extend(limit.covers(visit.labels) for limit in grouped)
+        columns = np.frombuffer(flat).reshape(-1, 6 + len(grouped)).T
+        self.start_s, self.visit_ms, self._requests, self._keys, outcomes, behind, *own = columns
+        self.ok, self.failed, self.cancelled, self.dropped = (outcomes == n for n in range(4))
+        self._behind: Mask = behind > 0
+        self._covered = {limit: column > 0 for limit, column in zip(grouped, own, strict=True)}
+        self.started = tally.inside(self.start_s)
+
+    def __len__(self) -> int:
+        return len(self.start_s)
+
+    def under(self, limit: Limit) -> Mask:
+        """The window's visits that a limit is for: its group is theirs, or any request's."""
+        if not limit.group:
+            return self.started
+        with_label = self._tally["visit_key"][self._tally[f"in {limit.text}"] > 0]
+        in_group: Mask = self._covered[limit] | np.isin(self._keys, with_label)
+        return self.started & in_group
+
+    def whole(self) -> Mask:
+        """The window's visits that made a request, up to the first that the stage's end cut off.
+
+        Of the later ones only the quick had the time to finish, so they would flatter the server.
+        """
+        cut_off = self.start_s[self.started & self.cancelled]
+        asked: Mask = self.started & (self._requests > 0)
+        whole: Mask = asked & (self.start_s < cut_off.min(initial=math.inf))
+        return whole
+
+    def one_request_each(self) -> bool:
+        """Of the visits that ended in their own time."""
+        ended = self.ok | self.failed
+        return bool(ended.any() and self._requests[ended].min() == self._requests.max() == 1)
+
+    def share_behind(self) -> float:
+        return float(self._behind[self.started].mean()) if self.started.any() else 0.0
+
+    def frames(self) -> Frames:
+        masks = (self.started, self.started & self.ok, self.started & self.dropped)
+        due, answered, dropped = (int(mask.sum()) for mask in masks)
+        return Frames(due, answered, dropped, failed=due - answered - dropped)
+
+    def reach_s(self) -> float:
+        """How long a visit takes to begin its last request: infinite if that was not seen.
+
+        The load has its true mix of early and late requests only after this time. It is taken from
+        the visits that had at least the warm-up and half the window in which to finish.
+        """
+        early = (self.start_s <= self._tally.seconds / 2) & ~self.dropped
+        if not any(name == "turn" for name, _ in self._tally.labelled):
+            early &= ~(self.cancelled & (self._requests >= _ENDLESS))
+        if not early.any():
+            return 0.0
+        reaches_s = np.where(self.cancelled, math.inf, self._last_request_s() - self.start_s)
+        # One visit in a hundred may hang without hiding anything that a percentile could show.
+        return max(float(np.quantile(reaches_s[early], 0.99, method="higher")), 0.0)
+
+    def _last_request_s(self) -> Floats:
+        order = np.argsort(self._keys)
+        keys = self._tally["visit_key"]
+        known = np.isin(keys, self._keys)
+        rows = order[np.searchsorted(self._keys[order], keys[known])]
+        last_s: Floats = self.start_s.copy()
+        np.maximum.at(last_s, rows, self._tally["start_s"][known])
+        return last_s
