@@ -50,14 +50,15 @@ def count(value: object, name: str, separator: str = ",") -> int:
 
 def label(value: object, name: str) -> str | None:
     """Short text that is compared or grouped by; None for an empty cell."""
+    if type(value) is str:
+        return unicodedata.normalize("NFC", value).strip() or None
     if isinstance(value, dict | list):
         raise ValueError(f"{name} is {shown(value)}; it must be one text or number")
     if value is None:
         return None
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    text = str(value).lower() if isinstance(value, bool) else str(value)
-    return unicodedata.normalize("NFC", text).strip() or None
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def lookalike_labels(labels: Iterable[str | None]) -> str | None:

@@ -21,6 +21,7 @@ from loadtest.files.text import TextFile
 FILLER = re.compile(r"(?:[\s\ufeff]++|(?://|#|```)[^\n]*+)*+")
 # Python and pandas write NaN for a missing value.
 DECODER = json.JSONDecoder(parse_constant=lambda _: None, strict=False)
+_SHORTEST_DEEP = 2 * MAX_NESTING
 
 
 def json_lines(file: TextFile) -> Iterator[tuple[int, Any]]:
@@ -32,7 +33,7 @@ def json_lines(file: TextFile) -> Iterator[tuple[int, Any]]:
             # The slower reader allows more, and says better what is wrong.
             yield from _values(file.path, iter([text]), line)
             continue
-        if _may_be_deep(text) and too_deep(value):
+        if len(text) > _SHORTEST_DEEP and _may_be_deep(text) and too_deep(value):
             raise at_line(file.path, line, TOO_DEEP)
         yield line, value
 
@@ -42,7 +43,7 @@ def json_document(file: TextFile) -> Iterator[tuple[int, Any]]:
 
 
 def _may_be_deep(text: str) -> bool:
-    return len(text) > 2 * MAX_NESTING and text.count("[") + text.count("{") > MAX_NESTING
+    return text.count("[") + text.count("{") > MAX_NESTING
 
 
 def _values(path: str, chunks: Iterator[str], line: int) -> Iterator[tuple[int, Any]]:

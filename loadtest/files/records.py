@@ -124,16 +124,15 @@ def _objects(
     first = list(islice(values, 2))
     if len(first) == 1 and (inner := _wrapped_list(first[0][1], known)):
         first = [(first[0][0], item) for item in inner]
-    keys_of: dict[tuple[str, ...], list[str] | None] = {}
+    keys_of: dict[tuple[str, ...], list[str]] = {}  # empty where no key needs changing
     for line, value in chain(first, values):
         if not isinstance(value, dict):
             yield line, {BARE: value}
             continue
         spelling = tuple(value)
-        if spelling not in keys_of:
-            found = _keys(path, line, spelling, known, names)
-            keys_of[spelling] = None if tuple(found) == spelling else found
-        keys = keys_of[spelling]
+        if (keys := keys_of.get(spelling)) is None:
+            keys = _keys(path, line, spelling, known, names)
+            keys = keys_of[spelling] = [] if tuple(keys) == spelling else keys
         yield line, dict(zip(keys, value.values(), strict=True)) if keys else value
 
 
@@ -212,7 +211,7 @@ def _table(
     names: dict[str, str] = {}
     keys = _keys(file.path, header.line, header.names, known, names)
     records = (
-        (line, dict(zip(keys, map(str.strip, cells), strict=False)))
+        (line, dict(zip(keys, map(str.strip, cells))))  # noqa: B905 (the keyword is slow)
         for line, cells in table_rows(file, header, rows)
     )
     return Records(file, format, records, names, header.separator)

@@ -96,7 +96,7 @@ def table_rows(file: Source, header: Header, rows: Rows) -> Rows:
     width = max(index for index, name in enumerate(names, 1) if name)
     short: list[int] = []
     for line, cells in rows:
-        if not "".join(cells).strip():
+        if not cells or not (cells[0].strip() or "".join(cells).strip()):
             continue
         if len(cells) != width or width == 1:
             if len(cells) == 1 and FENCE.fullmatch(cells[0]):

@@ -28,7 +28,7 @@ def read_sheets(path: str) -> dict[str, Rows]:
     for sheet in book.worksheets:
         if sheet.sheet_state == "visible":
             # Some programs state a size of one cell, whatever the sheet holds.
-            sheet.reset_dimensions()  # type: ignore[attr-defined]
+            sheet.reset_dimensions()
             sheets[sheet.title] = _rows(path, sheet.iter_rows(values_only=True))
     return sheets
 

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from array import array
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 
 import msgspec
@@ -50,8 +50,8 @@ class _Tally:
         self.empty: list[int] = []
         self.garbled: list[int] = []
         self.digests = array("q")
-        self.models: Counter[str] = Counter()
-        self.labels: Counter[str] = Counter()
+        self.models: dict[str, int] = defaultdict(int)
+        self.labels: dict[str, int] = defaultdict(int)
 
     def repeats(self) -> int:
         digests = np.frombuffer(self.digests, np.int64)

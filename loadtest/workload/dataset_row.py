@@ -15,7 +15,7 @@ from loadtest.files.problems import listed, shown
 from loadtest.files.records import BARE, Record
 from loadtest.files.table import column_key
 from loadtest.workload.dataset_fields import EVERYDAY_WORDS, FIELDS
-from loadtest.workload.messages import ASKING_ROLES, IMAGE_KEYS, TurnReader, from_json
+from loadtest.workload.messages import ASKING_ROLES, IMAGE_KEYS, TurnReader, are_plain, from_json
 from loadtest.workload.rows import Message, Row, user_says
 
 _CHAT_KEYS = ("messages", "conversations", "conversation")
@@ -53,6 +53,7 @@ _COSTLY = {
 class _Shape(msgspec.Struct, frozen=True):
     """The keys of a record that serve each purpose, in order of preference."""
 
+    plain: bool  # it has one prompt, and at most a label and bookkeeping beside it
     request: list[str]
     prompt: list[str]
     system: list[str]
@@ -76,13 +77,28 @@ class RowReader:
 
     def read(self, record: Record) -> Row | None:
         """None if it has nothing to ask. Keys are taken out of `record` as they are used."""
-        shape = self._shape(record)
+        shape = self._shapes.get(tuple(record)) or self._shape(record)
+        if shape.plain:
+            # A short cut to what `_read_in_full` would give, for files of millions of rows.
+            key = shape.prompt[0]
+            value = record[key]
+            if key in _CHAT_KEYS:
+                layout, messages = "messages", value if are_plain(value) else None
+            else:
+                layout, messages = "prompts", user_says(value) if type(value) is str else None
+            if messages and messages[-1]["role"] == "user" and messages[-1]["content"].strip():
+                self.layouts[layout] = None
+                label = record.get("label")
+                return Row(messages, None if label is None else cells.label(label, "the label"))
+        return self._read_in_full(record, shape)
+
+    def _read_in_full(self, record: Record, shape: _Shape) -> Row | None:
         request = self._unwrap(record, shape) if shape.request else None
         if request:
             shape = self._shape(record)
         layout, messages, later = self._take_messages(record, shape)
         body = self._take_fields(record, shape) if shape.fields else {}
-        if len(messages) != 1 or messages[0]["role"] != "user":
+        if messages and messages[-1]["role"] != "user":
             self._drop_answer(messages, body)
         if not messages:
             return None
@@ -115,13 +131,15 @@ class RowReader:
         spelling = tuple(record)
         if shape := self._shapes.get(spelling):
             return shape
+        own = record.keys() - {"label", *_BOOKKEEPING}
+        plain = len(own) == 1 and own <= {*_CHAT_KEYS, *_TEXT_KEYS, BARE}
         fields = [key for key in record if key in FIELDS]
         signs = {*fields, *_CHAT_KEYS, *_LENGTH_KEYS, "model"}.difference(EVERYDAY_WORDS)
         purposes = (
             *(REQUEST_KEYS, (*PROMPT_KEYS, BARE), _SYSTEM_KEYS, _IMAGE_KEYS),
             *(_LENGTH_KEYS, _EXPECTED_KEYS, fields if record.keys() & signs else ()),
         )
-        shape = _Shape(*([key for key in keys if key in record] for keys in purposes))
+        shape = _Shape(plain, *([key for key in keys if key in record] for keys in purposes))
         self._shapes[spelling] = shape
         return shape
 

@@ -48,13 +48,10 @@ class TurnReader:
         self._folder, self._image_bytes = folder, 0
 
     def messages(self, turns: list[Any]) -> list[Message]:
-        messages: list[Message] = []
-        for turn in turns:
-            if not _is_plain(turn):
-                turn = self._message(turn if isinstance(turn, dict) else {"content": turn})
-            messages.append(turn)
-        if len(messages) > 2:
-            _pair_calls(messages)
+        if are_plain(turns):
+            return turns
+        messages = [self._message(turn) for turn in turns]
+        _pair_calls(messages)
         return messages
 
     def add_images(self, message: Message, images: object) -> bool:
@@ -168,14 +165,16 @@ def _as_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _is_plain(turn: object) -> bool:
-    """Most turns are, and millions of them must be read in seconds."""
-    return (
-        type(turn) is dict
-        and len(turn) == 2
-        and turn.get("role") in _PLAIN_ROLES
-        and type(turn.get("content")) is str
-    )
+def are_plain(turns: object) -> bool:
+    """Whether this is a list of messages with a usual role, a text and nothing else."""
+    if type(turns) is not list:
+        return False
+    for turn in turns:
+        if type(turn) is not dict or len(turn) != 2 or type(turn.get("content")) is not str:
+            return False
+        if turn.get("role") not in _PLAIN_ROLES:
+            return False
+    return True
 
 
 def _is_data(result: object) -> bool:

@@ -46,6 +46,19 @@ def test_a_request_is_kept_as_written(read, wrap):
     assert (dataset.changed, dataset.models, dataset.warnings) == (0, {"tax": 1}, [])
 
 
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"id": 1, "prompt": " a ", "label": 2.0},
+        {"instruction": "a", "label": " "},
+        {"messages": [{"role": "system", "content": "s"}, *ASKED]},
+        {"messages": [*ASKED, {"role": "assistant", "content": "Here."}]},
+    ],
+)
+def test_an_unused_key_does_not_change_the_request(read, record):
+    assert read(record).packed == read({**record, "note": "x"}).packed
+
+
 def test_a_batch_file_keeps_fields_that_only_its_server_knows(read):
     dataset = read({"body": {"messages": ASKED, "top_n_sigma": 2, "extra_body": {"top_k": 5}}})
     assert dataset.packed[0].body == {"top_n_sigma": 2, "top_k": 5}
