@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from array import array
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 import msgspec
@@ -13,6 +13,7 @@ from loadtest.files import Records, cells, read_records
 from loadtest.files.problems import at_line, lines_named, listed
 from loadtest.files.records import TABLES, no_rows
 from loadtest.files.table import column_key
+from loadtest.runs.records import RowCounts
 from loadtest.workload.dataset_row import COLUMN_KEYS, NEEDS, RowReader
 from loadtest.workload.rows import PackedRows, encode_row, pack_rows
 from loadtest.workload.rows import Row as Row
@@ -20,6 +21,8 @@ from servers.errors import SetupError
 
 # What is left of Hindi once Excel has saved it as plain "CSV".
 _LOST_TEXT = re.compile(rb"\?\? \?{2,}+ \?\?")
+# No label beyond these can have 1% of the rows, and a verdict asks only after those that do.
+_MOST_LABELS_KEPT = 100
 
 
 class Dataset(msgspec.Struct, frozen=True):
@@ -41,6 +44,13 @@ class Dataset(msgspec.Struct, frozen=True):
     @property
     def rows(self) -> list[Row]:
         return list(self.packed)
+
+    @property
+    def counts(self) -> RowCounts:
+        """For the run folder. A column of customers' numbers would otherwise fill run.json."""
+        commonest = Counter(self.labels).most_common(_MOST_LABELS_KEPT)
+        shares = {label: rows / len(self.packed) for label, rows in commonest}
+        return RowCounts(self.read, self.left_out, self.changed, shares)
 
 
 class _Tally:

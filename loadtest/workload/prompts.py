@@ -133,20 +133,22 @@ def estimate_tokens(messages: Sequence[dict[str, Any]]) -> int:
 
 
 class Deck:
-    """One worker's share of the user's rows, in a seeded order. None repeats until all are sent."""
+    """One worker's share of the user's rows, in a seeded order. None repeats until all are sent.
+
+    Workers take the rows in turn, starting after the first `used` of that order. So once each of
+    n workers has dealt at most k prompts, a deck with `used + n × k` repeats none of them.
+    """
 
     def __init__(
-        self, rows: PackedRows | Sequence[Row], seed: int, worker: int, workers: int
+        self, rows: PackedRows | Sequence[Row], seed: int, worker: int, workers: int, used: int = 0
     ) -> None:
-        order = np.arange(len(rows), dtype=np.int32)
-        np.random.default_rng([seed, _ORDER]).shuffle(order)
-        self._rows = rows
-        self._order = order[worker::workers] if worker < len(order) else order
-        self._dealt = itertools.count()
+        self._rows, self._order = rows, np.arange(len(rows), dtype=np.int32)
+        np.random.default_rng([seed, _ORDER]).shuffle(self._order)
+        self._places = itertools.count(used + worker, workers)
 
     def deal(self, output_tokens: int, cap: bool) -> Prompt:
         """`output_tokens` is the limit of a row that sets none. With `cap` it lowers any other."""
-        lap, place = divmod(next(self._dealt), len(self._order))
+        lap, place = divmod(next(self._places), len(self._order))
         row = self._rows[int(self._order[place])]
         prompt = None
         for turn in reversed([row, *row.later_turns]):
