@@ -67,6 +67,15 @@ def test_workers_share_out_a_dataset_before_any_row_repeats():
     assert not any(prompt.repeat for prompt in dealt) and decks[0].deal(8, False).repeat
 
 
+def test_a_resumed_run_deals_the_rows_that_are_left_whatever_its_workers():
+    rows = [Row(user_says(str(n))) for n in range(12)]
+    before = [Deck(rows, 7, worker, 2) for worker in range(2)]
+    after = [Deck(rows, 7, worker, 3, used=2 * 3) for worker in range(3)]
+    dealt = [deck.deal(8, False) for deck in before * 3 + after * 2]
+    assert sorted(int(p.messages[0]["content"]) for p in dealt) == list(range(12))
+    assert not any(prompt.repeat for prompt in dealt) and after[0].deal(8, False).repeat
+
+
 @pytest.mark.parametrize(
     ("own", "cap", "limit"),
     [(24, True, 24), (900, True, 512), (900, False, 900), (None, False, 512)],

@@ -33,7 +33,7 @@ class Supplies:
         self.client = Client(briefing.url, self.credentials.headers, self.settings, self.clock)
         self.client.keep_alive = briefing.keep_alive
         rows, share = briefing.inputs.rows, (briefing.worker, briefing.workers)
-        self.deck = Deck(rows, briefing.seed, *share) if rows else None
+        self.deck = Deck(rows, briefing.seed, *share, briefing.rows_used) if rows else None
         self._made: dict[tuple[str, str | None], Callable[..., Call]] = {}
         self.by_class = {name: self._of_class(name, own) for name, own in tasks_by_class.items()}
 

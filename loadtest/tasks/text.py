@@ -43,7 +43,7 @@ def read_rows(settings: Settings, say: Say) -> Inputs:
     dataset = read_dataset(settings.dataset)
     return Inputs(
         rows=dataset.packed,
-        row_counts=RowCounts(dataset.read, dataset.left_out, dataset.changed),
+        row_counts=dataset.counts,
         row_models=dataset.models,
         warnings=dataset.warnings,
     )

@@ -59,6 +59,11 @@ def test_an_unused_key_does_not_change_the_request(read, record):
     assert read(record).packed == read({**record, "note": "x"}).packed
 
 
+def test_the_run_learns_each_labels_share_of_the_rows(read):
+    rows = [{"prompt": "a", "label": label} for label in ("Hindi", "Hindi", "Tamil", None)]
+    assert read(*rows).counts.labels == {"Hindi": 0.5, "Tamil": 0.25}
+
+
 def test_a_batch_file_keeps_fields_that_only_its_server_knows(read):
     dataset = read({"body": {"messages": ASKED, "top_n_sigma": 2, "extra_body": {"top_k": 5}}})
     assert dataset.packed[0].body == {"top_n_sigma": 2, "top_k": 5}
