@@ -9,7 +9,8 @@ from typing import TypeVar
 import msgspec
 
 from loadtest.analysis.summary import EXIT_MISSED, EXIT_NO_CONCLUSION, EXIT_OK
-from loadtest.comparison.runs import compare, read_entry
+from loadtest.comparison.entry import read_entry
+from loadtest.comparison.runs import compare
 from loadtest.config import units
 from loadtest.report.comparison import comparison_markdown, print_comparison
 from servers.errors import SetupError
@@ -35,6 +36,9 @@ def main(argv: list[str]) -> int:
                 "order, and one of them must be 1."
             )
     entries = [read_entry(f, name) for f, name in zip(folders, _names(folders), strict=True)]
+    declared = tuple(entry.settings.tested_replicas for entry in entries)
+    if not replicas and min(declared) == 1 < max(declared):
+        replicas = declared
     comparison = compare(entries, tolerance, replicas)
     if given.format == "json":
         whole = msgspec.to_builtins(comparison) | {"summaries": [e.summary for e in entries]}
@@ -50,8 +54,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="loadtest compare",
         usage="%(prog)s BASELINE RUN... [FLAGS]",
-        description="Set runs side by side. Exits 3 if one is worse than the first by more than "
-        "both the tolerance and the noise, and 4 if that cannot be told.",
+        description="Set runs side by side. Exits 3 if one is shown to be worse than the first, or "
+        "fails where the first passes, and 4 if one looks worse or cannot be compared.",
         allow_abbrev=False,
     )
     parser.add_argument("runs", metavar="RUN", type=Path, nargs="+", help="Run folders.")
@@ -64,7 +68,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--tested-replicas",
         metavar="N,...",
-        help="How many replicas served each run, such as 1,2,4, for scaling efficiency.",
+        help="How many replicas served each run, such as 1,2,4, for scaling efficiency. "
+        "Default: what each run was told.",
     )
     parser.add_argument(
         "--format", choices=("text", "markdown", "json"), default="text", help="Default: text."

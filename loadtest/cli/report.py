@@ -1,30 +1,126 @@
 """`loadtest report RUN`: rebuild the reports from the records, or judge and price them anew."""
 
 import argparse
+import shlex
 from pathlib import Path
 
-from loadtest.analysis.summary import exit_code, summarise
+import msgspec
+
+from loadtest.analysis.figures import Summary
+from loadtest.analysis.summary import as_last_judged, exit_code, summarise
+from loadtest.comparison.siblings import newer_beside
 from loadtest.config.options import SIGN_OFF, help_text
+from loadtest.report.exports import EXPORTS, write_export
 from loadtest.report.files import write_reports
+from loadtest.report.screen import Screen
 from loadtest.report.terminal import print_summary
+from loadtest.runs.folder import RUN
 from servers.errors import SetupError
 
 
+class _Result(msgspec.Struct):
+    result: str
+
+
+class _Judgement(msgspec.Struct):
+    """As much of summary.json as says how the run was judged."""
+
+    flags: dict[str, str]
+    verdict: _Result | None = None
+
+
 def main(argv: list[str]) -> int:
+    given = _arguments(argv)
+    folder: Path = given.run
+    changes = {
+        option.name: option.joiner.join(texts) if option.joiner else texts[-1]
+        for option in SIGN_OFF
+        if (texts := getattr(given, option.field))
+    }
+    out = _checked(given.out, folder)
+    exports = {name: path for name in EXPORTS if (path := vars(given)[name]) is not None}
+    # Asking for one more file is no reason to undo a judgement, or to touch the signed files.
+    only_exports = bool(exports) and not changes and not given.out
+    summary = as_last_judged(folder) if only_exports else summarise(folder, changes)
+
+    screen = Screen()
+    if newer := newer_beside(folder):
+        screen.say(newer, "Newer run:", "yellow")
+    if not only_exports:
+        if replaced := _replaced(out, summary):
+            screen.say(replaced, "Replaced:", "yellow")
+        failure = write_reports(folder, summary, out)
+        print_summary(summary, out)
+        if failure:
+            raise SetupError(failure)
+    for name, path in exports.items():
+        written = write_export(name, folder, summary, Path(path) if path else out)
+        screen.path("Written:", written)
+    return exit_code(summary)
+
+
+def _arguments(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="loadtest report",
         usage="%(prog)s RUN [FLAGS]",
         description="Rebuild a run's reports. A flag left out takes the value it had at the run.",
         allow_abbrev=False,
     )
-    parser.add_argument("run", metavar="RUN", type=Path, help="The run folder.")
+    parser.add_argument("run", metavar="RUN", type=Path, nargs="?", help="The run folder.")
+    parser.add_argument(
+        "--out", metavar="DIR", type=Path, help="Write there, and leave the run's own files alone."
+    )
+    for name, export in EXPORTS.items():
+        wording = f"{export.help} Default: {export.file}, beside the reports."
+        parser.add_argument(
+            f"--{name}", dest=name, metavar="PATH", nargs="?", const="", help=wording
+        )
     for option in SIGN_OFF:
-        parser.add_argument(f"--{option.name}", metavar=option.metavar, help=help_text(option))
+        parser.add_argument(
+            f"--{option.name}", metavar=option.metavar, action="append", help=help_text(option)
+        )
     given = parser.parse_args(argv)
-    changes = {o.name: text for o in SIGN_OFF if (text := getattr(given, o.field)) is not None}
-    summary = summarise(given.run, changes)
-    failure = write_reports(given.run, summary)
-    print_summary(summary, given.run)
-    if failure:
-        raise SetupError(failure)
-    return exit_code(summary)
+    if not given.run:
+        # In `report --requests-csv RUN`, the flag has taken the folder for its own path.
+        taken = [name for name in EXPORTS if vars(given)[name] and Path(vars(given)[name]).is_dir()]
+        if not taken:
+            parser.error("give the run folder, as in: loadtest report runs/signoff")
+        given.run, vars(given)[taken[-1]] = Path(vars(given)[taken[-1]]), ""
+    return given
+
+
+def _checked(out: Path | None, folder: Path) -> Path:
+    if out is None:
+        return folder
+    out = out.expanduser()
+    if (out / RUN).exists() and out.resolve() != folder.resolve():
+        raise SetupError(
+            f"--out {out} holds another run, whose reports would be lost. Name a new folder."
+        )
+    return out
+
+
+def _replaced(out: Path, summary: Summary) -> str | None:
+    """What the reports in `out` said, if the new ones say something else."""
+    try:
+        old = msgspec.json.decode((out / "summary.json").read_bytes(), type=_Judgement)
+    except (OSError, ValueError, RecursionError):
+        return None
+    was, now = (
+        each.verdict.result.upper() if each.verdict else "no verdict" for each in (old, summary)
+    )
+    changed = [
+        f"--{option.name} was {_quoted(before)} and is now {_quoted(after)}. "
+        for option in SIGN_OFF
+        if (before := old.flags.get(option.name)) != (after := summary.flags.get(option.name))
+    ]
+    if was == now and not changed:
+        return None
+    return (
+        f"This replaces the earlier judgement ({was}) in {out} with a new one ({now}). "
+        f"{''.join(changed)}To keep both, write to another folder with --out DIR."
+    )
+
+
+def _quoted(text: str | None) -> str:
+    return "left out" if text is None else shlex.quote(text)

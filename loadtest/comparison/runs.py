@@ -1,37 +1,34 @@
-"""Runs side by side. The first is the baseline."""
+"""Runs side by side, and the gate's answer. The first run is the baseline.
 
-from collections import Counter, defaultdict
+Each other run gets one of three results. It is a `regression` if the baseline passes and it fails,
+or if one of its figures is shown to be worse. It is `inconclusive` if anything gives cause for
+doubt: a figure that looks worse, other work, an unsound run or nothing to compare. Only a run with
+neither is a `pass`.
+"""
+
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path, PurePath
 from typing import Literal
 
 import msgspec
 
-from loadtest.analysis.figures import Summary
-from loadtest.analysis.summary import summarise
-from loadtest.comparison.regression import Check, capacity_check, checks, stages_by_load
-from loadtest.config.options import OPTIONS, SIGN_OFF
-from loadtest.config.settings import Flags, Settings, parse_settings
-from loadtest.runs.folder import Reader
-
-# fmt: off
-_WORKLOAD_FLAGS = (
-    "input-tokens", "output-tokens", "shared-prefix", "dataset", "turns", "think-time", "images",
-    "images-per-request", "uplink", "endpoint", "arrivals", "burstiness", "trace", "speed-up",
-    "spike-rate", "spike-time",
+from loadtest.analysis.figures import Verdict
+from loadtest.comparison import likeness
+from loadtest.comparison.cheapest import cheapest
+from loadtest.comparison.entry import Entry
+from loadtest.comparison.images import ImageComparison, compare_images
+from loadtest.comparison.regression import (
+    UNSETTLED,
+    Check,
+    quality_checks,
+    shared_stages,
+    speed_checks,
+    stages_by_load,
 )
-# fmt: on
-_PATH_FLAGS = ("dataset", "images", "trace")
-_LENGTH_TOLERANCE = 0.1
+from loadtest.comparison.siblings import newer_beside
 
-
-@dataclass(frozen=True)
-class Entry:
-    name: str
-    summary: Summary
-    settings: Settings
-    answers: dict[str, str]  # each item's most frequent answer
+Outcome = Literal["pass", "regression", "inconclusive"]
+_WORST_FIRST = ("fail", "inconclusive", "pass")
+_MOST_NAMED = 3  # figures in a sentence; the table has them all
 
 
 class Standing(msgspec.Struct, kw_only=True):
@@ -39,109 +36,121 @@ class Standing(msgspec.Struct, kw_only=True):
 
     name: str
     simulated: bool
+    predicted: bool
+    result: Outcome | None = None  # the baseline has none
+    reasons: list[str] = []  # why it is not a pass
     checks: list[Check] = []
     agreement: float | None = None  # the share of items that got the baseline's answer
     items_in_common: int = 0
+    images: ImageComparison | None = None
     scaling_efficiency: float | None = None
+    unranked: str | None = None  # why it cannot be the cheapest, whatever its price
 
 
 class Comparison(msgspec.Struct, kw_only=True):
-    result: Literal["pass", "regression", "inconclusive"]
+    result: Outcome
     reason: str
     tolerance: float
     runs: list[Standing]
+    settings: dict[str, list[str | None]]  # those that differ, with each run's value
     cheapest: str | None
     cheapest_reason: str
     scaling_basis: str | None
     warnings: list[str]
 
 
-def read_entry(folder: Path, name: str) -> Entry:
-    """Derived again from the records, as it was last judged and priced. Nothing is written."""
-    summary = summarise(folder, _later_flags(folder))
-    seen: dict[str, Counter[str]] = defaultdict(Counter)
-    for request in Reader(folder).requests() if summary.kind == "vision" else ():
-        for grade in request.grades:
-            if grade.item is not None and grade.predicted is not None:
-                seen[grade.item][grade.predicted] += 1
-    answers = {item: counts.most_common(1)[0][0] for item, counts in seen.items()}
-    return Entry(name, summary, parse_settings(summary.flags), answers)
-
-
 def compare(entries: Sequence[Entry], tolerance: float, replicas: Sequence[int] = ()) -> Comparison:
     """`replicas` says how many each run was served by, and holds a 1."""
     baseline, *others = entries
-    runs = [Standing(name=baseline.name, simulated=baseline.summary.server.simulated)]
-    runs += [_standing(baseline, entry, tolerance) for entry in others]
-    unsound = [reason for entry in entries for reason in _unsound(entry)]
-    if not any(stage.requests.ok for stage in baseline.summary.stages):
-        unsound.append(f"No request of the baseline, {baseline.name}, succeeded.")
-    unlike = [reason for entry in others for reason in _unlike(baseline, entry)]
-    cautions = [caution for entry in others for caution in _cautions(baseline, entry)]
-    basis = _add_scaling(runs, entries, replicas, cautions) if replicas else None
-    cheapest, cheapest_reason = _cheapest(entries)
+    runs = [_unjudged(baseline), *(_standing(baseline, entry, tolerance) for entry in others)]
+    warnings = [text for entry in entries if (text := newer_beside(entry.folder))]
+    warnings += [
+        text
+        for entry in others
+        for differences in (likeness.unlike, likeness.cautions)
+        for text in differences(baseline, entry)
+    ]
+    basis = _add_scaling(runs, entries, replicas, warnings) if replicas else None
+    left_out = {run.name: run.unranked for run in runs if run.unranked}
+    name, cheapest_reason = cheapest(entries, left_out)
 
-    regressed = [run.name for run in runs if any(c.finding == "regression" for c in run.checks)]
-    unproved = [reason for run in runs[1:] for reason in _unproved(run)]
-    result: Literal["pass", "regression", "inconclusive"] = "inconclusive"
-    if unsound:
-        reason = " ".join(unsound)
-    elif unlike:
-        reason = "The runs did different work, so a change in their figures shows no regression."
-    elif regressed:
-        result = "regression"
-        reason = f"Worse than {baseline.name}, beyond tolerance and noise: {', '.join(regressed)}."
-    elif unproved:
-        reason = " ".join(unproved)
-    else:
-        result = "pass"
-        reason = f"No run is worse than {baseline.name} beyond both tolerance and noise."
-    if unsound or unlike:
-        for run in runs:
-            run.checks = []
+    results = {run.result for run in runs}
+    result: Outcome = "inconclusive" if "inconclusive" in results else "pass"
+    result = "regression" if "regression" in results else result
+    worst_first = sorted(runs, key=lambda run: run.result != "regression")
+    reasons = dict.fromkeys(reason for run in worst_first for reason in run.reasons)
+    none = f"No run is worse than {baseline.name} by more than the tolerance."
     return Comparison(
         result=result,
-        reason=reason,
+        reason=" ".join(reasons) or none,
         tolerance=tolerance,
         runs=runs,
-        cheapest=cheapest,
+        settings=likeness.differing_settings(entries),
+        cheapest=name,
         cheapest_reason=cheapest_reason,
         scaling_basis=basis,
-        warnings=unlike + cautions,
+        warnings=warnings,
     )
 
 
-def _later_flags(folder: Path) -> Flags:
-    """`loadtest report` leaves run.json alone, and keeps its changes in summary.json."""
-
-    class Written(msgspec.Struct):
-        flags: dict[str, str]
-
-    try:
-        flags = msgspec.json.decode((folder / "summary.json").read_bytes(), type=Written).flags
-    except (OSError, ValueError, RecursionError):
-        return {}
-    later = {option.name: flags[option.name] for option in SIGN_OFF if option.name in flags}
-    if "exchange-rate" not in later and "exchange-rate" in Reader(folder).run().flags:
-        later["exchange-rate"] = "1"  # it was dropped with its currency
-    return later
+def _unjudged(entry: Entry) -> Standing:
+    summary = entry.summary
+    return Standing(
+        name=entry.name, simulated=summary.server.simulated, predicted=summary.predicted
+    )
 
 
 def _standing(baseline: Entry, entry: Entry, tolerance: float) -> Standing:
-    found = list(checks(baseline.summary, entry.summary, tolerance))
-    if _same_slo(baseline, entry) and (
-        capacity := capacity_check(baseline.summary, entry.summary, tolerance)
+    standing = _unjudged(entry)
+    if images := compare_images(baseline.folder, entry.folder):
+        standing.images, standing.items_in_common = images, images.items
+        standing.agreement = images.agreement
+    if any(likeness.unlike(baseline, entry)):
+        standing.result, standing.unranked = "inconclusive", f"it is not like {baseline.name}"
+        standing.reasons = [
+            *_unsound(baseline),
+            *_unsound(entry),
+            f"{entry.name} is not like {baseline.name}, so a change in its figures shows nothing.",
+        ]
+        return standing
+
+    quality = list(quality_checks(baseline.summary, entry.summary, images, tolerance))
+    other_work = [*likeness.other_work(baseline, entry), *_other_answers(standing, tolerance)]
+    if other_work:
+        standing.unranked = f"it did other work than {baseline.name}"
+    elif _named(quality, "regression", *UNSETTLED):
+        standing.unranked = f"its answers are worse than those of {baseline.name}"
+
+    # A limit that was dropped or loosened along with a change must not let that change through.
+    judge = baseline if baseline.settings.slo else entry
+    old, new = baseline.judged_like(judge), entry.judged_like(judge)
+    shown = _lost_pass(old, new)
+    doubts = [*_unsound(baseline), *_unsound(entry)]
+    if not any(stage.requests.ok for stage in baseline.summary.stages):
+        doubts.append(f"No request of the baseline, {baseline.name}, succeeded.")
+    if not doubts:
+        standing.checks = [*speed_checks(old.summary, new.summary, tolerance), *quality]
+        if worse := _named(standing.checks, "regression"):
+            shown.append(f"{entry.name} is worse than {baseline.name} in {worse}.")
+        doubts = [*other_work, *_unsettled(old, new, standing.checks)]
+        doubts += _worse_verdict(old, new) or _worse_verdict(baseline, entry)
+    standing.result = "regression" if shown else "inconclusive" if doubts else "pass"
+    standing.reasons = [*shown, *other_work] if shown else doubts
+    return standing
+
+
+def _other_answers(run: Standing, tolerance: float) -> Iterator[str]:
+    images = run.images
+    if (
+        images
+        and not images.graded
+        and images.agreement is not None
+        and images.agreement < 1 - tolerance
     ):
-        found.insert(0, capacity)
-    items = baseline.answers.keys() & entry.answers.keys()
-    agreed = sum(baseline.answers[item] == entry.answers[item] for item in items)
-    return Standing(
-        name=entry.name,
-        simulated=entry.summary.server.simulated,
-        checks=found,
-        agreement=agreed / len(items) if items else None,
-        items_in_common=len(items),
-    )
+        yield (
+            f"{run.name} answers otherwise than the baseline, and without labels there is no "
+            "telling which is right. Give --dataset labelled images."
+        )
 
 
 def _unsound(entry: Entry) -> Iterator[str]:
@@ -152,141 +161,86 @@ def _unsound(entry: Entry) -> Iterator[str]:
         # A search sets an invalid stage aside and goes on, so its verdict is what counts.
         if summary.verdict and summary.verdict.result == "inconclusive":
             yield f"The search in {entry.name} reached no verdict."
-    elif invalid := [str(stage.index + 1) for stage in summary.stages if not stage.valid]:
+    elif invalid := [str(s.index + 1) for s in summary.stages if not (s.valid or s.set_aside)]:
         yield f"{entry.name} has invalid stages ({', '.join(invalid)}). Its report gives the cure."
 
 
-def _unproved(run: Standing) -> Iterator[str]:
-    speed = [c for c in run.checks if c.figure not in ("failure_rate", "wrong_answers")]
-    # A short run cannot bound a p95, and that alone should not hold up every short gate.
-    central = [check for check in speed if not check.figure.endswith("p95")]
-    untold = {check.stage for check in central if check.finding == "too few samples"}
-    if not speed:
-        yield f"{run.name} has no load or capacity in common with the baseline."
-    elif None in untold:
-        yield f"{run.name} was shown neither to reach the baseline's capacity nor to fail below it."
-    elif untold and untold == {check.stage for check in central}:
-        yield f"{run.name} looks worse, but has too few requests to tell. Lengthen --stage-time."
+def _lost_pass(baseline: Entry, entry: Entry) -> list[str]:
+    """A pass that became a fail, however small the change that tipped it."""
+    old, new = baseline.summary.verdict, entry.summary.verdict
+    if not (old and new):
+        return []
+    if (old.result, new.result) == ("pass", "fail") and _same_question(baseline, entry, new):
+        return [f"{baseline.name} passes, and {entry.name} fails. {new.reason}"]
+    return [
+        f"Stage {after.index + 1} of {entry.name} fails at a load that {baseline.name} passes. "
+        f"{after.slo.reason}"
+        for before, after in shared_stages(baseline.summary, entry.summary)
+        # A search goes as near to the limit as it can, where a stage may go either way.
+        if before.role == "load" and before.slo and after.slo
+        if (before.slo.result, after.slo.result) == ("pass", "fail")
+    ][:1]
 
 
-def _unlike(baseline: Entry, entry: Entry) -> Iterator[str]:
-    """Differences that make two runs' figures mean different things."""
-    first, second = baseline.summary, entry.summary
-    if first.server.simulated != second.server.simulated:
-        simulated, real = (baseline, entry) if first.server.simulated else (entry, baseline)
-        yield f"{simulated.name} is simulated and {real.name} is real."
-    differences = []
-    if (first.scenario, first.kind) != (second.scenario, second.kind):
-        differences.append(f"the scenario is {second.scenario}, not {first.scenario}")
-    for name in _WORKLOAD_FLAGS if not differences else ():
-        option = OPTIONS[name]
-        was, now = (getattr(each.settings, option.field) for each in (baseline, entry))
-        if name in _PATH_FLAGS:  # the same file lies in another folder on another machine
-            was, now = (path and PurePath(path).name for path in (was, now))
-        if was != now:
-            old, new = (s.flags.get(name, option.default or "unset") for s in (first, second))
-            differences.append(f"--{name} is {new}, not {old}")
-    if differences:
-        how = "; ".join(differences)
-        yield f"The workload of {entry.name} differs from that of {baseline.name}: {how}."
-
-
-def _cautions(baseline: Entry, entry: Entry) -> Iterator[str]:
-    both = f"{baseline.name} and {entry.name}"
-    first, second = baseline.summary, entry.summary
-    if not _same_slo(baseline, entry):
-        yield f"The SLOs of {both} differ, so their capacities are not compared."
-    elif (
-        first.verdict and second.verdict and first.verdict.result == "pass" != second.verdict.result
-    ):
-        yield f"{baseline.name} passes, but {entry.name} does not. {second.verdict.reason}"
-    searched = baseline.settings.find_capacity and entry.settings.find_capacity
-    loads = [{(s.concurrency, s.rate) for s in each.stages} for each in (first, second)]
-    if loads[0] != loads[1] and not searched:
-        yield f"The loads of {both} differ. Only those in common are checked."
-    if baseline.settings.extra_body != entry.settings.extra_body:
-        yield f"The workloads of {both} may differ: --extra-body is not the same."
-    for side in ("input", "output"):
-        was, now = (_mean_tokens(each, side) for each in (first, second))
-        if was and now and abs(now - was) > _LENGTH_TOLERANCE * was:
-            yield f"Requests in {both} had {was:,.0f} and {now:,.0f} {side} tokens on average."
-    if first.pricing and second.pricing:
-        if first.pricing.currency != second.pricing.currency:
-            yield f"{both} are priced in different currencies."
-        elif first.pricing.tax != second.pricing.tax:
-            yield f"The costs of {both} include different rates of tax."
-
-
-def _mean_tokens(summary: Summary, side: str) -> float | None:
-    means = [
-        s.mean for t in stages_by_load(summary).values() if (s := getattr(t, f"{side}_tokens"))
-    ]
-    return sum(means) / len(means) if means else None
-
-
-def _same_slo(first: Entry, second: Entry) -> bool:
+def _same_question(baseline: Entry, entry: Entry, failed: Verdict) -> bool:
+    """A run that failed only at a heavier load, or for another fleet, was asked for more."""
     old, new = (
-        {(limit.metric, limit.allowed, limit.threshold_ms) for limit in entry.settings.slo}
-        for entry in (first, second)
+        (s.peak_rate, s.headroom, s.spares, s.replicas) for s in (baseline.settings, entry.settings)
     )
-    return old == new
+    return likeness.same_loads(baseline, entry) and (old == new or not failed.capacity_rps)
 
 
-def _cheapest(entries: Sequence[Entry]) -> tuple[str | None, str]:
-    if not any(entry.summary.verdict for entry in entries):
-        return None, "No run has an SLO to pass."
-    passed = [(e, v) for e in entries if (v := e.summary.verdict) and v.result == "pass"]
-    if not passed:
-        return None, "No run passes."
-    if unpriced := [entry.name for entry, _ in passed if not entry.summary.pricing]:
-        return None, f"No price was given for {', '.join(unpriced)}."
-    first = passed[0][0]
-    if len({entry.summary.server.simulated for entry, _ in passed}) > 1:
-        return None, "Simulated and real runs are not ranked together."
-    if len({(entry.settings.currency, entry.settings.tax) for entry, _ in passed}) > 1:
-        return None, "Their currencies or taxes differ. Price them alike with 'loadtest report'."
-    if any(list(_unlike(first, entry)) or not _same_slo(first, entry) for entry, _ in passed):
-        return None, "The runs that pass differ in workload or SLO."
+def _worse_verdict(baseline: Entry, entry: Entry) -> list[str]:
+    old, new = baseline.summary.verdict, entry.summary.verdict
+    if old and new and _WORST_FIRST.index(new.result) < _WORST_FIRST.index(old.result):
+        return [
+            f"The verdict of {entry.name} is {new.result}, and that of {baseline.name} is "
+            f"{old.result}. {new.reason}"
+        ]
+    return []
 
-    fleets = {(e.settings.peak_rate, e.settings.headroom, e.settings.spares) for e, _ in passed}
-    if len(fleets) == 1 and first.settings.peak_rate:
-        basis, costs = "monthly cost", [verdict.monthly_cost for _, verdict in passed]
-    else:
-        basis = "cost of a request at capacity"
-        costs = [v.cost_at_capacity.per_request if v.cost_at_capacity else None for _, v in passed]
-    priced = [
-        (cost, e.name) for cost, (e, _) in zip(costs, passed, strict=True) if cost is not None
-    ]
-    if not priced:
-        return None, "No cost was measured."
-    lowest, name = min(priced, key=lambda pair: pair[0])
-    level = [other for cost, other in priced if cost == lowest and other != name]
-    reason = f"By {basis}" + (f", level with {', '.join(level)}" if level else "")
-    reason = "It is the only one" if len(passed) == 1 else reason
-    return name, reason + (" (simulated)." if first.summary.server.simulated else ".")
+
+def _unsettled(baseline: Entry, entry: Entry, found: Sequence[Check]) -> Iterator[str]:
+    capacity = any(check.figure == "capacity_rps" for check in found)
+    if not (capacity or shared_stages(baseline.summary, entry.summary)):
+        yield f"{entry.name} has no load or capacity in common with the baseline."
+    if worse := _named(found, *UNSETTLED):
+        cure = "--time-budget" if entry.settings.find_capacity else "--stage-time"
+        yield (
+            f"{entry.name} looks worse in {worse}, but that may be noise. Run both again with a "
+            f"longer {cure} and one --seed, or raise --tolerance."
+        )
+
+
+def _named(found: Sequence[Check], *findings: str) -> str:
+    titles = list(dict.fromkeys(check.title for check in found if check.finding in findings))
+    more = len(titles) - _MOST_NAMED
+    return ", ".join(titles[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
 
 
 def _add_scaling(
-    runs: list[Standing], entries: Sequence[Entry], replicas: Sequence[int], cautions: list[str]
+    runs: list[Standing], entries: Sequence[Entry], replicas: Sequence[int], warnings: list[str]
 ) -> str:
     """N-replica throughput / (N × a single replica's)."""
     single = entries[replicas.index(1)]
-    if all(entry.summary.verdict and _same_slo(single, entry) for entry in entries):
+    verdicts = [entry.summary.verdict for entry in entries]
+    if all(verdicts) and all(entry.has_slo_of(single) for entry in entries):
         basis = "capacity"
-        rates = [e.summary.verdict.capacity_rps if e.summary.verdict else None for e in entries]
+        # A run that was told of its replicas has already divided its capacity among them.
+        rates = [
+            ((verdict and verdict.capacity_rps) or 0) * entry.settings.tested_replicas
+            for verdict, entry in zip(verdicts, entries, strict=True)
+        ]
     else:
         basis = "highest throughput"
         rates = [
-            max((s.requests_per_s or 0 for s in stages_by_load(e.summary).values()), default=None)
+            max((s.requests_per_s or 0 for s in stages_by_load(e.summary).values()), default=0)
             for e in entries
         ]
-    if not all(
-        basis == "capacity" and entry.summary.verdict and entry.summary.verdict.limiting
-        for entry in entries
-    ):
-        cautions.append("Scaling efficiency holds only if every run's load reached its limit.")
-    one = None if list(_unsound(single)) else rates[replicas.index(1)]
+    if not all(basis == "capacity" and verdict and verdict.limiting for verdict in verdicts):
+        warnings.append("Scaling efficiency holds only if every run's load reached its limit.")
+    one = None if any(_unsound(single)) else rates[replicas.index(1)]
     for run, entry, count, rate in zip(runs, entries, replicas, rates, strict=True):
-        if one and rate and not [*_unsound(entry), *_unlike(single, entry)]:
+        if one and rate and not [*_unsound(entry), *likeness.unlike(single, entry)]:
             run.scaling_efficiency = rate / (count * one)
     return basis

@@ -1,135 +1,104 @@
-"""Which charts a run gets, and their points."""
+"""The charts that have a point a stage: against load, and against the prompt's length."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import TypeAlias
 
 from loadtest.analysis.capacity import load_of
 from loadtest.analysis.figures import Interval, LimitResult, StageFigures, Summary
+from loadtest.report.details import curve_stages
 from loadtest.report.plot import Chart, Point, Series
-from loadtest.report.sign_off import unit_cost
-from loadtest.report.stages import LATENCIES, result_of, stage_name
-from loadtest.report.text import given
-from loadtest.runs.sample import Sample
+from loadtest.report.stages import LATENCIES, latencies_shown, result_of, unit_cost, work_done
+from loadtest.report.text import counts_visits, given, load
 
-_MOST_POINTS = 300
 _MARKS = {"fail": "cross", "inconclusive": "hollow", "invalid": "hollow"}
+_FEWEST_USERS = 4  # a shorter axis would be ticked in fractions of a user
 
 Reading: TypeAlias = Callable[[StageFigures], tuple[float | None, Interval | None]]
 
 
+@dataclass(frozen=True)
+class _Across:
+    """What runs along a chart's foot, and what tells its lines apart."""
+
+    name: str
+    label: str
+    x_of: Callable[[StageFigures], float | None]
+    line_of: Callable[[StageFigures], str]
+    uprights: Sequence[tuple[float, str]] = ()
+    at_least: float = 0
+
+    def chart(
+        self, what: str, unit: str, series: list[Series], limit: tuple[float, str] | None = None
+    ) -> Chart:
+        title = f"{what} against {self.name}" + (f", {unit}" if unit else "")
+        return Chart(title, self.label, series, limit, self.uprights, True, self.at_least)
+
+
 def load_charts(summary: Summary) -> list[Chart]:
-    """Latency against load, throughput against latency, and cost against load."""
-    stages = [stage for stage in summary.stages if stage.role != "cost-split"]
+    """Latency and cost against length and against load, and throughput against latency."""
+    stages = sorted(curve_stages(summary), key=lambda stage: (_load(stage), _length(stage) or 0))
     if not stages or (len(stages) == 1 and summary.pattern != "steady"):
         return []
+    by_load, by_length = _by_load(summary, stages), _by_length(summary)
+    lengths, loads = {s.input_length for s in stages}, {load_of(s) for s in stages}
+    ways = [by_length] * (len(lengths) > 1) + [by_load] * (len(loads) > 1 or len(lengths) == 1)
+    charts = [chart for across in ways for chart in _latencies(summary, stages, across)]
+
+    by_latency = _Across(
+        "latency", "End to end p95, ms", lambda s: _percentile("e2e", "p95")(s)[0], ways[-1].line_of
+    )
+    throughput = _lines(stages, by_latency, "", lambda s: (work_done(s, summary)[1], None))
+    charts.append(by_latency.chart(work_done(stages[0], summary)[0], "", throughput))
+    if summary.pricing:
+        costs = _lines(stages, ways[-1], "", lambda s: (unit_cost(s.cost, summary)[1], None))
+        name = unit_cost(stages[0].cost, summary)[0]
+        charts.append(ways[-1].chart(name, summary.pricing.currency or "", costs))
+    return [chart for chart in charts if chart.has_points]
+
+
+def _by_load(summary: Summary, stages: Sequence[StageFigures]) -> _Across:
     closed = all(stage.concurrency for stage in stages)
-    x_label = "Users" if closed else "Arrivals a second"
-    signed = summary.verdict.capacity_stage if summary.verdict else None
-    capacity = [(_load(stage), "capacity") for stage in stages if stage.index == signed]
+    label = "Visits a second" if counts_visits(summary) else "Requests a second"
+    if closed:
+        label = "Cameras" if summary.pattern == "cameras" else "Users"
+    knee = summary.sweep.knee_stage if summary.sweep else None
+    uprights = [(_load(stage), "capacity") for stage in stages if stage is summary.signed_stage]
+    uprights = uprights or [(_load(stage), "knee") for stage in stages if stage.index == knee]
+    reach = _FEWEST_USERS if closed else 0
+    return _Across("load", label, _load, lambda stage: f"{stage.input_length} in", uprights, reach)
 
-    def against_load(
-        title: str, series: list[Series], limit: tuple[float, str] | None = None
-    ) -> Chart:
-        # A shorter axis would be ticked in fractions of a user.
-        reach = 4 if closed else 0
-        return Chart(
-            title, x_label, series, limit, capacity, may_be_logarithmic=True, x_at_least=reach
-        )
 
-    charts = []
+def _by_length(summary: Summary) -> _Across:
+    def line_of(stage: StageFigures) -> str:
+        return load(stage, summary).removesuffix(f", {stage.input_length} in")
+
+    return _Across("prompt length", "Mean input tokens", _length, line_of)
+
+
+def _latencies(
+    summary: Summary, stages: Sequence[StageFigures], across: _Across
+) -> Iterator[Chart]:
+    """A chart for each limit on time at its own percentile, and at p95 for any other latency."""
     limits = next((stage.slo.limits for stage in stages if stage.slo), [])
-    for metric, name in LATENCIES.items():
+    for metric in latencies_shown(summary):
+        median = _lines(stages, across, "p50", _percentile(metric, "p50"), faint=True)
+        median = median if len(median) == 1 else []  # more would crowd the chart
         own = [limit for limit in limits if limit.metric == metric]
         for limit in own:
             share = f"p{given(round(100 - limit.allowed * 100, 8))}"
-            series = _lines(stages, share, _at_limit(limit))
-            if len(series) == 1 and share != "p50":
-                series += _lines(stages, "p50", _percentile(metric, "p50"), faint=True)
+            series = _lines(stages, across, share, _at_limit(limit))
+            series += median if share != "p50" and not limit.group else []
             level = (limit.threshold_ms or 0, f"SLO {given(limit.threshold_ms or 0)} ms")
-            charts.append(against_load(f"{name} {share} against load, ms", series, level))
+            what = f"{LATENCIES[metric]} {share}" + (f" ({limit.group})" if limit.group else "")
+            yield across.chart(what, "ms", series, level)
         if not own and metric != "itl":
-            series = _lines(stages, "p95", _percentile(metric, "p95"))
-            if len(series) == 1:
-                series += _lines(stages, "p50", _percentile(metric, "p50"), faint=True)
-            charts.append(against_load(f"{name} p95 against load, ms", series))
-
-    unit, field = {
-        "llm": ("Output tokens/s", "output_tokens_per_s"),
-        "vision": ("Images/s", "images_per_s"),
-    }.get(summary.kind, ("Requests/s", "requests_per_s"))
-    throughput = _lines(
-        stages,
-        "",
-        lambda s: (getattr(s, field), None),
-        lambda s: s.e2e_ms.p95 if s.e2e_ms else None,
-    )
-    charts.append(
-        Chart(f"{unit} against latency", "End to end p95, ms", throughput, may_be_logarithmic=True)
-    )
-    if summary.pricing:
-        name = unit_cost(stages[0], summary)[0]
-        currency = f", {summary.pricing.currency}" if summary.pricing.currency else ""
-        costs = _lines(stages, "", lambda stage: (unit_cost(stage, summary)[1], None))
-        charts.append(against_load(f"{name} against load{currency}", costs))
-    return _drawable(charts)
+            series = _lines(stages, across, "p95", _percentile(metric, "p95"))
+            yield across.chart(f"{LATENCIES[metric]} p95", "ms", series + median)
 
 
-def time_charts(summary: Summary, samples: Sequence[Sample]) -> list[Chart]:
-    """Latency over a spike, soak or replay, and memory over the whole run."""
-    charts: list[Chart] = []
-    if summary.pattern != "steady":
-        for stage in summary.stages:
-            charts += _latency_over_time(stage, summary)
-    unit_s, unit = _time_unit(max((sample.at_s for sample in samples), default=0))
-
-    def readings(name: str, field: str, scale: float) -> Series:
-        found = [s for s in samples if field in s.values]
-        points = [Point(s.at_s / unit_s, s.values[field] * scale) for s in found]
-        return Series(name, _peaks(points))
-
-    fields = {"RAM": "rss_bytes", "GPU": "gpu_memory_bytes"}
-    largest = max((s.values.get(f, 0) for s in samples for f in fields.values()), default=0)
-    scale, size = (2**-30, "GiB") if largest >= 2**30 else (2**-20, "MiB")
-    memory = [readings(name, field, scale) for name, field in fields.items()]
-    cache = [readings("", "kv_cache_fraction", 100)]
-    charts.append(Chart(f"Server memory over time, {size}", f"{unit} into the run", memory))
-    charts.append(Chart("KV cache in use over time, %", f"{unit} into the run", cache))
-    return _drawable(charts)
-
-
-def _latency_over_time(stage: StageFigures, summary: Summary) -> Iterator[Chart]:
-    unit_s, unit = _time_unit(stage.seconds)
-    half_s = stage.seconds / max(len(stage.timeline), 1) / 2
-    uprights = []
-    if stage.recovery:
-        burst = stage.recovery.burst
-        uprights = [
-            (burst.start_s / unit_s, "burst"),
-            ((burst.start_s + burst.seconds) / unit_s, ""),
-        ]
-
-    def line(name: str, field: str, *, faint: bool = False) -> Series:
-        values = [(part.start_s + half_s, getattr(part, field)) for part in stage.timeline]
-        mark = "solid" if len(values) == 1 else ""
-        return Series(name, [Point(x / unit_s, y, mark) for x, y in values if y is not None], faint)
-
-    which = f", stage {stage_name(stage, summary)}" if len(summary.stages) > 1 else ""
-    x_label = f"{unit} into the window{which}"
-    for metric in ("ttft", "e2e"):
-        series = [line("p95", f"{metric}_p95_ms"), line("p50", f"{metric}_p50_ms", faint=True)]
-        limits = stage.slo.limits if stage.slo else []
-        level = next(
-            (
-                (limit.threshold_ms, f"SLO {limit.limit}")
-                for limit in limits
-                if limit.metric == metric and limit.threshold_ms
-            ),
-            None,
-        )
-        yield Chart(f"{LATENCIES[metric]} over time, ms", x_label, series, level, uprights)
-    if stage.requests.failed:
-        yield Chart("Failed requests over time", x_label, [line("", "failed")], None, uprights)
+def _length(stage: StageFigures) -> float | None:
+    return stage.input_tokens.mean if stage.input_tokens else None
 
 
 def _load(stage: StageFigures) -> float:
@@ -155,37 +124,19 @@ def _percentile(metric: str, name: str) -> Reading:
 
 def _lines(
     stages: Sequence[StageFigures],
+    across: _Across,
     name: str,
     read: Reading,
-    x_of: Callable[[StageFigures], float | None] = _load,
     *,
     faint: bool = False,
 ) -> list[Series]:
-    """A line for each input length, in rising order of load."""
-    lines: dict[str | None, list[Point]] = {}
-    for stage in sorted(stages, key=_load):
-        x, (y, interval) = x_of(stage), read(stage)
+    lines: dict[str, list[Point]] = {}
+    for stage in stages:
+        x, (y, interval) = across.x_of(stage), read(stage)
         if x is not None and y is not None:
             mark = _MARKS.get(result_of(stage), "solid")
             point = Point(x, y) if faint else Point(x, y, mark, interval)
-            lines.setdefault(stage.input_length, []).append(point)
+            lines.setdefault(across.line_of(stage), []).append(point)
     return [
-        Series(f"{length} in" if len(lines) > 1 else name, points, faint)
-        for length, points in lines.items()
+        Series(line if len(lines) > 1 else name, points, faint) for line, points in lines.items()
     ]
-
-
-def _peaks(points: list[Point]) -> list[Point]:
-    """Thinned out by keeping the highest of each stretch, so that no peak is lost."""
-    step = math.ceil(len(points) / _MOST_POINTS) or 1
-    return [max(points[i : i + step], key=lambda p: p.y) for i in range(0, len(points), step)]
-
-
-def _time_unit(seconds: float) -> tuple[int, str]:
-    if seconds >= 3 * 3600:
-        return 3600, "Hours"
-    return (60, "Minutes") if seconds >= 300 else (1, "Seconds")
-
-
-def _drawable(charts: list[Chart]) -> list[Chart]:
-    return [chart for chart in charts if any(series.points for series in chart.series)]

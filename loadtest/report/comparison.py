@@ -2,25 +2,30 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
+from loadtest import tasks
 from loadtest.analysis.capacity import load_of
 from loadtest.analysis.figures import Cost, StageFigures, Summary
+from loadtest.comparison.entry import Entry
+from loadtest.comparison.images import ImageComparison
 from loadtest.comparison.regression import Check, stages_by_load
-from loadtest.comparison.runs import Comparison, Entry
+from loadtest.comparison.runs import Comparison
 from loadtest.report import sign_off
 from loadtest.report.details import main_stage
 from loadtest.report.markdown import bullets, escaped, markdown_table
+from loadtest.report.notices import notices, origin
 from loadtest.report.screen import STYLES, Screen
-from loadtest.report.stages import LATENCIES, NOT_A_QUOTE, failure_rate, stage_money
+from loadtest.report.stages import (
+    LATENCIES,
+    NOT_A_QUOTE,
+    UNIT_COSTS,
+    latencies_shown,
+    share_of,
+    stage_money,
+)
 from loadtest.report.table import Column, Table
 from loadtest.report.text import MISSING, load, money, number, percent, rate, size
 
 Row = tuple[str, list[str]]
-_UNIT_COSTS = {
-    "Cost per million tokens": "per_million_tokens",
-    "Cost per 1,000 images": "per_thousand_images",
-}
-_SHARES = {"failure_rate": "Failure rate", "wrong_answers": "Wrong answers"}
-_RATES = {"capacity_rps": "Capacity", "requests_per_s": "Requests/s"}
 
 
 def print_comparison(entries: Sequence[Entry], comparison: Comparison) -> None:
@@ -35,14 +40,14 @@ def print_comparison(entries: Sequence[Entry], comparison: Comparison) -> None:
     for warning in comparison.warnings:
         screen.say(warning, "Warning:", "yellow")
     screen.say(_cheapest(comparison), "Cheapest that passes:")
-    screen.say(comparison.reason, f"{_word(comparison)}:", STYLES[comparison.result])
+    screen.say(comparison.reason, f"{_word(entries, comparison)}:", STYLES[comparison.result])
 
 
 def comparison_markdown(entries: Sequence[Entry], comparison: Comparison) -> str:
     blocks = [
         "## Comparison",
-        *(f"> **{word}.** {escaped(text)}" for word, text in _notices(entries)),
-        f"**{_word(comparison)}.** {escaped(comparison.reason)}",
+        *(f"> **{escaped(word)}.** {escaped(text)}" for word, text in _notices(entries)),
+        f"**{_word(entries, comparison)}.** {escaped(comparison.reason)}",
         f"**Cheapest that passes:** {escaped(_cheapest(comparison))}",
         bullets(f"{entry.name}: {sign_off.subject(entry.summary)}" for entry in entries),
         *map(markdown_table, _tables(entries, comparison)),
@@ -52,8 +57,9 @@ def comparison_markdown(entries: Sequence[Entry], comparison: Comparison) -> str
     return "\n\n".join(blocks)
 
 
-def _word(comparison: Comparison) -> str:
-    return "NO REGRESSION" if comparison.result == "pass" else comparison.result.upper()
+def _word(entries: Sequence[Entry], comparison: Comparison) -> str:
+    word = "NO REGRESSION" if comparison.result == "pass" else comparison.result.upper()
+    return word + "".join(dict.fromkeys(origin(entry.summary) for entry in entries))
 
 
 def _cheapest(comparison: Comparison) -> str:
@@ -61,26 +67,27 @@ def _cheapest(comparison: Comparison) -> str:
 
 
 def _notices(entries: Sequence[Entry]) -> Iterator[tuple[str, str]]:
-    names: dict[str, list[str]] = {}
+    """Each run's own, with those that several share given once."""
+    names: dict[tuple[str, str], list[str]] = {}
     for entry in entries:
-        for word, _ in sign_off.notices(entry.summary):
-            names.setdefault(word, []).append(entry.name)
-    parts = {"Invalid": "some stages of ", "Estimated": "token counts in "}
-    for word, runs in names.items():
-        yield word, f"{parts.get(word, '')}{', '.join(runs)}"
+        for notice in notices(entry.summary):
+            names.setdefault(notice, []).append(entry.name)
+    for (word, text), runs in names.items():
+        yield f"{word} ({', '.join(runs)})", text
 
 
 def _tables(entries: Sequence[Entry], comparison: Comparison) -> Iterator[Table]:
     def table(title: str, rows: Iterator[Row]) -> Iterator[Table]:
-        if shown := [row for row in rows if any(cell != MISSING for cell in row[1])]:
-            columns = [
-                Column(entry.name, [cells[at] for _, cells in shown])
-                for at, entry in enumerate(entries)
-            ]
-            starred = any(cell.endswith("*") for column in columns for cell in column.cells)
-            names = Column("", [name for name, _ in shown], words=True)
-            yield Table(title, [names, *columns], NOT_A_QUOTE if starred else "")
+        if shown := [[name, *cells] for name, cells in rows if set(cells) != {MISSING}]:
+            note = NOT_A_QUOTE if any(cell.endswith("*") for r in shown for cell in r) else ""
+            yield Table.of_rows(title, ["", *(entry.name for entry in entries)], shown, note)
 
+    if settings := comparison.settings:
+        columns = [
+            Column(entry.name, [texts[at] or MISSING for texts in settings.values()], words=True)
+            for at, entry in enumerate(entries)
+        ]
+        yield Table("Settings that differ", [Column("", list(settings), words=True), *columns])
     summaries = [entry.summary for entry in entries]
     yield from table("Overall", _overall(summaries, comparison))
     title, stages = _stages_to_show(summaries)
@@ -95,26 +102,55 @@ def _overall(summaries: Sequence[Summary], comparison: Comparison) -> Iterator[R
     yield "Verdict", [v.result if v else MISSING for v in verdicts]
     yield "Capacity, requests/s", [rate(v.capacity_rps if v else None) for v in verdicts]
     yield "Fails at, requests/s", [rate(v.capacity_upper_rps if v else None) for v in verdicts]
+    cameras = [v.cameras if v else None for v in verdicts]
+    yield "Cameras a replica", [f"{c.per_replica:,}" if c else MISSING for c in cameras]
     yield "Limiting SLO", [(v.limiting if v else None) or MISSING for v in verdicts]
     yield "Replicas", [f"{v.replicas:,}" if v and v.replicas else MISSING for v in verdicts]
     monthly = zip([v.monthly_cost if v else None for v in verdicts], currencies, strict=True)
     yield "Monthly cost", [money(amount, currency, exact=True) for amount, currency in monthly]
     costs = [(v.cost_at_capacity if v else None) or Cost() for v in verdicts]
-    for name, field in _UNIT_COSTS.items():
+    for name, field in _unit_costs(summaries).items():
         amounts = zip([getattr(cost, field) for cost in costs], currencies, strict=True)
         yield f"{name}, at capacity", [money(amount, currency) for amount, currency in amounts]
+    yield "Knee, requests/s", [number(s.sweep.knee_rps if s.sweep else None) for s in summaries]
+    yield "Flat out, requests/s", [number(s.sweep.max_rps if s.sweep else None) for s in summaries]
+    yield "mAP", [number(s.detection.map if s.detection else None) for s in summaries]
     yield "Cold start, s", [number(summary.server.cold_start_s) for summary in summaries]
-    yield (
-        "Same answer as the first",
-        [
-            f"{percent(run.agreement)} of {run.items_in_common:,}"
-            if run.items_in_common
-            else MISSING
-            for run in comparison.runs
-        ],
-    )
+    yield from _by_image([run.images for run in comparison.runs])
     efficiencies = [percent(run.scaling_efficiency) for run in comparison.runs]
     yield f"Scaling efficiency, by {comparison.scaling_basis}", efficiencies
+
+
+def _by_image(pairs: Sequence[ImageComparison | None]) -> Iterator[Row]:
+    """Each run against the first, over the images that both answered."""
+
+    def row(show: Callable[[ImageComparison], str], *, graded: bool = True) -> list[str]:
+        return [show(pair) if pair and (pair.graded or not graded) else MISSING for pair in pairs]
+
+    def agreement(pair: ImageComparison) -> str:
+        if pair.agreement_of == "cosine" and pair.agreement is not None:
+            return f"cosine {pair.agreement:.4f} over {pair.items:,}"
+        of = "of the boxes in" if pair.agreement_of == "boxes" else "of"
+        return f"{percent(pair.agreement)} {of} {pair.items:,}"
+
+    def accuracy(pair: ImageComparison) -> str:
+        if pair.share is None:
+            return MISSING
+        return f"{percent(pair.share)}, from {percent(pair.baseline_share)}"
+
+    def finding(pair: ImageComparison) -> str:
+        return "worse" if pair.shown_worse else "better" if pair.shown_better else "not told apart"
+
+    yield "Same answer as the first", row(agreement, graded=False)
+    yield "Accuracy on the same images", row(accuracy)
+    yield "Images that got worse", row(lambda pair: f"{pair.worse:,} of {pair.graded:,}")
+    yield "Images that got better", row(lambda pair: f"{pair.better:,} of {pair.graded:,}")
+    yield "Image by image", row(finding)
+
+
+def _unit_costs(summaries: Sequence[Summary]) -> dict[str, str]:
+    fields = (tasks.find(summary.kind).unit_cost for summary in summaries)
+    return {f"Cost per {UNIT_COSTS[field]}": field for field in fields}
 
 
 def _stages_to_show(summaries: Sequence[Summary]) -> tuple[str, list[StageFigures | None]]:
@@ -149,18 +185,20 @@ def _at_one_load(
     yield "Requests/s", row(lambda s: number(s.requests_per_s))
     yield "Output tokens/s", row(lambda s: number(s.output_tokens_per_s))
     yield "Images/s", row(lambda s: number(s.images_per_s))
-    for metric, title in LATENCIES.items():
+    for metric in dict.fromkeys(metric for each in summaries for metric in latencies_shown(each)):
+        title = LATENCIES[metric]
         spreads = [stage and getattr(stage, f"{metric}_ms") for stage in stages]
         for name in ("p50", "p95"):
             yield f"{title} {name}, ms", [number(getattr(s, name, None)) for s in spreads]
-    yield "Failure rate", row(lambda s: percent(failure_rate(s)))
-    yield "Accuracy", row(lambda s: percent(s.accuracy.share if s.accuracy else None))
+    yield "Failure rate", row(lambda s: percent(s.failure_rate))
+    yield tasks.find(summaries[0].kind).quality, row(lambda s: share_of(s.accuracy))
+    yield "Valid answers", row(lambda s: share_of(s.valid_answers))
     yield "Peak RAM", row(lambda s: size(s.memory.peak_rss_bytes))
     yield "Peak GPU memory", row(lambda s: size(s.memory.peak_gpu_bytes))
     yield "Peak KV cache", row(lambda s: percent(s.memory.peak_kv_cache_fraction))
     yield "Joules per token", row(lambda s: number(s.telemetry.joules_per_token))
     yield "Joules per image", row(lambda s: number(s.telemetry.joules_per_image))
-    for name, field in _UNIT_COSTS.items():
+    for name, field in _unit_costs(summaries).items():
         yield (
             name,
             [
@@ -182,14 +220,12 @@ def _changes(baseline: Summary, comparison: Comparison) -> Table | None:
     loads = {stage.index: f" at {load(stage, baseline)}" for stage in baseline.stages}
 
     def figure(check: Check) -> str:
-        metric, _, share = check.figure.partition("_ms.")
-        name = (_SHARES | _RATES).get(check.figure) or f"{LATENCIES[metric]} {share}"
-        return name + ("" if check.stage is None else loads[check.stage])
+        return check.title + ("" if check.stage is None else loads[check.stage])
 
     def amount(check: Check, value: float | None) -> str:
-        if check.figure in _SHARES:
+        if check.unit == "share":
             return percent(value)
-        return number(value) if check.figure in _RATES else f"{number(value)} ms"
+        return number(value) + (" ms" if check.unit == "ms" else "")
 
     columns = [
         Column("Figure", [figure(check) for _, check in found], words=True),
@@ -199,4 +235,6 @@ def _changes(baseline: Summary, comparison: Comparison) -> Table | None:
     ]
     if len(comparison.runs) > 2:
         columns.insert(1, Column("Run", [name for name, _ in found], words=True))
-    return Table(f"Worse by more than {percent(comparison.tolerance)}", columns)
+    return Table(
+        f"Worse than the baseline (the tolerance is {percent(comparison.tolerance)})", columns
+    )

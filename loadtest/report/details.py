@@ -1,9 +1,9 @@
-"""A closer look at single stages: groups, accuracy, recovery, drift and each limit."""
+"""A closer look at single stages: groups, recovery, drift and each limit."""
 
 from collections.abc import Iterator, Sequence
 
 from loadtest.analysis.capacity import find_capacity, load_of
-from loadtest.analysis.figures import Group, LimitResult, Score, StageFigures, Summary
+from loadtest.analysis.figures import Group, LimitResult, StageFigures, Summary
 from loadtest.report.stages import (
     LATENCIES,
     NOT_A_QUOTE,
@@ -28,58 +28,76 @@ def is_search(summary: Summary) -> bool:
     return any(stage.role in ("scout", "proof") for stage in summary.stages)
 
 
+def curve_stages(summary: Summary) -> list[StageFigures]:
+    """Without those that only served to measure something else."""
+    return [s for s in summary.counted_stages if s.role not in ("cost-split", "flat-out")]
+
+
 def main_stage(summary: Summary) -> StageFigures | None:
-    """The stage that is signed for, or else the heaviest sound one."""
-    signed = summary.verdict.capacity_stage if summary.verdict else None
-    return max(
-        (stage for stage in summary.stages if stage.role != "cost-split"),
-        key=lambda s: (s.index == signed, s.valid, s.requests.ok > 0, load_of(s)),
+    """The stage that is signed for, or a sweep's knee, or else the heaviest sound one."""
+    knee = summary.sweep.knee_stage if summary.sweep else None
+    return summary.signed_stage or max(
+        curve_stages(summary),
+        key=lambda s: (s.index == knee, s.valid, s.requests.ok > 0, load_of(s), _prompt_size(s)),
         default=None,
     )
+
+
+def _prompt_size(stage: StageFigures) -> float:
+    return stage.input_tokens.mean if stage.input_tokens else 0
 
 
 def breakdowns(summary: Summary, *, every_stage: bool) -> Iterator[Table]:
     """Groups come from the main stage alone, unless `every_stage` of a fixed plan is wanted."""
     main = main_stage(summary)
-    for stage in summary.stages:
+    for stage in summary.counted_stages:
         where = f"stage {stage_name(stage, summary)}" + ("" if stage.valid else " (invalid)")
         if stage is main or (every_stage and stage.role == "load"):
             for dimension, groups in stage.by.items():
                 yield _groups(f"By {dimension}, {where}", dimension, groups, stage, summary)
-            word = "Accuracy" if summary.kind == "vision" else "Match rate"
-            for dimension, scores in stage.accuracy.by.items() if stage.accuracy else ():
-                yield _scores(f"{word} by {dimension}, {where}", dimension, scores)
         if stage.recovery:
             yield _pairs(f"Recovery, {where}", list(_recovery(stage)))
-        if stage.drift:
+        if stage.drift and (summary.pattern == "soak" or drifts(stage)):
             yield _drift(f"Drift, {where}", stage)
 
 
-def limit_tables(summary: Summary) -> Iterator[Table]:
-    """Each limit at the two stages that bound the capacity."""
+def drifts(stage: StageFigures) -> bool:
+    return any(drift.significant and drift.per_hour > 0 for drift in stage.drift.values())
+
+
+def deciding_stages(summary: Summary) -> dict[str, StageFigures]:
+    """The stages that the verdict rests on, by what each is to it."""
     if not (main := main_stage(summary)):
-        return
-    signed = summary.verdict and summary.verdict.capacity_stage is not None
-    peers = [s for s in summary.stages if not signed or s.input_length == main.input_length]
+        return {}
+    signed = summary.signed_stage
+    peers = [s for s in curve_stages(summary) if not signed or s.input_length == main.input_length]
     broke = find_capacity(peers, confirm=False).broke
-    shown = [("The load signed for", main)] if signed else []
-    shown += [("The lowest load that failed", broke)] if broke else []
-    for title, stage in shown or [("The heaviest load", main)]:
-        if stage.slo:
-            limits = stage.slo.limits
-            columns = [
-                Column("Limit", [limit.limit for limit in limits], words=True),
-                Column("Measured", [_observed(limit) for limit in limits]),
-                Column("Interval", [_interval(limit) for limit in limits]),
-                Column("Missed", [f"{x.misses:,} of {x.samples:,}" for x in limits]),
-                Column("Result", [limit.result for limit in limits], words=True),
-            ]
-            note = "The backlog was still growing." if stage.slo.backlog_growing else ""
-            yield Table(f"{title}, stage {stage_name(stage, summary)}", columns, note)
+    found = {"The load carried" if summary.predicted else "The load signed for": signed}
+    found["The lowest load that failed"] = broke
+    shown = {title: stage for title, stage in found.items() if stage}
+    return shown or {"The heaviest load": main}
+
+
+def limit_tables(summary: Summary) -> Iterator[Table]:
+    for title, stage in deciding_stages(summary).items():
+        if not stage.slo:
+            continue
+        limits = stage.slo.limits
+        columns = [
+            Column("Limit", [limit.limit for limit in limits], words=True),
+            Column("Result", [limit.result for limit in limits], words=True),
+            Column("Measured", [_observed(limit) for limit in limits], words=True),
+            Column("Interval", [_interval(limit) for limit in limits]),
+            Column("Missed", [f"{x.misses:,} of {x.samples:,}" for x in limits]),
+        ]
+        # A stage can fall short with every limit met, which the rows alone would not explain.
+        unexplained = stage.slo.result not in ("pass", *(limit.result for limit in limits))
+        note = stage.slo.reason if unexplained else ""
+        yield Table(f"{title}, stage {stage_name(stage, summary)}", columns, note)
 
 
 def reasons_table(summary: Summary) -> Table | None:
-    stages = [s for s in summary.stages if s.valid and s.slo and s.slo.result != "pass"]
+    stages = [s for s in summary.counted_stages if s.valid and s.slo and s.slo.result != "pass"]
     if not stages:
         return None
     return Table(
@@ -93,9 +111,15 @@ def reasons_table(summary: Summary) -> Table | None:
 
 
 def _observed(limit: LimitResult) -> str:
+    """A failed request misses a limit on time, but has no time to move its percentile."""
     if limit.threshold_ms is None:
-        return percent(limit.misses / limit.samples if limit.samples else None)
-    return MISSING if limit.observed_ms is None else f"{number(limit.observed_ms)} ms"
+        return percent(limit.observed_share)
+    if limit.observed_ms is None:
+        return "all failed" if limit.failed else MISSING
+    time = f"{number(limit.observed_ms)} ms"
+    if limit.failed and limit.result != "pass":
+        return f"{time} without the {percent(limit.failed / limit.samples)} that failed"
+    return time
 
 
 def _interval(limit: LimitResult) -> str:
@@ -127,20 +151,6 @@ def _groups(
     return Table(title, [names, *measured(columns)], NOT_A_QUOTE if starred else "")
 
 
-def _scores(title: str, dimension: str, scores: dict[str, Score]) -> Table:
-    """Worst first, since a long list is cut short on the screen."""
-    names = sorted(scores, key=lambda name: scores[name].share)
-    return Table(
-        title,
-        [
-            Column(dimension.capitalize(), names, words=True),
-            Column("Correct", [f"{scores[name].correct:,}" for name in names]),
-            Column("Graded", [f"{scores[name].graded:,}" for name in names]),
-            Column("Share", [percent(scores[name].share) for name in names]),
-        ],
-    )
-
-
 def _pairs(title: str, pairs: Sequence[tuple[str, str]]) -> Table:
     names, values = map(list, zip(*pairs, strict=True))
     return Table(title, [Column("", names, words=True), Column("", values, words=True)])
@@ -159,7 +169,7 @@ def _recovery(stage: StageFigures) -> Iterator[tuple[str, str]]:
     else:
         metric = "TTFT" if stage.ttft_ms else "end to end"
         yield "Normal latency", f"{metric} under {number(found.normal_ms)} ms"
-        yield "Time to recover", took(found.recovery_s)
+        yield "Time to recover from the burst", took(found.recovery_s)
     if found.restarted:
         yield "Outage, until the next answer", took(found.outage_s)
         yield "Outage, until normal latency", took(found.outage_recovery_s)

@@ -14,15 +14,17 @@ from loadtest.runs.sample import Sample
 from servers.errors import SetupError
 
 
-def write_reports(folder: Path, summary: Summary) -> str | None:
-    """Returns what went wrong, if they could not all be written."""
+def write_reports(folder: Path, summary: Summary, out: Path | None = None) -> str | None:
+    """Into the run's `folder`, or else `out`. Returns what went wrong, if anything did."""
+    out = out or folder
     try:
-        write_json(folder / "summary.json", summary)
-        write_whole(folder / "junit.xml", junit_xml(summary))
-        write_whole(folder / "stages.csv", stages_csv(summary).encode())
+        out.mkdir(parents=True, exist_ok=True)
+        write_json(out / "summary.json", summary)
+        write_whole(out / "junit.xml", junit_xml(summary))
+        write_whole(out / "stages.csv", stages_csv(summary).encode())
         repeat = commands(folder, summary)
-        write_whole(folder / "report.md", markdown_report(summary, repeat).encode())
-        write_whole(folder / "report.html", html_report(summary, _samples(folder), repeat).encode())
+        write_whole(out / "report.md", markdown_report(summary, repeat).encode())
+        write_whole(out / "report.html", html_report(summary, _samples(folder), repeat).encode())
     except OSError as error:
         return (
             f"The reports could not be written: {error.strerror}. "

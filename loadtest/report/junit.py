@@ -3,14 +3,15 @@
 from xml.etree import ElementTree
 
 from loadtest.analysis.figures import StageFigures, Summary
-from loadtest.analysis.summary import EXIT_MISSED, EXIT_NO_CONCLUSION, exit_code
-from loadtest.report import sign_off
+from loadtest.analysis.summary import EXIT_MISSED, EXIT_NO_CONCLUSION, exit_code, outcome
+from loadtest.report import notices, sign_off
+from loadtest.report.sections import sections
 from loadtest.report.stages import result_of, stage_name
 from loadtest.report.text import number, plain
 
 
 def junit_xml(summary: Summary) -> bytes:
-    caveats = ", ".join(word.lower() for word, _ in sign_off.notices(summary))
+    caveats = ", ".join(dict.fromkeys(word.lower() for word, _ in notices.notices(summary)))
     root = ElementTree.Element("testsuites")
     suite = _add(root, "testsuite", name="loadtest" + (f" ({caveats})" if caveats else ""))
 
@@ -21,13 +22,15 @@ def junit_xml(summary: Summary) -> bytes:
             _add(added, problem, message=reason)
         _add(added, "system-out").text = plain(output)
 
-    result, reason = sign_off.outcome(summary)
+    result, reason = outcome(summary)
     lines = [
         sign_off.subject(summary),
-        *(f"{word}: {text}" for word, text in sign_off.notices(summary)),
+        *(f"{word}: {text}" for word, text in notices.notices(summary)),
         f"{result}: {reason}",
-        *(f"{fact.name}: {fact.value}" for fact in sign_off.headline(summary)),
-        *sign_off.warnings(summary),
+        *(f"{fact.name}: {fact.in_full}" for fact in sign_off.headline(summary)),
+        *(f"{label}: {text}" for label, text in sign_off.remarks(summary)),
+        *(command for section in sections(summary) for command in section.commands),
+        *notices.warnings(summary),
     ]
     problem = {EXIT_MISSED: "failure", EXIT_NO_CONCLUSION: "error"}.get(exit_code(summary))
     case("verdict", 0, problem, reason, "\n".join(lines))
@@ -46,6 +49,8 @@ def junit_xml(summary: Summary) -> bytes:
 
 
 def _why_not_passed(stage: StageFigures) -> str:
+    if stage.set_aside:
+        return f"Set aside. {stage.set_aside}"
     if not stage.valid:
         return " ".join(stage.warnings) or "Invalid."
     if stage.slo and stage.slo.result != "pass":

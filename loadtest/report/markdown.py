@@ -4,9 +4,11 @@ import re
 from collections.abc import Iterable, Iterator
 
 from loadtest.analysis.figures import Summary
-from loadtest.report import details, record, sign_off, stages
+from loadtest.analysis.summary import outcome
+from loadtest.report import bill, details, glossary, notices, record, sign_off, stages
+from loadtest.report.sections import sections
 from loadtest.report.table import Fact, Table
-from loadtest.report.text import plain
+from loadtest.report.text import moment, plain
 
 
 def markdown_report(summary: Summary, commands: list[str]) -> str:
@@ -37,35 +39,47 @@ def markdown_table(table: Table) -> str:
 
 
 def _blocks(summary: Summary, commands: list[str]) -> Iterator[str]:
-    title = "Capacity sign-off" if summary.verdict else "Load test"
-    yield f"# {title}: {escaped(sign_off.subject(summary))}"
-    for word, text in sign_off.notices(summary):
+    yield f"# {sign_off.title(summary)}: {escaped(sign_off.subject(summary))}"
+    for word, text in notices.notices(summary):
         yield f"> **{word}.** {escaped(text)}"
-    result, reason = sign_off.outcome(summary)
-    yield f"**{result.upper()}.** {escaped(reason)}"
+    result, reason = outcome(summary)
+    yield f"**{result.upper()}{notices.origin(summary)}.** {escaped(reason)}"
     yield _facts(sign_off.headline(summary))
-    yield escaped(sign_off.hints(summary))
-    yield escaped(sign_off.fleet_working(summary))
+    yield from (f"**{label}:** {escaped(text)}" for label, text in sign_off.remarks(summary))
+    yield escaped(bill.fleet_working(summary))
+    for section in sections(summary):
+        yield f"## {escaped(section.title)}"
+        yield from map(escaped, section.paragraphs)
+        yield _facts(section.facts)
+        yield from map(markdown_table, section.tables)
+        yield _commands(section.commands)
 
     yield "## Figures"
     tables = [
-        *sign_off.money_tables(summary),
+        *bill.money_tables(summary),
         *details.limit_tables(summary),
         *stages.stage_tables(summary),
         *details.breakdowns(summary, every_stage=True),
         details.reasons_table(summary),
         stages.error_table(summary),
+        stages.other_models_table(summary),
     ]
     yield "\n\n".join(markdown_table(t) for t in tables if t) or "No stage was measured."
-    yield f"## Warnings\n\n{bullets(sign_off.warnings(summary)) or 'None.'}"
+    yield f"## Warnings\n\n{bullets(notices.warnings(summary)) or 'None.'}"
     yield f"## Assumptions\n\n{bullets(summary.assumptions) or 'None.'}"
     yield "## Server, hardware and versions"
-    run = Fact("Run", f"{summary.name}, {record.started(summary)}")
+    run = Fact("Run", f"{summary.name}, {moment(summary.started_at)}")
     yield _facts([run, *record.tested(summary), *record.tested_with(summary)])
+    yield "## What the terms mean"
+    yield _facts([*glossary.slo_in_words(summary), *glossary.terms(summary)])
     yield "## To repeat it"
-    # Indented, since a fence could be closed by the command's own text.
-    yield "\n".join(f"    {line}" for line in plain("\n".join(commands)).split("\n"))
+    yield _commands(commands)
+
+
+def _commands(commands: Iterable[str]) -> str:
+    """Indented, since a fence could be closed by the command's own text."""
+    return "\n".join(f"    {line}" for line in plain("\n".join(commands)).splitlines())
 
 
 def _facts(facts: Iterable[Fact]) -> str:
-    return bullets(f"{f.name}: {f.value}" + (f" ({f.detail})" if f.detail else "") for f in facts)
+    return bullets(f"{fact.name}: {fact.in_full}" for fact in facts)

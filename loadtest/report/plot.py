@@ -22,6 +22,7 @@ class Point:
     mark: str = ""  # "solid", "hollow", "cross", or none
     # An end that is unknown is drawn as a dotted stub.
     interval: tuple[float | None, float | None] | None = None
+    after_gap: bool = False  # nothing was measured since the last point, so no line joins them
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,15 @@ class Series:
     name: str
     points: Sequence[Point]
     faint: bool = False
+
+    @property
+    def stretches(self) -> list[list[Point]]:
+        found: list[list[Point]] = []
+        for point in self.points:
+            if point.after_gap or not found:
+                found.append([])
+            found[-1].append(point)
+        return found
 
 
 @dataclass(frozen=True)
@@ -40,6 +50,11 @@ class Chart:
     uprights: Sequence[tuple[float, str]] = ()
     may_be_logarithmic: bool = False
     x_at_least: float = 0  # how far the axis reaches, whatever the points
+    bands: Sequence[tuple[float, float, str]] = ()  # a shaded stretch of x, and its label
+
+    @property
+    def has_points(self) -> bool:
+        return any(series.points for series in self.series)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import csv
 import io
 from collections.abc import Iterable, Iterator
+from typing import TextIO
 
 import msgspec
 
@@ -28,35 +29,53 @@ _FIGURES = (
 )
 _BEFORE = ("run", "model", "simulated", "complete", "stage")
 _AFTER = ("currency", "tax", "cost_is_a_quote", "errors", "warnings")
+# Columns are only ever added at the end, so that a script may count them.
+_LATER = (
+    "set_aside", "failure_rate", "warmup_failed", "carried_rps", "requests_per_visit",
+    *(f"visit_ms.{part}" for part in ("mean", "p50", "p95", "p99", "max")),
+    "valid_answers.share", "frames.due", "frames.answered", "frames.dropped",
+    "cost.per_thousand_requests", "itl_sample.requests", "telemetry.cpu_cores",
+)
+_LAST = ("other_model_replies", "tested_replicas", "arrivals", "predicted")
 # fmt: on
 
 
-def csv_text(rows: Iterable[Iterable[object]], line_end: str = "\r\n") -> str:
+def write_csv(file: TextIO, rows: Iterable[Iterable[object]], line_end: str = "\r\n") -> None:
     """Numbers go unrounded, None is an empty cell, and text stays text in a spreadsheet."""
-    file = io.StringIO()
     csv.writer(file, lineterminator=line_end).writerows(map(_cell, row) for row in rows)
+
+
+def csv_text(rows: Iterable[Iterable[object]], line_end: str = "\r\n") -> str:
+    write_csv(file := io.StringIO(), rows, line_end)
     return file.getvalue()
 
 
 def stages_csv(summary: Summary) -> str:
-    heading = [*_BEFORE, *(path.replace(".", "_") for path in _FIGURES), *_AFTER]
+    heading = [path.replace(".", "_") for path in (*_BEFORE, *_FIGURES, *_AFTER, *_LATER, *_LAST)]
     return csv_text([heading, *(_row(stage, summary) for stage in summary.stages)])
 
 
 def _row(stage: StageFigures, summary: Summary) -> Iterator[object]:
     server, pricing = summary.server, summary.pricing
     yield from (summary.name, server.model, server.simulated, summary.complete, stage.index + 1)
-    for path in _FIGURES:
-        value: object = stage
-        for name in path.split("."):
-            value = getattr(value, name) if isinstance(value, msgspec.Struct) else None
-        yield value
+    yield from (_figure(stage, path) for path in _FIGURES)
     if pricing:
         yield from (pricing.currency, pricing.tax, summary.complete and quotable(stage, summary))
     else:
         yield from (None, None, None)
     yield "; ".join(f"{kind}: {count}" for kind, count in stage.errors.items())
     yield " ".join(stage.warnings)
+    yield from (_figure(stage, path) for path in _LATER)
+    yield from (sum(stage.other_models.values()), summary.terms.tested_replicas)
+    yield summary.resolved.get("arrivals") if stage.rate else None
+    yield summary.predicted
+
+
+def _figure(stage: StageFigures, path: str) -> object:
+    value: object = stage
+    for name in path.split("."):
+        value = getattr(value, name) if isinstance(value, msgspec.Struct) else None
+    return value
 
 
 def _cell(value: object) -> object:

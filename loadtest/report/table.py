@@ -57,6 +57,10 @@ class Fact:
     value: str
     detail: str = ""
 
+    @property
+    def in_full(self) -> str:
+        return f"{self.value} ({self.detail})" if self.detail else self.value
+
 
 @dataclass(frozen=True)
 class Section:

@@ -1,12 +1,15 @@
 """The result on one screen."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from loadtest.analysis.figures import Summary
-from loadtest.report import details, sign_off
+from loadtest.analysis.summary import outcome
+from loadtest.report import bill, details, notices, record, sign_off, sweep
 from loadtest.report.screen import STYLES, Screen
-from loadtest.report.stages import error_table, stage_tables
-from loadtest.report.text import MISSING
+from loadtest.report.sections import sections
+from loadtest.report.stages import error_table, other_models_table, stage_tables
+from loadtest.report.table import Fact, Section
 
 _MOST_GROUPS = 12
 
@@ -14,24 +17,30 @@ _MOST_GROUPS = 12
 def print_summary(summary: Summary, folder: Path) -> None:
     screen = Screen()
     screen.say(label=f"{summary.scenario}: {sign_off.subject(summary)}")
-    if starts := [f"{fact.name} {fact.value}." for fact in sign_off.starts(summary)]:
+    if starts := [f"{fact.name} {fact.in_full}." for fact in record.starts(summary)]:
         screen.say(" ".join(starts))
-    for word, text in sign_off.notices(summary):
+    for word, text in notices.notices(summary):
         screen.say(text, f"{word}:", "yellow")
 
     for table in stage_tables(summary):
         screen.table(table)
     for table in details.breakdowns(summary, every_stage=False):
         screen.table(table, _MOST_GROUPS)
-    if errors := error_table(summary):
-        screen.table(errors, _MOST_GROUPS)
+    for table in filter(None, (error_table(summary), other_models_table(summary))):
+        screen.table(table, _MOST_GROUPS)
     # A search is meant to have stages that fail.
     if not details.is_search(summary) and (reasons := details.reasons_table(summary)):
         screen.table(reasons)
+    if curve := sweep.curve(summary):
+        screen.say()
+        for line in curve:
+            screen.path("", line)
     _print_verdict(screen, summary)
+    for section in sections(summary):
+        _print_section(screen, section)
 
     screen.say()
-    for warning in sign_off.warnings(summary):
+    for warning in notices.warnings(summary):
         screen.say(warning, "Warning:", "yellow")
     # Without its page, the folder still holds the records that `loadtest report` needs.
     page = folder / "report.html"
@@ -39,19 +48,38 @@ def print_summary(summary: Summary, folder: Path) -> None:
 
 
 def _print_verdict(screen: Screen, summary: Summary) -> None:
-    result, reason = sign_off.outcome(summary)
-    if result == "measured":
-        return
+    result, reason = outcome(summary)
     screen.say()
-    simulated = " (simulated)" if summary.server.simulated else ""
-    screen.say(reason, f"{result.upper()}{simulated}:", STYLES[result])
-    for fact in sign_off.headline(summary):
-        if fact.value != MISSING or (fact.detail and summary.complete):
-            detail = f" ({fact.detail})" if fact.detail else ""
-            screen.say(f"{fact.name + ':':14}{fact.value}{detail}")
-    if hints := sign_off.hints(summary):
-        screen.say(hints)
-    if working := sign_off.fleet_working(summary):
+    # By now the first mention has scrolled away.
+    for text in summary.notices:
+        screen.say(text, "Check the flags:", "yellow")
+    if result != "measured":
+        screen.say(reason, f"{result.upper()}{notices.origin(summary)}:", STYLES[result])
+    elif origin := notices.origin(summary):
+        screen.say(label=f"Result{origin}")
+    if summary.complete:
+        _print_facts(screen, sign_off.headline(summary))
+    for label, text in sign_off.remarks(summary):
+        screen.say(text, f"{label}:", "yellow" if label == "Beware" else "")
+    if working := bill.fleet_working(summary):
         screen.say(working)
-    for table in sign_off.money_tables(summary):
+    for table in bill.money_tables(summary):
         screen.table(table)
+
+
+def _print_section(screen: Screen, section: Section) -> None:
+    screen.say()
+    screen.say(label=section.title)
+    for text in section.paragraphs:
+        screen.say(text)
+    _print_facts(screen, section.facts)
+    for table in section.tables:
+        screen.table(table, _MOST_GROUPS)
+    for command in section.commands:
+        screen.path(" ", command)
+
+
+def _print_facts(screen: Screen, facts: Sequence[Fact]) -> None:
+    width = max((len(fact.name) for fact in facts), default=0) + len(": ")
+    for fact in facts:
+        screen.say(f"{fact.name + ':':{width}}{fact.in_full}")

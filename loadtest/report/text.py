@@ -1,5 +1,7 @@
 """Figures as text, the same way in every report."""
 
+from datetime import datetime
+
 from babel.numbers import format_currency, format_decimal
 
 from loadtest.analysis.figures import StageFigures, Summary
@@ -59,10 +61,26 @@ def given(value: float) -> str:
     return _trimmed(value, 12)
 
 
+def moment(iso_time: str) -> str:
+    try:
+        return f"{datetime.fromisoformat(iso_time):%Y-%m-%d %H:%M %Z}".strip()
+    except ValueError:
+        return iso_time
+
+
+def counts_visits(summary: Summary) -> bool:
+    """Whether a visit is something other than one request, so that "/s" could mean either."""
+    return any(stage.requests_per_visit not in (None, 1) for stage in summary.stages)
+
+
 def load(stage: StageFigures, summary: Summary) -> str:
     """A stage's name: its load, and its lengths where those differ between stages."""
-    users = f"{stage.concurrency} user{'' if stage.concurrency == 1 else 's'}"
-    name = f"{rate(stage.rate)}/s" if stage.rate else users if stage.concurrency else "trace"
+    name = "trace"
+    if stage.rate:
+        name = rate(stage.rate) + (" visits/s" if counts_visits(summary) else "/s")
+    elif stage.concurrency:
+        who = "camera" if summary.pattern == "cameras" else "user"
+        name = f"{stage.concurrency} {who}{'' if stage.concurrency == 1 else 's'}"
     if stage.role == "cost-split":
         return f"{name}, {stage.input_length}:{stage.output_length}"
     lengths = {other.input_length for other in summary.stages if other.role != "cost-split"}

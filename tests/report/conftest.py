@@ -1,5 +1,8 @@
+import json
+
 import pytest
 
+from loadtest.cli import compare
 from tests.report.folders import HOSTILE, SIGN_OFF, failing, make_run, memory, rates, search
 
 
@@ -19,3 +22,17 @@ def hostile(tmp_path_factory):
 
     path = tmp_path_factory.mktemp("runs") / "hostile"
     return make_run(path, rates(10, 20, seconds=10), SIGN_OFF, change=change, model=HOSTILE)
+
+
+@pytest.fixture
+def run(tmp_path):
+    return lambda name, *given, **how: make_run(tmp_path / name, *given, **how)
+
+
+@pytest.fixture
+def compared(capfd):
+    def call(*arguments):
+        code = compare.main([*map(str, arguments), "--format", "json"])
+        return code, json.loads(capfd.readouterr().out)
+
+    return call

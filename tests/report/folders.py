@@ -47,7 +47,7 @@ def users(*values, seconds=10, **more):
 
 def search(*values):
     """Scouts, and a proof of the last one."""
-    return [*rates(*values, role="scout"), *rates(values[-1], role="proof")]
+    return [*rates(*values, role="scout"), *rates(values[-1], seconds=60, role="proof")]
 
 
 def make_run(
@@ -64,9 +64,13 @@ def make_run(
     problem=None,
     invalid=(),
     readings=None,
+    about=None,
     **server,
 ):
-    """`change(request, number)` edits each record; the `invalid` stages lose one."""
+    """`change(request, number)` edits each record; the `invalid` stages lose one.
+
+    `about` holds further fields of run.json.
+    """
     path.mkdir(parents=True)
     run = Run(
         format=FORMAT,
@@ -75,12 +79,13 @@ def make_run(
         scenario={"llm": "chat"}.get(kind, kind),
         kind=kind,
         pattern=pattern,
-        flags=flags or {},
+        flags=_load_flags(stages, flags or {}),
         seed=seed,
         command=f"loadtest run chat --model {server.get('model', 'tiny')}",
         server=Server(**{"adapter": "vllm", "model": "tiny"} | server),
         versions={"loadtest": "0.1.0"},
         hardware={"generator processor": "2 cores"},
+        **{"visit_s": service_ms / 1000} | (about or {}),
     )
     files.write_json(path / files.RUN, run)
     chance, now_s, events, requests = random.Random(seed), 0.0, [], []
@@ -127,6 +132,17 @@ def failing(message="the server is busy", every=1):
     return change
 
 
+def slowed(extra_ms, when):
+    """A later first token for the requests that `when(request, number)` picks."""
+
+    def change(request, number):
+        if when(request, number):
+            request.ttft_ms += extra_ms
+            request.e2e_ms += extra_ms
+
+    return change
+
+
 def grading(wrong=()):
     """Ten images, of which those in `wrong` get another answer."""
 
@@ -137,6 +153,15 @@ def grading(wrong=()):
         request.grades = [Grade(item not in wrong, f"{item}.jpg", answer, groups)]
 
     return change
+
+
+def _load_flags(stages, flags):
+    loads = {
+        name: ",".join(dict.fromkeys(str(n) for stage in stages if (n := getattr(stage, name))))
+        for name in ("rate", "concurrency")
+    }
+    given = {name: text for name, text in loads.items() if text}
+    return flags if "find-capacity" in flags else given | flags
 
 
 def _served(stage, service_ms, slots, kind, chance):

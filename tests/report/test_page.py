@@ -46,7 +46,7 @@ def test_the_page_opens_with_the_verdict_and_ends_with_signatures(opened, signed
     assert page.inner_text("body").startswith("Simulated.")
     assert page.inner_text(".verdict strong") == "PASS"
     values = page.locator(".headline .value").all_inner_texts()
-    assert values == ["25/s", "2", "₹3,79,016", "ttft_p95<500ms"]
+    assert values == ["25 requests/s", "2", "₹3,79,016", "ttft_p95<500ms"]
     assert page.locator("h2").all_inner_texts()[-1] == "Signatures"
     captions = " ".join(page.locator("figcaption").all_inner_texts())
     for chart in ("TTFT p95 against load", "against latency", "Cost per million", "memory over"):

@@ -37,8 +37,8 @@ def test_the_bill_shows_its_working_with_local_grouping(shown, signed_off):
         "Replicas 2 × hours a month 730 × price an hour 2.50 × exchange rate to INR 88 "
         "Before tax ₹3,21,200 Tax at 18% ₹57,816 Total a month ₹3,79,016"
     ) in text
-    assert "At capacity, 25/s" in text
-    assert "At the average, 5/s" in text
+    assert "At capacity, 25 requests/s" in text
+    assert "At the average, 5 requests/s" in text
 
 
 def test_a_fleet_that_is_too_small_is_billed_beside_the_one_needed(shown, signed_off):
@@ -115,7 +115,7 @@ def test_vision_shows_its_own_figures_and_no_tokens(shown, tmp_path):
     for wanted in ("(cuda)", "Warm start 2.00 s", "Images/s", "1,000 images", "Accuracy by device"):
         assert wanted in text
     assert "decode inference batch 1: 4 users 3.00 20.0 2.50" in text
-    assert re.search(r"dog \d+ \d+ (79|80)[\d.]*% cat \d+ \d+ 100%", text)
+    assert re.search(r"dog 4 5 80% \S+ to \S+ cat 5 5 100%", text)
     assert "TTFT" not in text
     assert "oken" not in text
 
@@ -144,7 +144,7 @@ def test_a_spike_that_never_calms_is_not_given_a_recovery_time(shown, tmp_path):
 
     plan = rates(10, seconds=15, burst=Burst(5, 2, 50))
     text = flat(shown(make_run(tmp_path / "r", plan, pattern="spike", change=change)))
-    assert "Time to recover not seen by the end of the stage" in text
+    assert "Time to recover from the burst not seen by the end of the stage" in text
 
 
 def test_rounding_never_hides_a_failure_or_uses_an_exponent():

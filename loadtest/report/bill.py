@@ -1,0 +1,75 @@
+"""The fleet's working, the monthly bill and the unit costs."""
+
+from collections.abc import Iterator
+
+from loadtest.analysis.figures import Bill, Pricing, Summary
+from loadtest.report.stages import cost_basis, cost_columns
+from loadtest.report.table import Column, Table
+from loadtest.report.text import given, money, percent, rate
+
+
+def fleet_working(summary: Summary) -> str:
+    verdict, terms = summary.verdict, summary.terms
+    if not (verdict and verdict.sizing_rps and verdict.replicas and terms.peak_rate):
+        return ""
+    each = f"{rate(verdict.sizing_rps)} a replica"
+    if verdict.sizing_rps != verdict.capacity_rps:
+        each += " in the pattern's busiest stretch,"
+    return (
+        f"The fleet is {given(terms.peak_rate)} requests/s at the peak ÷ ({each} less "
+        f"{percent(terms.headroom)} headroom), rounded up, plus {terms.spares:,} spare "
+        f"= {verdict.replicas:,} replica{'' if verdict.replicas == 1 else 's'}."
+    )
+
+
+def money_tables(summary: Summary) -> Iterator[Table]:
+    verdict, pricing = summary.verdict, summary.pricing
+    if not (verdict and pricing):
+        return
+    if verdict.bill:
+        yield _bill(verdict.bill, verdict.planned_bill, pricing)
+    if not verdict.cost_at_capacity:
+        return
+    costs = {f"At capacity, {rate(verdict.capacity_rps)} requests/s": verdict.cost_at_capacity}
+    note = cost_basis(summary)
+    if average := summary.terms.average_rate:
+        if verdict.cost_at_average:
+            costs[f"At the average, {given(average)} requests/s"] = verdict.cost_at_average
+            paid_for = max(verdict.replicas or 0, verdict.planned_replicas or 0)
+            note += f" The average pays for the whole fleet of {paid_for:,}, idle or not."
+        else:
+            note += " The fleet cannot carry --average-rate, so that has no cost."
+    columns = cost_columns(
+        list(costs.values()), summary, lambda amount, _: money(amount, pricing.currency)
+    )
+    yield Table("Unit cost", [Column("Load", list(costs), words=True), *columns], note)
+
+
+def _bill(needed: Bill, planned: Bill | None, pricing: Pricing) -> Table:
+    price = given(pricing.price_per_hour)
+
+    def lines(bill: Bill) -> dict[str, str]:
+        amounts = [
+            money(amount, pricing.currency, exact=True)
+            for amount in (bill.before_tax, bill.tax, bill.total)
+        ]
+        if any("." in amount for amount in amounts):
+            amounts = [amount if "." in amount else f"{amount}.00" for amount in amounts]
+        found = {
+            "Replicas": f"{bill.replicas:,}",
+            "× hours a month": given(bill.hours),
+            "× price an hour": price
+            if len(price.partition(".")[2]) > 1
+            else f"{pricing.price_per_hour:,.2f}",
+        }
+        if pricing.exchange_rate:
+            found[f"× exchange rate to {pricing.currency}"] = given(pricing.exchange_rate)
+        names = ("Before tax", f"Tax at {given(round(pricing.tax * 100, 8))}%", "Total a month")
+        return found | dict(zip(names, amounts, strict=True))
+
+    bills = {"": needed}
+    if planned and planned.replicas != needed.replicas:
+        bills = {"Needed": needed, "Planned": planned}
+    names = list(lines(needed))
+    columns = [Column(name, list(lines(bill).values())) for name, bill in bills.items()]
+    return Table("Monthly bill", [Column("", names, words=True), *columns], "", len(names) - 1)

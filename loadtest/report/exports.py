@@ -1,0 +1,62 @@
+"""The files that `loadtest report` writes only when asked, each by the name of its flag."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TextIO
+
+from loadtest.analysis.figures import Summary
+from loadtest.analysis.flat import flat_requests
+from loadtest.report.spreadsheet import write_csv
+from loadtest.runs import folder as run_files
+from servers.errors import SetupError
+
+_RECORDS = (
+    run_files.RUN,
+    run_files.EVENTS,
+    run_files.REQUESTS,
+    run_files.VISITS,
+    run_files.TELEMETRY,
+)
+
+
+@dataclass(frozen=True)
+class Export:
+    file: str
+    help: str
+    write: Callable[[TextIO, Path, Summary], object]
+
+
+def write_export(name: str, folder: Path, summary: Summary, where: Path) -> Path:
+    """`where` is the file, or the folder to put it in. It is replaced in one step or not at all."""
+    export = EXPORTS[name]
+    path = where.expanduser() / export.file if where.expanduser().is_dir() else where.expanduser()
+    if path.name in _RECORDS and path.with_name(run_files.RUN).exists():
+        raise SetupError(f"--{name} would overwrite a run's records in {path}. Name another file.")
+    draft = path.with_name(path.name + ".part")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with draft.open("w", encoding="utf-8", newline="") as file:
+                export.write(file, folder, summary)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise SetupError(
+            f"Cannot write {path}: {error.strerror}. Give --{name} another path."
+        ) from None
+    return path
+
+
+def _requests(file: TextIO, folder: Path, summary: Summary) -> None:
+    """Read twice, since any row may bring a new label, and there may be too many to hold."""
+    names = dict.fromkeys(name for row in flat_requests(folder, summary) for name in row)
+    rows = (map(row.get, names) for row in flat_requests(folder, summary))
+    write_csv(file, itertools.chain([names], rows))
+
+
+EXPORTS = {
+    "requests-csv": Export("requests.csv", "Write a row for each request.", _requests),
+}

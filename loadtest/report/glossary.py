@@ -1,0 +1,86 @@
+"""The SLO and the report's terms in plain words, for whoever signs it."""
+
+from loadtest import tasks
+from loadtest.analysis.figures import LimitResult, Summary
+from loadtest.report.stages import reasons_first
+from loadtest.report.table import Fact
+from loadtest.report.text import counts_visits, given
+
+_LATENCIES = {
+    "ttft": Fact("TTFT", "Time to first token: the wait before an answer starts to appear."),
+    "itl": Fact("ITL", "Inter-token latency: one pause between two pieces of an answer."),
+    "tpot": Fact("TPOT", "Time per output token: an answer's pace, once it has started."),
+    "e2e": Fact("End to end", "The whole wait, from sending a request to the end of its answer."),
+}
+_WITHIN_TIME = {
+    "ttft": "{share} of answers start within {time}",
+    "itl": "{share} of the pauses in answers are shorter than {time}",
+    "tpot": "{share} of answers take less than {time} a token",
+    "e2e": "{share} of answers are complete within {time}",
+    "visit": "{share} of visits take less than {time}, thinking aside",
+}
+_SHARES = {
+    "errors": "fewer than {allowed} of requests fail",
+    "dropped": "fewer than {allowed} of frames are dropped",
+    "accuracy": "more than {share} of answers are right",
+    "valid": "more than {share} of answers fit their schema or tool",
+}
+
+
+def slo_in_words(summary: Summary) -> list[Fact]:
+    """Every limit that was tested, with any that the SLO only implies."""
+    limits = {x.limit: x for stage in summary.stages if stage.slo for x in stage.slo.limits}
+    typed = summary.terms.slo
+    return [
+        Fact(text, _meaning(limits[text], text in typed) if text in limits else "")
+        for text in dict.fromkeys([*typed, *limits])
+    ]
+
+
+def terms(summary: Summary) -> list[Fact]:
+    """Only those that this run's report uses."""
+    task = tasks.find(summary.kind)
+    found = [fact for metric, fact in _LATENCIES.items() if metric in task.latencies]
+    if reasons_first(summary):
+        found.append(
+            Fact("First answer", "The wait until the model's reasoning gives way to its answer.")
+        )
+    found.append(Fact("p50, p95, p99", "The time that 50, 95 or 99 of every 100 stay within."))
+    if any(name.endswith("_tokens") for name in task.work):
+        found.append(
+            Fact("Token", "The unit a model reads and writes: about 3/4 of an English word.")
+        )
+    if counts_visits(summary):
+        found.append(Fact("Visit", "One user's whole exchange, which may make several requests."))
+    if summary.detection:
+        found.append(
+            Fact("mAP", "Mean average precision: how well boxes match the labels, from 0 to 1.")
+        )
+    if summary.sweep:
+        found.append(Fact("Knee", "The load beyond which waits grow faster than throughput does."))
+    found.append(Fact("Stage", "A spell at one load. It is measured after a warm-up."))
+    if summary.verdict:
+        found += [
+            Fact("SLO", "Service-level objective: the limits that the service must keep."),
+            Fact("Replica", "One copy of the server, with the hardware that it runs on."),
+            Fact(
+                "Capacity", "The most traffic that one replica was shown to carry within the SLO."
+            ),
+            Fact("Goodput", "Requests a second that succeeded and met every limit."),
+        ]
+    if summary.terms.peak_rate:
+        found.append(Fact("Headroom", "The share of capacity that is kept unused at the peak."))
+    if any(stage.memory.peak_kv_cache_fraction is not None for stage in summary.stages):
+        found.append(Fact("KV cache", "The server's memory for answers in progress."))
+    return found
+
+
+def _meaning(limit: LimitResult, typed: bool) -> str:
+    sentence = (_SHARES | _WITHIN_TIME)[limit.metric].format(
+        share=f"{given(round(100 - limit.allowed * 100, 8))}%",
+        allowed=f"{given(round(limit.allowed * 100, 8))}%",
+        time=f"{given(limit.threshold_ms or 0)} ms",
+    )
+    sentence += f", where {limit.group.replace('=', ' is ', 1)}" if limit.group else ""
+    sentence += "" if typed else " (assumed, since the SLO sets no such limit)"
+    return f"{sentence[0].upper()}{sentence[1:]}."

@@ -1,0 +1,11 @@
+"""The parts of a report that only some runs have. Every format shows them in this order."""
+
+from loadtest.analysis.figures import Summary
+from loadtest.report import quality, sweep
+from loadtest.report.table import Section
+
+_SECTIONS = (quality.section, sweep.section)
+
+
+def sections(summary: Summary) -> list[Section]:
+    return [section for make in _SECTIONS if (section := make(summary))]

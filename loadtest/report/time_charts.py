@@ -1,0 +1,118 @@
+"""The charts against time. No line is drawn across a stretch in which nothing was measured."""
+
+import itertools
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from loadtest.analysis.figures import StageFigures, Summary
+from loadtest.report.details import curve_stages, deciding_stages, drifts
+from loadtest.report.plot import Chart, Point, Series
+from loadtest.report.stages import LATENCIES, stage_name
+from loadtest.runs.sample import Sample
+
+_MOST_POINTS = 300
+_GAP = 2.5  # readings this many usual steps apart have lost at least two between them
+
+
+def time_charts(summary: Summary, samples: Sequence[Sample]) -> list[Chart]:
+    """Latency over a spike, soak, replay or troubled stage, and memory over the whole run."""
+    stages = curve_stages(summary)
+    if summary.pattern not in ("spike", "soak", "replay"):
+        stages = [s for s in deciding_stages(summary).values() if s.requests.failed or drifts(s)]
+    charts = [chart for stage in stages for chart in _latency(stage, summary)]
+    return [chart for chart in (*charts, *_memory(summary, samples)) if chart.has_points]
+
+
+def _memory(summary: Summary, samples: Sequence[Sample]) -> Iterator[Chart]:
+    unit_s, unit = _time_unit(max((sample.at_s for sample in samples), default=0))
+
+    def readings(name: str, field: str, scale: float) -> Series:
+        found = [s for s in samples if field in s.values]
+        points = [Point(s.at_s / unit_s, s.values[field] * scale) for s in found]
+        return Series(name, _peaks(_with_gaps(points)))
+
+    fields = {"RAM": "rss_bytes", "GPU": "gpu_memory_bytes"}
+    largest = max((s.values.get(f, 0) for s in samples for f in fields.values()), default=0)
+    scale, size = (2**-30, "GiB") if largest >= 2**30 else (2**-20, "MiB")
+    memory = [readings(name, field, scale) for name, field in fields.items()]
+    cache = [readings("", "kv_cache_fraction", 100)]
+    x_label = f"{unit} into the run"
+    breaks = [(found.at_s / unit_s, "resumed") for found in summary.breaks]
+    yield Chart(f"Server memory over time, {size}", x_label, memory, None, breaks)
+    yield Chart("KV cache in use over time, %", x_label, cache, None, breaks)
+
+
+def _latency(stage: StageFigures, summary: Summary) -> Iterator[Chart]:
+    unit_s, unit = _time_unit(stage.seconds)
+    half_s = stage.seconds / max(len(stage.timeline), 1) / 2
+    uprights = []
+    if stage.recovery:
+        burst = stage.recovery.burst
+        uprights = [
+            (burst.start_s / unit_s, "burst"),
+            ((burst.start_s + burst.seconds) / unit_s, ""),
+        ]
+    bands = [(start / unit_s, end / unit_s, label) for start, end, label in _outages(stage)]
+    which = f", stage {stage_name(stage, summary)}" if len(summary.stages) > 1 else ""
+    x_label = f"{unit} into the window{which}"
+
+    def line(name: str, field: str, *, faint: bool = False) -> Series:
+        values = [getattr(part, field) for part in stage.timeline]
+        points = [
+            Point((part.start_s + half_s) / unit_s, y, after_gap=previous is None)
+            for part, y, previous in zip(stage.timeline, values, [None, *values], strict=False)
+            if y is not None
+        ]
+        return Series(name, points, faint)
+
+    def chart(title: str, series: list[Series], level: tuple[float, str] | None = None) -> Chart:
+        reach = stage.seconds / unit_s
+        return Chart(title, x_label, series, level, uprights, x_at_least=reach, bands=bands)
+
+    limits = [limit for limit in stage.slo.limits if not limit.group] if stage.slo else []
+    levels = {x.metric: (x.threshold_ms, f"SLO {x.limit}") for x in limits if x.threshold_ms}
+    for metric in ("ttft", "e2e"):
+        series = [line("p95", f"{metric}_p95_ms"), line("p50", f"{metric}_p50_ms", faint=True)]
+        yield chart(f"{LATENCIES[metric]} over time, ms", series, levels.get(metric))
+    if stage.requests.failed:
+        yield chart("Failed requests over time", [line("", "failed")])
+
+
+def _outages(stage: StageFigures) -> Iterator[tuple[float, float, str]]:
+    """Where latency says little, because most requests failed."""
+    width_s = stage.seconds / max(len(stage.timeline), 1)
+    found = []
+    for failing, group in itertools.groupby(stage.timeline, lambda part: part.failed > part.ok):
+        parts = list(group)
+        found += [(parts[0].start_s, parts[-1].start_s + width_s)] if failing else []
+    if stage.recovery and (down_s := stage.recovery.outage_start_s) is not None:
+        up_s = down_s + (stage.recovery.outage_s or stage.seconds)
+        found = [(start, end) for start, end in found if end < down_s or start > up_s]
+        yield down_s, min(up_s, stage.seconds), "outage"
+    longest = max(found, key=lambda span: span[1] - span[0], default=None)
+    yield from ((*span, "most failed" if span is longest else "") for span in found)
+
+
+def _with_gaps(points: list[Point]) -> list[Point]:
+    steps = [after.x - before.x for before, after in itertools.pairwise(points)]
+    longest = _GAP * statistics.median(steps or [0])
+    later = zip(points[1:], steps, strict=True)
+    return points[:1] + [replace(p, after_gap=True) if step > longest else p for p, step in later]
+
+
+def _peaks(points: list[Point]) -> list[Point]:
+    """Thinned out by keeping the highest of each stretch, so that no peak is lost."""
+    step = math.ceil(len(points) / _MOST_POINTS) or 1
+    stretches = (points[at : at + step] for at in range(0, len(points), step))
+    return [
+        replace(max(part, key=lambda p: p.y), after_gap=any(p.after_gap for p in part))
+        for part in stretches
+    ]
+
+
+def _time_unit(seconds: float) -> tuple[int, str]:
+    if seconds >= 3 * 3600:
+        return 3600, "Hours"
+    return (60, "Minutes") if seconds >= 300 else (1, "Seconds")
