@@ -10,6 +10,7 @@ from servers.errors import SetupError
 _VERBS = {
     "run": ("loadtest.cli.run", "run a scenario: chat, vision, ... or your own locustfile"),
     "report": ("loadtest.cli.report", "rebuild a run's reports, or judge and price it anew"),
+    "predict": ("loadtest.cli.predict", "predict other traffic, or a fleet, from a run or a table"),
     "compare": ("loadtest.cli.compare", "set runs side by side, or check for a regression"),
     "budget": ("loadtest.cli.budget", "turn measured capacity into a budget"),
     "memory": ("loadtest.cli.memory", "say whether a model fits a GPU, and for how many requests"),

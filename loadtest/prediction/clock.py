@@ -9,10 +9,10 @@ from typing import Any
 class Clock:
     def __init__(self) -> None:
         self.now = 0.0
-        self._events: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
+        self._events: list[tuple[float, int, Callable[..., object], tuple[Any, ...]]] = []
         self._order = itertools.count()  # things due together happen in the order they were asked
 
-    def at(self, moment_s: float, action: Callable[..., None], *arguments: Any) -> None:
+    def at(self, moment_s: float, action: Callable[..., object], *arguments: Any) -> None:
         heapq.heappush(self._events, (moment_s, next(self._order), action, arguments))
 
     def run_until(self, moment_s: float) -> None:

@@ -4,22 +4,26 @@ Most steps only extend the same answers again. A run of those is one event on th
 cut short if a request arrives meanwhile. So the cost follows the requests, not the tokens.
 """
 
+import random
 from array import array
 from bisect import bisect_left
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 
 import numpy as np
 
 from loadtest.prediction.clock import Clock
+from loadtest.prediction.costs import NO_LIMIT, Costs
 from loadtest.prediction.server import Call, ServerModel
 from servers.simulator.engine import Engine, Request, Step
 from servers.simulator.machine import Machine
 
 
 class Replica(ServerModel):
-    def __init__(self, machine: Machine | None = None, prefix_caching: bool = True) -> None:
-        self._machine = machine or Machine()
-        self._engine, self._prefix_caching = Engine(self._machine), prefix_caching
+    def __init__(self, machine: Machine | None = None, seed: int = 0) -> None:
+        self._costs = Costs(**asdict(machine or Machine()))
+        self._engine, self._rng = Engine(self._costs), random.Random(seed)
+        self._too_late: list[Call] = []  # for the next step, where that is planned ahead
         self._calls: dict[Request, Call] = {}
         self._requests: dict[Call, Request] = {}
         self._ends_s = array("d", [0])  # of every step, by its number
@@ -30,13 +34,23 @@ class Replica(ServerModel):
         self._repeats = 0
 
     def serve(self, call: Call) -> None:
-        if call.input_tokens + call.output_tokens > self._machine.kv_cache_tokens:
+        costs, work = self._costs, call.input_tokens or call.images or 1
+        if work + call.output_tokens > costs.kv_cache_tokens:
             call.fail(call.sent_s, "http_400")
             return
-        keys = call.block_keys if self._prefix_caching else ()
-        request = self._requests[call] = Request(call.input_tokens, call.output_tokens, keys)
+        keys = call.block_keys if costs.prefix_caching else ()
+        known = min(max(call.cached_tokens or 0, costs.template_tokens), work - 1)
+        request = self._requests[call] = Request(work, call.output_tokens, keys, known)
         self._calls[request] = call
-        call.clock.at(call.sent_s + self._machine.overhead_ms / 1000, self._queue, call)
+        delay_ms = costs.delay_ms(work, len(self._engine.running), self._rng)
+        call.clock.at(call.sent_s + delay_ms / 1000, self._arrive, call)
+
+    @property
+    def in_flight(self) -> int:
+        return len(self._requests)
+
+    def cached_blocks(self, keys: Sequence[int]) -> int:
+        return len(self._engine.cache.known_start(keys))
 
     def cancel(self, call: Call) -> None:
         if request := self._requests.pop(call, None):
@@ -45,12 +59,17 @@ class Replica(ServerModel):
             self._engine.remove(request)
 
     def readings(self) -> Mapping[str, float]:
-        return {
-            "running": len(self._engine.running),
-            "waiting": len(self._engine.waiting),
-            "kv_cache_fraction": self._engine.cache.fraction_used,
-            "preemptions": self._preemptions,
-        }
+        engine = self._engine
+        queue = {"running": len(engine.running), "waiting": len(engine.waiting)}
+        cache = {"kv_cache_fraction": engine.cache.fraction_used, "preemptions": self._preemptions}
+        return queue if self._costs.kv_cache_tokens == NO_LIMIT else {**queue, **cache}
+
+    def _arrive(self, call: Call) -> None:
+        if self._costs.plans_ahead and self._step:
+            self._too_late.append(call)
+            self._stop_repeating(call.clock)
+        else:
+            self._queue(call)
 
     def _queue(self, call: Call) -> None:
         if request := self._requests.get(call):
@@ -70,7 +89,7 @@ class Replica(ServerModel):
     def _end_s(self, repeat: int) -> float:
         """Each repeat takes a little longer than the last, as every answer holds one more token."""
         assert self._step
-        growth_ms = self._machine.context_ms_per_1k_tokens * self._step.answers / 1000
+        growth_ms = self._costs.context_ms_per_1k_tokens * self._step.answers / 1000
         return self._began_s + (repeat + 1) * (self._step.ms + growth_ms * repeat / 2) / 1000
 
     def _stop_repeating(self, clock: Clock) -> None:
@@ -94,15 +113,20 @@ class Replica(ServerModel):
                 call.first_token_s = call.first_token_s or clock.now
         for request in step.finished:
             self._answer(request)
-        self._step = None
         self._begin(clock)
+        late, self._too_late = self._too_late, []
+        for call in late:
+            self._queue(call)
 
     def _answer(self, request: Request) -> None:
         call = self._calls.pop(request)
         del self._requests[call]
+        call.cached_tokens = request.cached_tokens if call.input_tokens else None
+        if not call.wants_gaps:
+            call.answer_in_bulk(self._ends_s[request.token_steps[0].start], call.clock.now)
+            return
         times_s = array("d")
         for steps in request.token_steps:
             times_s += self._ends_s[steps.start : steps.stop]
         times_us = (np.frombuffer(times_s) * 1e6).astype(np.int64)
-        call.cached_tokens = request.cached_tokens
         call.answer(times_s[0], (times_us[1:] - times_us[:-1]).tolist())

@@ -22,15 +22,21 @@ class Call:
     ended: Callable[["Call"], None]
     # A model that answers only at the end sets this meanwhile, or the client will time out.
     first_token_s: float | None = None
+    last_token_s: float = 0
+    wants_gaps: bool = True  # if not, a model may save time with `answer_in_bulk`
     gaps_us: list[int] = field(default_factory=list)
     cached_tokens: int | None = None
     error: str | None = None
 
     def answer(self, first_token_s: float, gaps_us: list[int] | None = None) -> None:
         """One token at `first_token_s`, and one more after each gap."""
-        self.first_token_s, self.gaps_us = first_token_s, gaps_us or []
+        self.gaps_us = gaps_us or []
         self.output_tokens = len(self.gaps_us) + 1
-        self.clock.at(first_token_s + sum(self.gaps_us) / 1e6, self.ended, self)
+        self.answer_in_bulk(first_token_s, first_token_s + sum(self.gaps_us) / 1e6)
+
+    def answer_in_bulk(self, first_token_s: float, last_token_s: float) -> None:
+        self.first_token_s, self.last_token_s = first_token_s, last_token_s
+        self.clock.at(last_token_s, self.ended, self)
 
     def fail(self, at_s: float, error: str = "http_429") -> None:
         self.error = error

@@ -1,16 +1,18 @@
 """What a visit asks of a modelled server: lengths and cache keys, where a real one has text."""
 
 import functools
+import itertools
 import random
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 
 from loadtest.config.lengths import parse_length
 from loadtest.config.settings import Settings
 from loadtest.runs.records import Stage
-from loadtest.workload.replay import TraceRow
+from loadtest.workload.replay import Replay, TraceRow
 from servers.simulator.cache import BLOCK_TOKENS
 
+_SAMPLED_VISITS = 1000
 _length = functools.cache(parse_length)
 
 
@@ -24,6 +26,7 @@ class Turn:
     images: int = 0
     think_s: float = 0
     labels: dict[str, str] = field(default_factory=dict)
+    cached_tokens: int = 0  # known to have been cached, for a request that was measured
 
 
 Traffic = Callable[[Stage, random.Random, TraceRow | None], Sequence[Turn]]
@@ -39,26 +42,63 @@ def synthetic(settings: Settings) -> Traffic:
         inputs = _length(stage.input_length or settings.input_tokens[0].text)
         outputs = _length(stage.output_length or settings.output_tokens.text)
         lengths = [(inputs.draw(rng), outputs.draw(rng)) for _ in range(turns or 1)]
-        shared = round(lengths[0][0] * settings.shared_prefix)
+        shared = range(round(lengths[0][0] * settings.shared_prefix) // BLOCK_TOKENS)
         if not turns:
-            return [Turn(*lengths[0], block_keys=range(shared // BLOCK_TOKENS))]
+            return [Turn(*lengths[0], block_keys=shared)]
         return conversation(lengths, shared, settings.think_time, rng)
 
     return visit
 
 
 def conversation(
-    lengths: Sequence[tuple[int, int]], shared_tokens: int, think_s: float, rng: random.Random
+    lengths: Sequence[tuple[int, int]], shared: Sequence[int], think_s: float, rng: random.Random
 ) -> list[Turn]:
-    """Each turn sends all the earlier ones again. `lengths` are its new prompt's and answer's."""
-    shared, own = shared_tokens // BLOCK_TOKENS, rng.getrandbits(60)
-    turns, history = [], 0
+    """Each turn sends all the earlier ones again. `lengths` are its new prompt's and answer's.
+
+    `shared` are the keys of the start that it has in common with other visits.
+    """
+    own, turns, history = rng.getrandbits(60), [], 0
     for number, (prompt, answer) in enumerate(lengths, 1):
-        keys = [*range(shared), *range(own + shared, own + (history + prompt) // BLOCK_TOKENS)]
+        keys = [*shared, *range(own + len(shared), own + (history + prompt) // BLOCK_TOKENS)]
         pause_s = rng.uniform(0.5, 1.5) * think_s
         turns.append(Turn(history + prompt, answer, keys, 0, pause_s, {"turn": str(number)}))
         history += prompt + answer
     return turns
+
+
+def scaled(traffic: Traffic, prompts: float, answers: float) -> Traffic:
+    """Every prompt and answer so many times as long. A prompt's shared part grows with it."""
+
+    def visit(stage: Stage, rng: random.Random, row: TraceRow | None) -> Sequence[Turn]:
+        return [
+            replace(
+                turn,
+                input_tokens=max(round(turn.input_tokens * prompts), 1),
+                output_tokens=max(round(turn.output_tokens * answers), 1),
+                block_keys=[
+                    hash((turn.block_keys[int(at / prompts)], at))
+                    for at in range(int(len(turn.block_keys) * prompts))
+                ],
+            )
+            for turn in traffic(stage, rng, row)
+        ]
+
+    return visit
+
+
+def with_images(traffic: Traffic, images: int) -> Traffic:
+    return lambda stage, rng, row: [replace(t, images=images) for t in traffic(stage, rng, row)]
+
+
+def sample_of(
+    traffic: Traffic, replay: Replay | None, stage: Stage | None = None
+) -> list[Sequence[Turn]]:
+    """Enough of its visits to show their mean lengths, and nearly their longest."""
+    rng, stage = random.Random(0), stage or Stage(seconds=1, warmup_s=0)
+    rows: Iterable[TraceRow | None] = itertools.repeat(None, _SAMPLED_VISITS)
+    if replay:
+        rows = replay.share(0, max(replay.count // _SAMPLED_VISITS, 1))
+    return [traffic(stage, rng, row) for row in rows]
 
 
 def _keys_of_row(row: TraceRow) -> list[int]:

@@ -20,7 +20,7 @@ from loadtest.prediction.traffic import Traffic, synthetic
 from loadtest.prediction.workers import VirtualWatch, VirtualWorkers, World
 from loadtest.runs import folder
 from loadtest.runs.records import FORMAT, Run, Server, Stage
-from loadtest.workload.replay import Replay, prepare_replay
+from loadtest.workload.replay import prepare_replay
 from loadtest.workload.trace import read_trace
 
 # Enough visits to meet the longer ones of a spread of lengths.
@@ -89,11 +89,11 @@ def describe(settings: Settings, path: Path, seed: int, pattern: str) -> Run:
 
 def play(world: World, run: Run, path: Path) -> VirtualRun:
     """Applies the load, and writes the records into `path`."""
-    request_s, run.visit_s = _try_visits(world)
-    plan = _plan(world.settings, run, world.replay, world.streams, request_s)
+    plan = plan_for(world, run)
+    run.visit_s = plan.visit_s
     folder.write_json(path / folder.RUN, run)
     with closing(folder.Appender(path)) as appender:
-        workers = VirtualWorkers(world, run.visit_s)
+        workers = VirtualWorkers(world, plan.visit_s)
         loop = StageLoop(run, plan, appender, workers, VirtualWatch(world))
         began_s, problem = workers.now(), loop.run()
     summary = conclude(run, world.settings, loop.stages, [], problem)
@@ -114,16 +114,16 @@ def _try_visits(world: World) -> tuple[float, float]:
     return max(sum(requests_s) / len(requests_s), 0.001), max(visits_s)
 
 
-def _plan(
-    settings: Settings, run: Run, replay: Replay | None, streams: bool, request_s: float
-) -> Plan:
+def plan_for(world: World, run: Run) -> Plan:
+    (request_s, visit_s), replay = _try_visits(world), world.replay
     return Plan(
-        settings=settings,
+        # With an address, since a bundled server's stages are shorter than a real one's.
+        settings=replace(world.settings, host="modelled"),
         pattern=run.pattern,
-        synthetic=streams and not (settings.dataset or replay),
-        generates=streams and not replay,
+        synthetic=world.formula and not replay,
+        generates=world.formula and world.streams and not replay,
         request_s=request_s,
-        visit_s=run.visit_s or request_s,
+        visit_s=max(visit_s, request_s),
         trace_rows=replay.count if replay else 0,
         trace_s=replay.seconds if replay else 0,
     )

@@ -7,7 +7,7 @@ a perfect generator: nothing is ever sent or read late.
 import itertools
 import math
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -43,11 +43,15 @@ class World:
     settings: Settings
     seed: int
     replay: Replay | None = None
+    formula: bool = True  # whether `traffic` takes its lengths from the stage
     streams: bool = True  # whether replies come as tokens
+    # A stage keeps every gap up to this many, and then those of an ever smaller share of streams.
+    gaps_kept: float = math.inf
 
-    def send(self, turn: Turn, ended: Callable[[Call], None]) -> Call:
+    def send(self, turn: Turn, ended: Callable[[Call], None], gaps: bool = False) -> Call:
         lengths = turn.input_tokens, turn.output_tokens
         call = Call(self.clock, self.clock.now, *lengths, turn.block_keys, turn.images, ended)
+        call.wants_gaps, call.cached_tokens = gaps, turn.cached_tokens or None
         self.server.serve(call)
         return call
 
@@ -65,13 +69,13 @@ class VirtualWorkers:
 
     def __init__(self, world: World, visit_s: float) -> None:
         self._world, self._visit_s = world, visit_s
-        self._load: _Load | None = None
+        self._load: Load | None = None
 
     def now(self) -> float:
         return self._world.clock.now
 
     def begin(self, stage: Stage) -> None:
-        self._load = _Load(self._world, stage, self._visit_s)
+        self._load = Load(self._world, stage, self._visit_s)
 
     def drain(self, seconds: float) -> None:
         if self._load:
@@ -126,52 +130,65 @@ class VirtualWatch:
 class _Visitor:
     record: Visit
     turns: Sequence[Turn]
-    labels: dict[str, str]
+    gaps_weight: int = 1  # how many streams its request in flight stands for
 
 
-class _Load:
+_Latest = dict[int, _Visitor | None]  # each camera's last frame
+
+
+class Load:
     """One stage's visits, from its warm-up to its drain."""
 
-    def __init__(self, world: World, stage: Stage, visit_s: float) -> None:
+    def __init__(
+        self, world: World, stage: Stage, visit_s: float, starts_s: Iterable[float] | None = None
+    ) -> None:
         self._world, self._clock, self._stage = world, world.clock, stage
         self._rng = random.Random(f"{world.seed} {stage.index}")
         self._began_s, self._window_end_s = world.clock.now, stage.warmup_s + stage.seconds
         self._numbers = itertools.count()
         self._visitors: dict[_Visitor, None] = {}  # oldest first
         self._in_flight: dict[Call, _Visitor] = {}  # likewise
-        self._requests: list[Request] = []
+        self.requests: list[Request] = []
         self._visits: list[Visit] = []
-        self._started = self._recorded = 0
+        self._started = self._recorded = self._tokens = 0
         self._user_seconds = 0.0
         self.cancel_at_s = math.inf  # once it is set, nothing more is sent
-        if stage.concurrency:
+        self._closed_loop = bool(stage.concurrency) and not world.settings.fps
+        if stage.concurrency and not self._closed_loop:
+            self._await_frame(pacing.frames(stage, world.settings, world.seed), {})
+        elif stage.concurrency:
             for at_s in pacing.user_starts(stage, visit_s):
                 self._clock.at(self._began_s + at_s, self._begin_visit, None)
+        elif starts_s is not None:
+            self._await_arrival((at_s, None) for at_s in starts_s)
         else:
             self._await_arrival(pacing.arrivals(stage, world.settings, world.seed, world.replay))
 
     def batch(self) -> Batch:
-        self._time_out()
+        self.keep_deadlines()
         draining = self.cancel_at_s < math.inf
         over = draining and (not self._in_flight or self._clock.now >= self.cancel_at_s)
         if over:
             self._cancel_all()
-        oldest_s = next((visitor.record.start_s for visitor in self._visitors), math.inf)
-        self._recorded += len(self._requests)
+        self._recorded += len(self.requests)
         batch = Batch(
             stage=self._stage.index,
-            lines=_encode_lines(self._requests),
+            lines=_encode_lines(self.requests),
             visit_lines=_encode_lines(self._visits),
             in_flight=len(self._in_flight),
             users=len(self._visitors),
             started=self._started,
-            window_done=min(self._elapsed_s(), oldest_s) >= self._window_end_s,
+            window_done=self.window_done(),
         )
-        self._requests, self._visits = [], []
+        self.requests, self._visits = [], []
         if over:
             mean_users = self._user_seconds / self._stage.seconds
             batch.health = Health(requests=self._recorded, mean_users=mean_users)
         return batch
+
+    def window_done(self) -> bool:
+        oldest_s = next((visitor.record.start_s for visitor in self._visitors), math.inf)
+        return min(self._elapsed_s(), oldest_s) >= self._window_end_s
 
     def _elapsed_s(self) -> float:
         return self._clock.now - self._began_s
@@ -187,22 +204,39 @@ class _Load:
             self._begin_visit(row)
             self._await_arrival(arrivals)
 
-    def _begin_visit(self, row: TraceRow | None) -> None:
+    def _await_frame(self, frames: Iterator[tuple[float, int]], latest: _Latest) -> None:
+        at_s, camera = next(frames)
+        self._clock.at(self._began_s + at_s, self._take_frame, camera, frames, latest)
+
+    def _take_frame(
+        self, camera: int, frames: Iterator[tuple[float, int]], latest: _Latest
+    ) -> None:
         if self.cancel_at_s < math.inf:
             return
+        if latest.get(camera) in self._visitors:
+            at_s, number = round(self._elapsed_s(), 6), next(self._numbers)
+            self._visits.append(Visit(self._stage.index, at_s, "dropped", 0, number=number))
+        else:
+            latest[camera] = self._begin_visit(None)
+        self._await_frame(frames, latest)
+
+    def _begin_visit(self, row: TraceRow | None) -> _Visitor | None:
+        if self.cancel_at_s < math.inf:
+            return None
         stage, at_s = self._stage, round(self._elapsed_s(), 6)
         labels = pacing.phase_labels(stage, at_s)
         record = Visit(stage.index, at_s, "ok", 0, number=next(self._numbers), labels=labels)
-        visitor = _Visitor(record, self._world.traffic(stage, self._rng, row), labels)
+        visitor = _Visitor(record, self._world.traffic(stage, self._rng, row))
         self._visitors[visitor] = None
         self._go_on(visitor)
+        return visitor
 
     def _go_on(self, visitor: _Visitor) -> None:
         if visitor not in self._visitors:
             return  # the stage ended while it was thinking
         if visitor.record.requests == len(visitor.turns) or visitor.record.outcome != "ok":
             self._end_visit(visitor)
-            if self._stage.concurrency:
+            if self._closed_loop:
                 self._begin_visit(None)
         elif self.cancel_at_s < math.inf:
             visitor.record.outcome = "cancelled"
@@ -211,9 +245,15 @@ class _Load:
             self._record(visitor, self._clock.now, "failed").error = "not_sent"
             self._end_visit(visitor)
         else:
-            self._started += 1
-            turn = visitor.turns[visitor.record.requests]
-            self._in_flight[self._world.send(turn, self._call_ended)] = visitor
+            self._send(visitor)
+
+    def _send(self, visitor: _Visitor) -> None:
+        turn, kept = visitor.turns[visitor.record.requests], self._world.gaps_kept
+        self._started += 1
+        self._tokens += turn.output_tokens
+        visitor.gaps_weight = 1 + int(self._tokens / kept) if kept else 0
+        gaps = visitor.gaps_weight > 0 and self._started % visitor.gaps_weight == 0
+        self._in_flight[self._world.send(turn, self._call_ended, gaps)] = visitor
 
     def _call_ended(self, call: Call) -> None:
         if not (visitor := self._in_flight.pop(call, None)):
@@ -224,7 +264,7 @@ class _Load:
             record.error, record.message = call.error, "From the modelled server."
             pause_s = max(call.sent_s + _PAUSE_AFTER_FAILURE_S - self._clock.now, 0)
         else:
-            self._add_reply(record, call, turn)
+            self._add_reply(record, call, turn, visitor.gaps_weight)
             pause_s = turn.think_s
             visitor.record.think_ms += pause_s * 1000
         if pause_s:
@@ -232,13 +272,16 @@ class _Load:
         else:
             self._go_on(visitor)
 
-    def _add_reply(self, record: Request, call: Call, turn: Turn) -> None:
+    def _add_reply(self, record: Request, call: Call, turn: Turn, gaps_weight: int) -> None:
         record.images = turn.images
         record.input_tokens = record.asked_input_tokens = turn.input_tokens or None
         record.cached_tokens = call.cached_tokens
         if self._world.streams and call.first_token_s is not None:
             record.ttft_ms = round((call.first_token_s - call.sent_s) * 1000, 3)
-            record.gaps_us = call.gaps_us
+            if call.wants_gaps:
+                record.gaps_us, record.gaps_weight = call.gaps_us, gaps_weight
+            elif call.output_tokens > 1:
+                record.streamed_ms = round((call.last_token_s - call.first_token_s) * 1000, 3)
             record.output_tokens = call.output_tokens
             record.asked_output_tokens = turn.output_tokens
 
@@ -253,12 +296,12 @@ class _Load:
             round(e2e_ms, 3),
             step=visit.requests,
             visit=visit.number,
-            scheduled=not (visit.requests or self._stage.concurrency),
-            labels=visitor.labels | labels if labels else visitor.labels,
+            scheduled=not (visit.requests or self._closed_loop),
+            labels=visit.labels | labels if visit.labels else labels,
         )
         visit.requests += 1
         visit.outcome = outcome
-        self._requests.append(record)
+        self.requests.append(record)
         return record
 
     def _end_visit(self, visitor: _Visitor) -> None:
@@ -269,7 +312,7 @@ class _Load:
         self._user_seconds += max(inside_s, 0)
         self._visits.append(visit)
 
-    def _time_out(self) -> None:
+    def keep_deadlines(self) -> None:
         """The client's deadlines for a first token and for a whole request."""
         settings, now = self._world.settings, self._clock.now
         soonest_s = min(settings.idle_timeout, settings.request_timeout)

@@ -12,11 +12,11 @@ def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_TOKENS)
 
 
-def block_keys(tokens: Sequence[object]) -> list[int]:
+def block_keys(tokens: Sequence[object], size: int = BLOCK_TOKENS) -> list[int]:
     """A key for each full block, which stands for the block and everything before it."""
     keys, key = [], 0
-    for end in range(BLOCK_TOKENS, len(tokens) + 1, BLOCK_TOKENS):
-        key = hash((key, *tokens[end - BLOCK_TOKENS : end]))
+    for end in range(size, len(tokens) + 1, size):
+        key = hash((key, *tokens[end - size : end]))
         keys.append(key)
     return keys
 
@@ -51,14 +51,16 @@ class Cache:
         if not keys:
             return Lease([], blocks_for(tokens)) if self.take(blocks_for(tokens)) else None
         # The last token is always computed, since that is what produces the next one.
-        usable = keys[: (tokens - 1) // BLOCK_TOKENS]
-        cached = list(takewhile(lambda key: key in self._holders or key in self._idle, usable))
+        cached = self.known_start(keys[: (tokens - 1) // BLOCK_TOKENS])
         if blocks_for(tokens) - sum(key in self._holders for key in cached) > self.free:
             return None
         lease = Lease(private=blocks_for(tokens) - len(cached))
         self._hold(lease, cached)
         self.take(lease.private)
         return lease
+
+    def known_start(self, keys: Sequence[int]) -> list[int]:
+        return list(takewhile(lambda key: key in self._holders or key in self._idle, keys))
 
     def take(self, blocks: int) -> bool:
         """Sets blocks aside, if there is room. The caller adds them to a lease's `private`."""

@@ -24,6 +24,7 @@ class Request:
     input_tokens: int
     output_tokens: int
     block_keys: Sequence[int] = ()
+    known_tokens: int = 0  # at its start, that count as cached whatever the cache holds
     cached_tokens: int | None = None  # Set when it is first admitted.
     computed: int = 0
     generated: int = 0
@@ -143,7 +144,7 @@ class Engine:
             return None
         self.running[self.waiting.popleft()] = lease
         self._prompting.append(request)
-        request.computed = len(lease.shared) * BLOCK_TOKENS
+        request.computed = max(len(lease.shared) * BLOCK_TOKENS, request.known_tokens)
         if request.cached_tokens is None:
             request.cached_tokens = request.computed
             step.first_admitted.append(request)

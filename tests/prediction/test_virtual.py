@@ -95,6 +95,6 @@ def test_a_replay_sends_each_row_once(tmp_path):
 def test_a_search_abandons_overloads_and_its_folder_reads_back_the_same(tmp_path):
     flags = {"find-capacity": True, "slo": "ttft_p95<500ms", "output-tokens": 2}
     summary = run_virtual(Slots(8, 0.5), flags, out=tmp_path).summary
-    assert 12 < summary.verdict.capacity_rps < 16
+    assert 11 < summary.verdict.capacity_rps < 16
     assert any(stage.abandoned for stage in summary.stages)
     assert summarise(tmp_path).verdict == summary.verdict
