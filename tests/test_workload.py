@@ -70,8 +70,9 @@ def test_workers_share_out_a_dataset_before_any_row_repeats():
 def test_a_resumed_run_deals_the_rows_that_are_left_whatever_its_workers():
     rows = [Row(user_says(str(n))) for n in range(12)]
     before = [Deck(rows, 7, worker, 2) for worker in range(2)]
-    after = [Deck(rows, 7, worker, 3, used=2 * 3) for worker in range(3)]
-    dealt = [deck.deal(8, False) for deck in before * 3 + after * 2]
+    dealt = [deck.deal(8, False) for deck in before * 3]
+    after = [Deck(rows, 7, worker, 3, before[0].used) for worker in range(3)]
+    dealt += [deck.deal(8, False) for deck in after * 2]
     assert sorted(int(p.messages[0]["content"]) for p in dealt) == list(range(12))
     assert not any(prompt.repeat for prompt in dealt) and after[0].deal(8, False).repeat
 
@@ -107,6 +108,11 @@ def test_a_conversation_keeps_its_first_system_message_only():
     second = [{"role": "system", "content": "two"}, *user_says("b")]
     assert join_history([], first) == first
     assert join_history(first, second) == [*first, *user_says("b")]
+
+
+def test_a_replay_that_is_run_again_has_other_text():
+    first, again = (Writer(1, stage, 0, Calibration()) for stage in range(2))
+    assert first.text_of_blocks(64, [5], 64)[:20] != again.text_of_blocks(64, [5], 64)[:20]
 
 
 def test_equal_trace_blocks_give_equal_text_and_others_differ_at_once():

@@ -1,6 +1,5 @@
 """Prompts: synthetic ones of a known length, or the rows of the user's file."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -64,6 +63,8 @@ class Writer:
     def __init__(self, seed: int, stage: int, worker: int, calibration: Calibration) -> None:
         self._seed, self._calibration = seed, calibration
         self._rng = np.random.default_rng([seed, _OWN, stage + 1, worker])
+        # A replay that is run again must not find its first try in the server's cache.
+        self._block_seed = seed + (stage << 40)
         self._ahead, self._used = "", 0
         self._prefix = self._filling = ""
 
@@ -96,7 +97,7 @@ class Writer:
         """Its number spelt in words, then a cut of common text: drawing each anew is too slow."""
         if len(self._filling) < (words + _WORDS_AHEAD) * _WIDTH:
             self._filling = _draw(np.random.default_rng([self._seed, _BLOCK]), words + _WORDS_AHEAD)
-        code = (number + self._seed) * _SCRAMBLE % 2**64
+        code = (number + self._block_seed) * _SCRAMBLE % 2**64
         name = "".join(f"{WORDS[byte]} " for byte in code.to_bytes(8))
         start = (code >> 32) % _WORDS_AHEAD * _WIDTH
         return (name + self._filling[start : start + words * _WIDTH])[: words * _WIDTH]
@@ -135,8 +136,8 @@ def estimate_tokens(messages: Sequence[dict[str, Any]]) -> int:
 class Deck:
     """One worker's share of the user's rows, in a seeded order. None repeats until all are sent.
 
-    Workers take the rows in turn, starting after the first `used` of that order. So once each of
-    n workers has dealt at most k prompts, a deck with `used + n × k` repeats none of them.
+    Workers take the rows in turn, starting after the first `used` of that order. New decks that
+    start from the highest `used` of the old ones repeat none of their rows.
     """
 
     def __init__(
@@ -144,11 +145,13 @@ class Deck:
     ) -> None:
         self._rows, self._order = rows, np.arange(len(rows), dtype=np.int32)
         np.random.default_rng([seed, _ORDER]).shuffle(self._order)
-        self._places = itertools.count(used + worker, workers)
+        self._worker, self._workers = worker, workers
+        self.used = used
 
     def deal(self, output_tokens: int, cap: bool) -> Prompt:
         """`output_tokens` is the limit of a row that sets none. With `cap` it lowers any other."""
-        lap, place = divmod(next(self._places), len(self._order))
+        lap, place = divmod(self.used + self._worker, len(self._order))
+        self.used += self._workers
         row = self._rows[int(self._order[place])]
         prompt = None
         for turn in reversed([row, *row.later_turns]):
