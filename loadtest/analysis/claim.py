@@ -85,6 +85,12 @@ WITHIN_THE_FIT = Need(
     "Measure a stage at that concurrency, and predict from both runs.",
     lighter_helps=True,
 )
+WITHIN_THE_LENGTHS = Need(
+    "within the fit",
+    "Its prompts have {tokens:,.0f} tokens, many times the longest that was fitted.",
+    "Measure a stage with such prompts, and predict from both runs.",
+    lighter_helps=False,
+)
 
 # At this rate. Capacity itself is counted from the successful requests, in `delivery.py`.
 

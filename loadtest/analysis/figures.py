@@ -85,6 +85,7 @@ class Generator(msgspec.Struct, kw_only=True):
     send_lag_ms: Spread | None = None
     connect_ms: Spread | None = None
     clock: str | None = None
+    lagged: bool = False  # the stage is invalid for a reason that more cores would mend
 
 
 class LimitResult(msgspec.Struct, kw_only=True):

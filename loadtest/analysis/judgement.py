@@ -114,9 +114,7 @@ def _shortfalls(
         yield claim.NO_BACKLOG.unmet(
             "fail" if overloaded else "inconclusive", growth=evidence.growth
         )
-    in_flight = stage.achieved_concurrency / settings.tested_replicas
-    if in_flight > ((evidence.run.fit or {}).get("most_in_flight") or math.inf):
-        yield claim.WITHIN_THE_FIT.unmet(in_flight=in_flight)
+    yield from _beyond_the_fit(evidence)
     if not _whole_visits(evidence):
         idle_s = evidence.run.visit_s
         yield claim.WHOLE_VISITS.unmet(about=f" (over {math.floor(idle_s)}s)" if idle_s else "")
@@ -141,6 +139,16 @@ def _shortfalls(
         yield from itertools.islice(filter(None, worsening), 1)
     unsure = [shortfall for shortfall in of_limits if shortfall.result != "fail"]
     yield from sorted(unsure, key=lambda shortfall: shortfall.need == claim.SAMPLES.name)
+
+
+def _beyond_the_fit(evidence: Evidence) -> Iterator[Shortfall]:
+    """A prediction may claim nothing far from what it was fitted to."""
+    stage, fit = evidence.stage, evidence.run.fit or {}
+    in_flight = stage.achieved_concurrency / evidence.settings.tested_replicas
+    if in_flight > (fit.get("most_in_flight") or math.inf):
+        yield claim.WITHIN_THE_FIT.unmet(in_flight=in_flight)
+    if stage.input_tokens and stage.input_tokens.mean > (fit.get("longest_prompt") or math.inf):
+        yield claim.WITHIN_THE_LENGTHS.unmet(tokens=stage.input_tokens.mean)
 
 
 def _of_limit(limit: Limit, found: LimitResult, evidence: Evidence) -> Shortfall | None:

@@ -7,7 +7,7 @@ no request is a sample of them.
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import MappingProxyType
 
 from loadtest import tasks
@@ -101,6 +101,7 @@ class MissCount:
     """A running count for one limit. It never falls."""
 
     limit: Limit
+    usual: Mapping[str, str] = field(default_factory=dict)  # see `usual_groups`
     samples: int = 0
     misses: int = 0
     _gaps: int = 0
@@ -108,10 +109,10 @@ class MissCount:
 
     def add(self, requests: Iterable[Request]) -> None:
         if self.limit.metric == "itl":
-            self._add_gaps([request for request in requests if falls_under(request, self.limit)])
+            self._add_gaps([r for r in requests if falls_under(r, self.limit, self.usual)])
             return
         for request in requests:
-            if (miss := missed(request, self.limit)) is not None:
+            if (miss := missed(request, self.limit, self.usual)) is not None:
                 self.samples += 1
                 self.misses += miss
 

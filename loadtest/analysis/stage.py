@@ -17,7 +17,7 @@ from loadtest.analysis.figures import (
 from loadtest.analysis.judgement import Evidence, good_requests, judge, within_limits
 from loadtest.analysis.statistics import ranked, spread
 from loadtest.analysis.tally import Tally
-from loadtest.analysis.validity import reasons_invalid
+from loadtest.analysis.validity import MORE_CORES, reasons_invalid
 from loadtest.analysis.visits import Visits
 from loadtest.config.settings import Settings
 from loadtest.runs.records import Burst, Health, Request, Run, Server, StageBegan, StageEnded, Visit
@@ -112,6 +112,7 @@ def measure_stage(
 
     invalid = [f"Invalid: {reason}" for reason in reasons_invalid(tally, stage, began, ended)]
     stage.valid = not invalid
+    stage.generator.lagged = any(reason.endswith(MORE_CORES) for reason in invalid)
     noted = list(cautions.of_stage(tally, stage))
     stage.warnings = [*invalid, *(caution.text for caution in noted)]
     stage.concerns = [caution.text for caution in noted if caution.headline]

@@ -310,8 +310,10 @@ def _assumptions(
     if any(stage.whole_pattern for stage in stages) and settings.peak_rate:
         yield "Your peaks are taken to last no longer than this pattern's."
     if settings.peak_rate:
+        balancer = (run.fit or {}).get("balancer")
+        spread = f"are behind a {balancer} balancer" if balancer else "share traffic evenly"
         yield (
-            f"Replicas share traffic evenly, and each carries what this one did. Headroom is "
+            f"Replicas {spread}, and each carries what this one did. Headroom is "
             f"{settings.headroom * 100:g}%, spares are {settings.spares}, and a month is "
             f"{cost.HOURS_A_MONTH} hours."
         )
