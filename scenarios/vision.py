@@ -1,4 +1,4 @@
-"""Images to an Open Inference Protocol server, with accuracy under load where they have labels.
+"""Images to an Open Inference Protocol server, with accuracy where they have labels.
 
 locust -f scenarios/vision.py --dataset photos/ --concurrency 1,4,16
 """

@@ -1,5 +1,6 @@
 """When one worker's visits start, in seconds from the stage's start. Real and virtual alike."""
 
+import heapq
 import itertools
 import random
 from collections.abc import Iterator
@@ -11,6 +12,9 @@ from loadtest.workload.replay import Replay, TraceRow
 
 # Connections cannot all be opened in one instant.
 _OPENING_S_A_USER = 0.001
+# Cameras' clocks differ by up to this much either way, so that a stage sees them both in and out of
+# step. With equal clocks, a lucky start would hide every collision.
+_CLOCK_ERROR = 0.01
 _PHASES = ("1 before", "2 burst", "3 after")
 
 
@@ -51,10 +55,12 @@ def frames(
 ) -> Iterator[tuple[float, int]]:
     """When each frame is due, and from which camera, without end. Each has a clock of its own."""
     assert stage.concurrency and settings.fps
-    period_s = settings.frame_stride / settings.fps
+    count, rate = stage.concurrency, settings.fps / settings.frame_stride
     rng = random.Random(f"{seed} {stage.index} cameras")
-    phases = [(rng.uniform(0, period_s), camera) for camera in range(stage.concurrency)]
-    own = sorted(phases[worker::workers])
-    for lap in itertools.count() if own else ():
-        for phase_s, camera in own:
-            yield lap * period_s + phase_s, camera
+
+    def clock(camera: int, phase: float) -> Iterator[tuple[float, int]]:
+        own = rate * (1 + _CLOCK_ERROR * (2 * camera + 1 - count) / count)  # the errors cancel
+        return (((lap + phase) / own, camera) for lap in itertools.count())
+
+    clocks = [clock(camera, rng.random()) for camera in range(count)]
+    return heapq.merge(*clocks[worker::workers])
