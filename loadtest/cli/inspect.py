@@ -66,8 +66,7 @@ def _printable(text: str) -> str:
 
 
 def _read(path: str) -> Dataset | Trace | ImageSet:
-    source = Path(path).expanduser()
-    if source.is_dir() or images.has_image_content(source) or images.named_as_image(path):
+    if images.is_image_set(path):
         return images.read_images(path)
     known = {*dataset_row.COLUMN_KEYS, *trace_columns.COLUMN_KEYS, *images.COLUMN_KEYS}
     records = read_records(path, known, _NEEDS)
@@ -169,6 +168,7 @@ def _image_facts(content: ImageSet) -> _Facts:
     yield "rows", f"{len(found):,} usable, {len(content.unreadable):,} unreadable"
     yield "bytes", _spread([Path(image.path).stat().st_size for image in found])
     yield from _tally("labels", Counter(image.label for image in found if image.label))
+    yield from _tally("objects", Counter(box.label for one in found for box in one.boxes or ()))
     for name in sorted({name for image in found for name in image.groups}):
         yield from _tally(
             name, Counter(image.groups[name] for image in found if name in image.groups)

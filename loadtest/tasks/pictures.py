@@ -7,6 +7,7 @@ from typing import TypeVar
 import msgspec
 
 from loadtest.config.settings import Settings
+from loadtest.runs.records import RowCounts
 from loadtest.tasks.task import Inputs, Say
 from loadtest.tasks.text import read_rows
 from loadtest.workload.images import Image, bundled_images, image_file, read_images
@@ -28,7 +29,8 @@ def read_pictures(path: str | None, say: Say) -> Inputs:
     if found.unreadable:
         listed = "; ".join(found.unreadable[:_UNREADABLE_LISTED])
         warnings.append(f"{len(found.unreadable):,} unreadable images were left out: {listed}")
-    return Inputs(images=found.images, warnings=warnings)
+    counts = RowCounts(len(found.images) + len(found.unreadable), left_out=len(found.unreadable))
+    return Inputs(images=found.images, row_counts=counts, warnings=warnings)
 
 
 def read_rows_and_pictures(settings: Settings, say: Say) -> Inputs:

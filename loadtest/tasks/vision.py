@@ -1,5 +1,10 @@
-"""The task "vision": images to a server of the Open Inference Protocol."""
+"""The task "vision": images to a server of the Open Inference Protocol.
 
+Its check also scores the images once each, so accuracy is known before any load. The modules that
+do the work are imported late, so that other kinds of run start without them.
+"""
+
+import dataclasses
 import functools
 import random
 import time
@@ -9,53 +14,63 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from loadtest.config.settings import Settings
+from loadtest.runs import answers
 from loadtest.runs.records import Grade, Request
 from loadtest.tasks.pictures import read_pictures
 from loadtest.tasks.task import Call, Checked, Inputs, Job, Say, Task, Trials
-from loadtest.workload.images import Image
+from loadtest.workload.images import groups_of, item_names
 from loadtest.workload.prompts import Writer
 from loadtest.workload.trace import Trace
 from servers.adapter import Facts
 from servers.protocols.http import Response
 
 if TYPE_CHECKING:
-    from loadtest.workload.vision import Payload
+    from loadtest.workload.vision import Http, Payload, VisionPlan
 
-_IMAGES_FOR_ACCURACY = 50
+_IMAGES_FOR_ACCURACY = 50  # with fewer, even a perfect score's interval reaches below 93%
 
 
 def _read_inputs(settings: Settings, say: Say) -> Inputs:
+    from loadtest.workload import coco_scoring
+
     inputs = read_pictures(settings.dataset, say)
-    warnings = list(inputs.warnings)
-    if 0 < (labelled := sum(i.label is not None for i in inputs.images)) < _IMAGES_FOR_ACCURACY:
-        warnings.append(
-            f"Accuracy rests on {labelled} labelled images, sent again and again. It shows "
-            "that answers hold under load, not how good the model is; give more with --dataset."
-        )
-    calibration = [image.path for image in inputs.images] if settings.dataset else []
-    return Inputs(images=inputs.images, calibration_images=calibration, warnings=warnings)
+    if any(image.boxes for image in inputs.images):
+        coco_scoring.require_library()
+    if not settings.dataset:
+        return msgspec.structs.replace(inputs, row_counts=None)
+    return msgspec.structs.replace(inputs, calibration_images=[one.path for one in inputs.images])
+
+
+def _plan(job: Job) -> "VisionPlan":
+    from loadtest.workload.vision import VisionPlan
+
+    return msgspec.msgpack.decode(job.checked.details, type=VisionPlan)
 
 
 def _calls(job: Job) -> Callable[[random.Random], Call]:
-    from loadtest.workload.vision import Payloads, VisionPlan
+    from loadtest.workload.vision import BUSY_STATUSES, Payloads
     from servers.protocols.oip import error_message
 
-    plan = msgspec.msgpack.decode(job.checked.details, type=VisionPlan)
-    payloads = Payloads(plan, job.inputs.images)
+    payloads, names = Payloads(_plan(job), job.inputs.images), item_names(job.inputs.images)
 
     def read(payload: "Payload", reply: Response, record: Request) -> None:
+        def naming_the_files(cause: str) -> str:
+            return f"{', '.join(names[image.path] for image in payload.images)}: {cause}"
+
+        if reply.status > 299:
+            cause = error_message(bytes(reply.body))
+            cause = cause if reply.status in BUSY_STATUSES else naming_the_files(cause)
+            reply.fault = f"http_{reply.status}", cause
+            return
         try:
-            if reply.status > 299:
-                reply.fault = f"http_{reply.status}", error_message(bytes(reply.body))
-                return
-            answers = payloads.read(payload, reply.headers, bytes(reply.body))
+            found = payloads.read(payload, reply.headers, bytes(reply.body))
         except ValueError as error:
-            reply.fault = "protocol", str(error)
+            reply.fault = "protocol", naming_the_files(str(error))
             return
         record.images = len(payload.images)
         record.grades = [
-            Grade(answer.correct, _short_name(image), answer.predicted, _groups(image))
-            for image, answer in zip(payload.images, answers, strict=True)
+            Grade(answer.correct, names[image.path], answer.predicted, groups_of(image))
+            for image, answer in zip(payload.images, found, strict=True)
             if answer
         ]
 
@@ -73,23 +88,24 @@ def _calls(job: Job) -> Callable[[random.Random], Call]:
 
 
 def _small_call(job: Job, writer: Writer) -> Call:
-    inputs = Inputs(images=job.inputs.images[:1])
+    inputs = Inputs(images=[_plan(job).trial_image])
     return _calls(Job(settings=job.settings, inputs=inputs, checked=job.checked))(random.Random(0))
 
 
 def _check(trials: Trials, settings: Settings, inputs: Inputs, trace: Trace | None) -> Checked:
-    """Agree on the request's form, and time a warm request."""
+    """Agree on the request's form, time a warm request, look for a cache, and score the images."""
     from loadtest.workload.vision import negotiate
+    from loadtest.workload.vision_cache import answers_from_a_cache
 
-    inferences_ms = []
+    first_ms: list[float] = []
 
     def http(
         method: str, path: str, headers: Mapping[str, str], body: bytes
     ) -> tuple[int, dict[str, str], bytes]:
         began = time.monotonic()
         reply = trials.fetch(method, path, headers, body)
-        if path.endswith("/infer") and reply.status == 200:
-            inferences_ms.append((reply.at - began) * 1000)
+        if not first_ms and path.endswith("/infer") and reply.status == 200:
+            first_ms.append((reply.at - began) * 1000)
         return reply.status, reply.headers, bytes(reply.body)
 
     plan = negotiate(
@@ -99,41 +115,54 @@ def _check(trials: Trials, settings: Settings, inputs: Inputs, trace: Trace | No
         per_request=settings.images_per_request or 1,
         preprocess=settings.preprocess,
         class_names=settings.class_names,
+        embedding=settings.embedding_output,
     )
     facts = trials.describe(plan.model)
-    warnings = [*_precision_warnings(facts, settings), *plan.warnings]
-    if plan.client_preprocessing:
-        warnings.append(
-            "Decoding and pre-processing happened in the client, before the load, so their "
-            "time and cost are outside these figures."
-        )
-    checked = Checked(
-        model=plan.model,
-        server=facts,
-        first_request_ms=inferences_ms[0] if inferences_ms else None,
-        details=msgspec.msgpack.encode(plan),
-        warnings=warnings,
-    )
+    checked = Checked(model=plan.model, details=msgspec.msgpack.encode(plan))
     job = Job(settings=settings, inputs=inputs, checked=checked)
     warm = trials.must_succeed(trials.send(lambda: _small_call(job, trials.writer)))
-    return msgspec.structs.replace(checked, request_s=warm.e2e_ms / 1000)
+    sent = {"resolution": plan.recipe.resolution} if plan.recipe else {}
+    return msgspec.structs.replace(
+        checked,
+        server=dataclasses.replace(
+            facts,
+            settings={**sent, **facts.settings},
+            caches_replies=facts.caches_replies or answers_from_a_cache(http, plan),
+        ),
+        request_s=warm.e2e_ms / 1000,
+        first_request_ms=first_ms[0],
+        rows=inputs.row_counts,
+        warnings=[
+            *_precision_warnings(facts),
+            *plan.warnings,
+            *_score(http, plan, inputs, trials),
+        ],
+    )
 
 
-def _precision_warnings(facts: Facts, settings: Settings) -> list[str]:
-    if settings.precision == "int8" and not settings.dataset:
+def _score(http: "Http", plan: "VisionPlan", inputs: Inputs, trials: Trials) -> list[str]:
+    """Writes the answers to the run's folder, unless it is being resumed. Returns warnings."""
+    from loadtest.workload.vision_scoring import score
+
+    if (trials.folder / answers.ANSWERS).exists():
+        return []
+    if not (scores := score(http, plan, inputs.images, trials.say)):
+        return []
+    answers.write_answers(trials.folder, scores.answers, scores.detection)
+    judged = sum(one.correct is not None or one.box_errors is not None for one in scores.answers)
+    few = (
+        f"Accuracy rests on only {judged} labelled image(s), too few to show how good the model "
+        "is. Give more with --dataset."
+    )
+    return [*scores.warnings, few] if 0 < judged < _IMAGES_FOR_ACCURACY else scores.warnings
+
+
+def _precision_warnings(facts: Facts) -> list[str]:
+    if "bundled" in facts.settings.get("calibration set", ""):
         return ["INT8 was calibrated on the few bundled photos. Give your own with --dataset."]
     if (facts.precision, facts.provider) == ("fp16", "cpu"):
         return ["FP16 on a CPU shows its answers, but not the speed that it has on a GPU."]
     return []
-
-
-def _short_name(image: Image) -> str:
-    """Enough to match an image across runs and machines."""
-    return "/".join(image.path.rsplit("/", 2)[1:])
-
-
-def _groups(image: Image) -> dict[str, str]:
-    return {"class": image.label, **image.groups} if image.label else image.groups
 
 
 TASK = Task(

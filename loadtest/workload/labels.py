@@ -17,10 +17,13 @@ def _plain(text: str) -> str:
 
 
 class Classes:
-    """A model's classes. `count` is None when the server does not tell it."""
+    """A model's classes. `count` is None when the server does not tell it.
 
-    def __init__(self, names: Sequence[str], count: int | None) -> None:
-        self.names, self.count = names, len(names) or count
+    `shift` is added to a numeric label, for labels that do not count the model's background class.
+    """
+
+    def __init__(self, names: Sequence[str], count: int | None, shift: int = 0) -> None:
+        self.names, self.count, self.shift = names, len(names) or count, shift
         self._by_name: dict[str, set[int]] = defaultdict(set)
         for index, name in enumerate(names):
             # ImageNet's synset file has lines such as "n02123045 tabby, tabby cat".
@@ -39,8 +42,11 @@ class Classes:
         """The classes that a label means, by name or else by index."""
         if found := self.named(label):
             return found
-        is_index = re.fullmatch(r"\d{1,9}", label.strip()) is not None
-        return {int(label)} if is_index and int(label) < (self.count or 10**9) else set()
+        # A spreadsheet or pandas may have saved 1 as 1.0.
+        if not (number := re.fullmatch(r"(\d{1,9})(\.0+)?", label.strip())):
+            return set()
+        index = int(number[1]) + self.shift
+        return {index} if index < (self.count or 10**10) else set()
 
 
 def match(labels: Iterable[str], classes: Classes) -> tuple[dict[str, list[int]], list[str]]:
@@ -65,9 +71,28 @@ def match(labels: Iterable[str], classes: Classes) -> tuple[dict[str, list[int]]
             f"{len(unknown):,} of {len(found):,} labels ({examples}) {cause}. {outcome}. "
             f"{cure} with --class-names, one a line."
         )
-    if classes.names and (index := next((k for k in judged if not classes.named(k)), None)):
+    numeric = next((label for label in judged if not classes.named(label)), None)
+    if numeric and (classes.names or classes.shift):
+        start = "the class after its background" if classes.shift else "0"
         warnings.append(
-            f"Numeric labels are read as the model's class indices, counted from 0: "
-            f"{index} is {classes.name(int(index))!r}."
+            f"Numeric labels are read as the model's class indices, counted from {start}: "
+            f"{numeric} is {classes.name(judged[numeric][0])!r}."
         )
     return judged, warnings
+
+
+def match_objects(
+    labels: Iterable[str], classes: Classes
+) -> tuple[dict[str, list[int]], list[str]]:
+    """As `match`, for a detector. Only names count, since every dataset has its own numbers."""
+    found = {label: sorted(classes.named(label)) for label in sorted(set(labels))}
+    judged = {label: indices for label, indices in found.items() if indices}
+    unknown = [label for label in found if label not in judged]
+    if not unknown:
+        return judged, []
+    outcome = "mAP leaves their objects out" if judged else "mAP is not measured"
+    return judged, [
+        f"{len(unknown):,} of {len(found):,} categories ({', '.join(map(repr, unknown[:3]))}) are "
+        f"not among the model's class names. {outcome}. Give its classes in your words with "
+        "--class-names, one a line."
+    ]

@@ -16,11 +16,13 @@ Http = Callable[[str, str, Mapping[str, str], bytes], tuple[int, Mapping[str, st
 
 
 class Metadata(msgspec.Struct):
-    """The bundled server adds its recipe and class count as parameters, and the class names."""
+    """The bundled server adds its recipe and class count as parameters, and the last two."""
 
     inputs: list[TensorSpec] | None = None
+    outputs: list[TensorSpec] | None = None
     parameters: dict[str, Any] | None = None
     class_names: list[str] = []
+    notes: list[str] = []  # on what it had to assume
 
 
 class _Listed(msgspec.Struct):
@@ -92,7 +94,9 @@ def _served(http: Http) -> list[_Listed]:
     return []
 
 
-def choose_input(metadata: Metadata, flag: Settings) -> tuple[TensorSpec, Preprocess | None]:
+def choose_input(
+    metadata: Metadata, flag: Settings, usual: Settings | None = None
+) -> tuple[TensorSpec, Preprocess | None]:
     """The input to fill, and the client's recipe for it; None when it takes encoded images."""
     inputs = metadata.inputs or [_described_by(flag)]
     offered = ", ".join(f"{spec.name} ({spec.datatype} {spec.shape})" for spec in inputs)
@@ -115,7 +119,7 @@ def choose_input(metadata: Metadata, flag: Settings) -> tuple[TensorSpec, Prepro
         )
     servers_own = preprocess.parse(str((metadata.parameters or {}).get("preprocess", "")))
     spec = tensors[0]
-    return spec, preprocess.resolve(spec.shape, spec.datatype, servers_own, flag)
+    return spec, preprocess.resolve(spec.shape, spec.datatype, servers_own or usual or {}, flag)
 
 
 def _takes_files(spec: TensorSpec) -> bool:

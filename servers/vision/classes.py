@@ -12,6 +12,7 @@ from servers.protocols.oip import Array
 
 TOP_CLASS = "top_class"  # the output in which the bundled server gives its best classes
 BACKGROUND = "background"
+IMAGENET_WITH_BACKGROUND = 1001  # TensorFlow's models put a background before the 1,000 classes
 _EMBEDDING_WORDS = ("embed", "feat", "pool", "hidden")
 
 
@@ -49,6 +50,12 @@ def two_scores(scores: Array, *, probability: bool) -> Array:
 def with_negative(names: list[str], count: int | None) -> list[str]:
     """A one-score model's config names only the class that is scored."""
     return [f"not {names[0]}", *names] if (len(names), count) == (1, 2) else names
+
+
+def starts_with_background(names: Sequence[str], count: int | None) -> bool:
+    if names:
+        return names[0].strip("_ ").lower() in (BACKGROUND, "bg", "dummy")
+    return count == IMAGENET_WITH_BACKGROUND
 
 
 def names_do_not_fit(names: int, count: int) -> SetupError:

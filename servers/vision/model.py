@@ -18,7 +18,6 @@ from servers.vision import boxes, classes, configs, precision, preprocess, provi
 from servers.vision.options import Options, usable_cores
 from servers.vision.summary import Summary, output_shapes, summarise
 
-_TENSORFLOW_IMAGENET = 1001  # ImageNet's classes, after one for the background
 _SMALLEST_SIDE = 32  # that a TensorRT engine is built for, when images keep their own shape
 
 
@@ -169,7 +168,7 @@ def _engine(
 def _fitted(names: list[str], count: int, required: bool) -> list[str]:
     """One name a class. Names from a config that do not fit are some other model's."""
     names = classes.with_negative(names, count)
-    if (len(names) + 1, count) == (_TENSORFLOW_IMAGENET,) * 2:
+    if len(names) + 1 == count == classes.IMAGENET_WITH_BACKGROUND:
         return [classes.BACKGROUND, *names]
     if required and len(names) != count:
         raise classes.names_do_not_fit(len(names), count)

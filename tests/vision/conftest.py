@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from loadtest.workload.images import Image
 from tests.vision import helpers
 
 
@@ -25,3 +26,10 @@ def colour_file(tmp_path_factory):
 def colours(own_cache, colour_file):
     with helpers.serving(colour_file) as client:
         yield client
+
+
+@pytest.fixture
+def images(tmp_path):
+    for colour in helpers.COLOURS:
+        (tmp_path / f"{colour}.png").write_bytes(helpers.plain(colour))
+    return [Image(str(tmp_path / f"{colour}.png"), colour) for colour in helpers.COLOURS]

@@ -11,12 +11,14 @@ import threading
 import time
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import onnx
 import PIL.Image
 from aiohttp import web
 from onnx import TensorProto, helper, numpy_helper
 
+from loadtest.workload import vision, vision_scoring
 from servers.protocols import oip
 from servers.vision import model
 from servers.vision.app import make_app
@@ -28,6 +30,7 @@ ROOT = Path(__file__).parents[2]
 PHOTOS = ROOT / "servers" / "vision" / "photos"
 CAPTURES = ROOT / "tests" / "data" / "oip"
 COLOURS = ["red", "lime", "blue"]
+TENSOR = {"name": "x", "datatype": "FP32", "shape": [-1, 3, 8, 8]}
 
 
 def encoded(image, format="PNG", **options):
@@ -99,6 +102,36 @@ class Client:
 
     def reading(self, name):
         return readings(self("GET", "/metrics")[2]).get(name)
+
+
+def pretend(outputs, spec=TENSOR, listed=("m",), seen=None):
+    """Another maker's server, whose outputs are these, or those that a function gives its input."""
+
+    def http(method, path, headers, body):
+        if path == "/v2/repository/index":
+            return 200, {}, json.dumps([{"name": n, "state": "READY"} for n in listed]).encode()
+        if method == "GET":
+            return 200, {}, json.dumps({"inputs": [spec]}).encode()
+        request = oip.decode_request(headers, body)
+        if seen is not None:
+            seen.append(request.inputs["x"])
+        found = outputs(request.inputs["x"]) if callable(outputs) else outputs
+        return 200, *oip.encode_response("m", request, found)
+
+    return http
+
+
+def negotiate(http, images, **given):
+    defaults = {"model": None, "per_request": 1, "preprocess": None, "class_names": None}
+    plan = vision.negotiate(http, images=images, **defaults | given)
+    return msgspec.json.decode(msgspec.json.encode(plan), type=vision.VisionPlan)  # as workers do
+
+
+def scored(http, images, **given):
+    """The pass over the images, and every warning."""
+    plan = negotiate(http, images, **given)
+    scores = vision_scoring.score(http, plan, images, lambda progress: None)
+    return scores, " ".join([*plan.warnings, *scores.warnings])
 
 
 def readings(page):

@@ -4,33 +4,18 @@ import json
 import random
 from collections import Counter
 
-import msgspec
 import numpy as np
 import pytest
 
 from loadtest.workload import labels, vision
 from loadtest.workload.images import Image
-from loadtest.workload.vision import Answer, Payloads, VisionPlan
+from loadtest.workload.vision import Answer, Payloads
 from servers.errors import SetupError
 from servers.protocols import oip
 from servers.vision.classes import read_names
-from tests.vision.helpers import COLOURS, captured, plain, serving
+from tests.vision.helpers import COLOURS, TENSOR, captured, negotiate, plain, pretend, serving
 
 NAMES = ["n01443537 goldfish, Carassius auratus", "Egyptian cat", "crane", "crane", "plane"]
-TENSOR = {"name": "x", "datatype": "FP32", "shape": [-1, 3, 8, 8]}
-
-
-@pytest.fixture
-def images(tmp_path):
-    for colour in COLOURS:
-        (tmp_path / f"{colour}.png").write_bytes(plain(colour))
-    return [Image(str(tmp_path / f"{colour}.png"), colour) for colour in COLOURS]
-
-
-def negotiate(http, images, **given):
-    defaults = {"model": None, "per_request": 1, "preprocess": None, "class_names": None}
-    plan = vision.negotiate(http, images=images, **defaults | given)
-    return msgspec.json.decode(msgspec.json.encode(plan), type=VisionPlan)  # as workers get it
 
 
 def answers(http, plan, images):
@@ -51,22 +36,6 @@ def recorded(server):
         if oip.HEADER_LENGTH not in headers:
             return captured(server, "infer_json")
         return captured(server, "error_bad_shape" if server == "mlserver" else "infer_binary")
-
-    return http
-
-
-def pretend(outputs, spec=TENSOR, listed=("m",), seen=None):
-    """A server with this input that always answers with these outputs."""
-
-    def http(method, path, headers, body):
-        if path == "/v2/repository/index":
-            return 200, {}, json.dumps([{"name": n, "state": "READY"} for n in listed]).encode()
-        if method == "GET":
-            return 200, {}, json.dumps({"inputs": [spec]}).encode()
-        request = oip.decode_request(headers, body)
-        if seen is not None:
-            seen.append(request.inputs["x"])
-        return 200, *oip.encode_response("m", request, outputs)
 
     return http
 
@@ -167,7 +136,6 @@ def test_answers_are_judged_only_once_the_classes_have_names(images, tmp_path, o
     [
         {"boxes": np.zeros((1, 9, 4)), "scores": np.zeros((1, 9))},
         {"boxes": np.zeros((1, 4)), "labels": np.zeros(1, int), "scores": np.zeros(1)},
-        {"embedding": np.zeros((1, 384))},
     ],
 )
 def test_other_kinds_of_model_have_no_answers(images, outputs):
@@ -211,7 +179,7 @@ def test_a_big_dataset_is_sampled_across_its_classes(colours, images, monkeypatc
     monkeypatch.setattr(vision, "MEMORY_BYTES", 11 * 3 * 8 * 8 * 4)
     many = [images[0]] * 800 + [images[1]] * 200 + [images[2]]
     plan = negotiate(colours, many, preprocess="client")
-    assert "Only 11 of the 1,001 images" in plan.warnings[0]
+    assert "Only 11 of the 1,001 images" in plan.warnings[-1]
     payloads, rng = Payloads(plan, many), random.Random(1)
     sent = Counter(payloads.next(rng).images[0].label for _ in range(11))
     assert sent == {"red": 8, "lime": 2, "blue": 1}

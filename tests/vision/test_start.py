@@ -119,6 +119,69 @@ def test_int8_is_calibrated_on_the_users_images_and_kept(tmp_path, colour_file):
     assert model.load(Options(model=str(loaded.path))).precision == "int8"
 
 
+@pytest.mark.parametrize("wanted", ["fp16", "int8"])
+def test_new_weights_beside_the_same_graph_are_converted_anew(tmp_path, colour_file, wanted):
+    path, answers = tmp_path / "model.onnx", []
+    graph = onnx.load(colour_file)
+    onnx.save(graph, path, save_as_external_data=True, location="weights.bin", size_threshold=30)
+    red = np.broadcast_to(np.float32([1, 0, 0]).reshape(3, 1, 1), (3, 8, 8))
+    for weights in (np.eye(3), np.eye(3)[::-1]):
+        assert (tmp_path / "weights.bin").stat().st_size == weights.size * 4
+        (tmp_path / "weights.bin").write_bytes(weights.astype("<f4").tobytes())
+        loaded = model.load(Options(model=str(path), precision=wanted, max_batch=1))
+        answers.append(loaded.run([red])["logits"].argmax())
+    assert answers == [0, 2]
+
+
+def test_a_model_of_any_size_runs_at_the_one_it_names_or_says_that_it_guessed(tmp_path):
+    pool = [helper.make_node("GlobalAveragePool", ["pixels"], ["logits"])]
+    path = save_model(tmp_path / "m.onnx", pool, ["n", 3, "h", "w"], ["logits"])
+    assert "names none, so it runs at 224x224" in model.load(Options(model=path)).notes[0]
+    assert not model.load(Options(model=path, resolution=(32, 32))).notes
+    helper.set_model_props(named := onnx.load(path), {"imgsz": "[48, 64]"})
+    onnx.save(named, path)
+    loaded = model.load(Options(model=path))
+    assert (loaded.recipe.size, loaded.notes) == ((48, 64), [])
+
+
+def test_a_checkpoint_without_the_export_extra_gets_the_install_command(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    (tmp_path / "config.json").write_text("{}")
+    (tmp_path / "model.safetensors").touch()
+    with pytest.raises(SetupError, match=r'pip install "\.\[vision,export\]"'):
+        source.find(str(tmp_path))
+
+
+def test_each_cuda_session_sees_one_batch_size(colour_file):
+    sizes_seen = []
+
+    class Session:
+        def __init__(self):
+            self.real, self.sizes = onnxruntime.InferenceSession(colour_file), set()
+            self.get_outputs = self.real.get_outputs
+            sizes_seen.append(self.sizes)
+
+        def run(self, names, feeds):
+            self.sizes.add(len(feeds["pixels"]))
+            return self.real.run(names, feeds)
+
+    sessions = providers.SessionsByBatch(Session, 6)
+    for size in range(1, 7):
+        images = np.random.default_rng(size).random((size, 3, 8, 8), np.float32)
+        [logits] = sessions.run(["logits"], {"pixels": images})
+        np.testing.assert_allclose(logits, images.mean(axis=(2, 3)), atol=1e-5)
+    assert sizes_seen == [{1}, {2}, {4}, {6}]
+
+
+@pytest.mark.parametrize(("gpus", "label"), [([9], "tf32"), ([7], "fp32"), ([], "fp32 or tf32")])
+def test_fp32_is_called_tf32_on_the_gpus_that_compute_it_so(monkeypatch, gpus, label):
+    monkeypatch.setattr(providers, "_of_each_gpu", lambda read: gpus)
+    assert providers.precision_in_use("cuda", "fp32") == label
+    assert providers.precision_in_use("cuda", "fp16") == "fp16"
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    assert providers.precision_in_use("cuda", "fp32") == "fp32"
+
+
 def test_the_int8_graph_for_tensorrt_is_symmetric(colour_file):
     loaded, asked = (
         model.load(Options(model=colour_file)),
