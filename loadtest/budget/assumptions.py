@@ -2,9 +2,12 @@
 
 from collections.abc import Iterator
 
+from loadtest.analysis.autoscaler import NOTICE_S
 from loadtest.analysis.cost import HOURS_A_MONTH
 from loadtest.budget.figures import Serving
-from loadtest.budget.plan import Plan, Service, Training
+from loadtest.budget.fleet import reserve_share
+from loadtest.budget.plan import Job, Plan, Service, Training, Work
+from loadtest.budget.prices import CACHED_INPUT
 from loadtest.budget.replica import Replica
 
 _TERMS = {
@@ -33,8 +36,8 @@ def of_plan(plan: Plan) -> Iterator[str]:
     if plan.serving:
         yield (
             f"A month is {HOURS_A_MONTH} hours. Replicas = rate / (capacity × (1 − headroom)), "
-            "rounded up, plus spares. They share traffic evenly; a scaling fleet follows it at "
-            "once, down to one replica plus spares."
+            "rounded up, plus spares. They share traffic evenly, and a scaling fleet keeps at "
+            "least one plus spares."
         )
     for name, item in plan.monthly.items():
         amount = f"{_full(item.quantity)} × {_price(item.price, plan.currency)}"
@@ -44,14 +47,9 @@ def of_plan(plan: Plan) -> Iterator[str]:
 def of_service(
     service: Service, replica: Replica, serving: Serving, currency: str | None
 ) -> Iterator[str]:
-    yield f"One replica carries {replica.capacity_rps:.6g} requests/s, {replica.source}."
-    sizes = {
-        "input tokens": replica.input_tokens,
-        "output tokens": replica.output_tokens,
-        "image(s)": replica.images,
-    }
-    if size := " and ".join(f"{n:,.6g} {unit}" for unit, n in sizes.items() if n):
-        yield f"A request has {size} on average."
+    yield from _of_replica(replica, serving.capacity_rps)
+    if replica.requests_a_visit != 1:
+        yield f"Rates count requests, and a visit made {replica.requests_a_visit:.3g} of them."
     if service.hourly_rates:
         yield f"Requests/s, hour by hour: {', '.join(f'{r:.10g}' for r in service.hourly_rates)}."
     else:
@@ -60,7 +58,47 @@ def of_service(
             f"{service.average_rate / service.peak_rate * 100:.4g}% of the time and idle otherwise."
         )
     yield f"Headroom is {_percent(service.headroom)}, and spares are {service.spares}."
-    for way, terms in service.ways.items():
+    if serving.cold_start_s:
+        yield (
+            f"A replica takes {serving.cold_start_s:.4g} s to start, and an autoscaler "
+            f"{NOTICE_S:g} s to notice. Traffic may double in {serving.doubling_s / 60:.4g} "
+            f"minutes, so the scaling fleet is sized for {reserve_share(serving) * 100:.3g}% more "
+            "than it carries, up to the peak, and pays for replicas while they start."
+        )
+    else:
+        yield "The scaling fleet's replicas are taken to start at once. cold_start changes that."
+    yield from _of_prices(service, replica, currency)
+    if len(service.ways) > 1:
+        yield (
+            f"Ways to pay are compared up to an average of {serving.compared_up_to_rps:,.6g} "
+            "requests/s, with the forecast keeping its shape, and with "
+            f"{'scaling' if service.scaling else 'fixed'} on-demand and spot fleets."
+        )
+
+
+def of_job(job: Job, replica: Replica, currency: str | None) -> Iterator[str]:
+    yield from _of_replica(replica, replica.capacity_rps)
+    starts = f"takes {replica.cold_start_s:.4g} s to start" if replica.cold_start_s else None
+    yield (
+        f"Each replica {starts or 'is taken to start at once'}, is kept busy to the end, and is "
+        "billed by the second. Storing and fetching the job's data are not counted."
+    )
+    yield from _of_prices(job, replica, currency)
+
+
+def _of_replica(replica: Replica, capacity_rps: float) -> Iterator[str]:
+    yield f"One replica carries {capacity_rps:.6g} requests/s, {replica.source}."
+    sizes = {
+        "input tokens": replica.input_tokens,
+        "output tokens": replica.output_tokens,
+        "image(s)": replica.images,
+    }
+    if size := " and ".join(f"{n:,.6g} {unit}" for unit, n in sizes.items() if n):
+        yield f"A request has {size} on average."
+
+
+def _of_prices(work: Work, replica: Replica, currency: str | None) -> Iterator[str]:
+    for way, terms in work.ways.items():
         texts = {key: _price(value, currency) for key, value in terms.items()}
         texts |= {key: _full(terms.get(key, 0)) for key in ("life_years", "power_watts")}
         if way == "api":
@@ -70,12 +108,12 @@ def of_service(
             yield _TERMS[way].format_map(
                 texts | {"interruptions": _percent(terms.get("interruptions", 0))}
             )
-    if len(service.ways) > 1:
-        yield (
-            f"Ways to pay are compared up to an average of {serving.compared_up_to_rps:,.6g} "
-            "requests/s, with the forecast keeping its shape, and with "
-            f"{'scaling' if service.scaling else 'fixed'} on-demand and spot fleets."
-        )
+        if CACHED_INPUT in terms:
+            how = "as in the run" if work.cache_hit_rate is None else "as the plan says"
+            yield (
+                f"The API is taken to find {(replica.cache_hit_rate or 0) * 100:.4g}% of the input "
+                f"cached, {how}. Check its rules: many cache only long prompts, or charge to write."
+            )
 
 
 def of_training(training: Training, currency: str | None) -> Iterator[str]:

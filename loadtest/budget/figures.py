@@ -21,6 +21,7 @@ class Statement(msgspec.Struct, kw_only=True):
 class Monthly(Statement, kw_only=True):
     limit: float | None
     over_limit: bool
+    yearly_total: float
 
 
 class TrainingEstimate(Statement, kw_only=True):
@@ -49,20 +50,73 @@ class Fleet(msgspec.Struct):
     utilisation: float
 
 
-class Serving(msgspec.Struct, kw_only=True):
-    run: str | None
-    simulated: bool
+class Basis(msgspec.Struct, kw_only=True):
+    """Where a capacity comes from."""
+
+    run: str | None = None
+    simulated: bool = False
+    predicted: bool = False
+    typed: bool = False  # the plan states it, or states other lengths than the run's
+
+    @property
+    def doubts(self) -> list[str]:
+        """Empty if it was measured on a real server."""
+        words = ("Predicted", "Simulated", "Not measured")
+        holds = (self.predicted, self.simulated, self.typed)
+        return [word for word, true in zip(words, holds, strict=True) if true]
+
+
+class Sizing(Basis, kw_only=True):
+    """What a service's fleets are worked out from."""
+
     capacity_rps: float
     peak_rate: float
     average_rate: float
+    hourly_rates: list[float] | None
+    headroom: float
+    spares: int
+    cold_start_s: float | None
+    doubling_s: float
+    cache_hit_rate: float | None
+
+
+class Serving(Sizing, kw_only=True):
     fixed: Fleet
     scaling: Fleet
     ways: list[Way]
     compared_up_to_rps: float
 
 
+class JobWay(msgspec.Struct, kw_only=True):
+    """One way to pay for a job. Costs are with tax and without contingency."""
+
+    way: str
+    chosen: bool
+    before_tax: float
+    cost: float
+    per_thousand_requests: float
+    per_thousand_images: float | None
+
+
+class JobQuote(Basis, kw_only=True):
+    capacity_rps: float
+    requests: float
+    images: float | None
+    replicas: int
+    hours: float  # on those replicas, with their cold start and without interruptions
+    replica_hours: float
+    ways: list[JobWay]
+    # As in a Statement, for the way that is chosen.
+    lines: list[Line]
+    subtotal: float
+    contingency: float
+    tax: float
+    total: float
+
+
 class Case(msgspec.Struct, kw_only=True):
     serving: dict[str, Serving]
+    jobs: dict[str, JobQuote]
     monthly: Monthly | None
     training: TrainingEstimate | None
     warnings: list[str]
@@ -75,3 +129,8 @@ class Budget(Case, kw_only=True):
     format: int = 1
     currency: str | None
     cases: dict[str, Case]
+
+    @property
+    def every_case(self) -> dict[str, Case]:
+        """A plan without cases has one, with no name."""
+        return self.cases or {"": self}

@@ -1,5 +1,6 @@
-"""A plan file as checked records, one for each case. Prices are converted here, once."""
+"""One case of a plan file, as checked records. Prices are converted here, once."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,35 +16,63 @@ WAYS = {
     "reserved": ("price_per_hour",),
     "spot": ("price_per_hour", "interruptions"),
     "owned": ("price", "life_years", "power_watts", "price_per_kwh", "hosting_per_month"),
-    "api": ("per_million_input_tokens", "per_million_output_tokens", "per_thousand_images"),
+    "api": (
+        *("per_million_input_tokens", "per_million_cached_input_tokens"),
+        *("per_million_output_tokens", "per_thousand_images", "per_thousand_requests"),
+    ),
 }
-_CASE = ("exchange_rate", "tax", "contingency", "monthly_limit", "serving", "monthly", "training")
-_TYPED = ("capacity_rps", "input_tokens", "output_tokens")
-_RATES = ("peak_rate", "average_rate")
-_SERVICE = ("run", *_TYPED, *_RATES, "hourly_rates", "headroom", "spares", "pay", "scaling", *WAYS)
+RUN_GROUPS = ("serving", "jobs")  # the tables whose entries name a run
+CASE_KEYS = (
+    *("exchange_rate", "tax", "contingency", "monthly_limit"),
+    *(*RUN_GROUPS, "monthly", "training"),
+)
+TYPED_KEYS = ("capacity_rps", "input_tokens", "output_tokens")
+RATE_KEYS = ("peak_rate", "average_rate")
+_WORK = ("run", "from_run", *TYPED_KEYS, "cache_hit_rate", "cold_start", "pay")
+_SERVICE = (
+    *(*_WORK, *RATE_KEYS, "hourly_rates", "headroom", "spares"),
+    *("scaling", "doubling_time", *WAYS),
+)
+_JOB_WAYS = ("on_demand", "spot", "api")  # the others are paid for by the month
+_JOB = (*_WORK, "images", "requests", "replicas", *_JOB_WAYS)
 _TRAINING = (
     *("parameters", "tokens", "gpu_tflops", "mfu", "price_per_gpu_hour"),
     *("gpus", "scaling_efficiency", "runs"),
 )
-# Two ways to say one thing. A case that uses one drops the other from the rest of the plan.
-_RIVALS = ((("run",), _TYPED), (("hourly_rates",), _RATES))
 
 
 @dataclass(frozen=True, kw_only=True)
-class Service:
+class Work:
+    """What a service and a job both have. A figure that is None is left to the run."""
+
     key: str  # its place in the plan, for messages
     run: Path | None
     capacity_rps: float | None
-    input_tokens: float
-    output_tokens: float
+    input_tokens: float | None
+    output_tokens: float | None
+    cache_hit_rate: float | None
+    cold_start_s: float | None
+    ways: dict[str, dict[str, float]]  # the keys of WAYS
+    pay: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Service(Work):
     peak_rate: float
     average_rate: float
     hourly_rates: list[float] | None
     headroom: float
     spares: int
-    ways: dict[str, dict[str, float]]  # the keys of WAYS
-    pay: str
     scaling: bool
+    doubling_s: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job(Work):
+    # One of these two.
+    images: float | None
+    requests: float | None
+    replicas: int
 
 
 @dataclass(frozen=True)
@@ -75,6 +104,7 @@ class Plan:
     contingency: float
     monthly_limit: float | None
     serving: dict[str, Service]
+    jobs: dict[str, Job]
     monthly: dict[str, Item]
     training: Training | None
 
@@ -95,33 +125,6 @@ class _Prices:
         return amount if own else hourly_cost(amount, self.exchange_rate, tax=0)
 
 
-def split_cases(document: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """Each case laid over the rest of the plan. Without cases there is one, with no name."""
-    cases = Keys(document, "", ("currency", *_CASE, "cases")).table("cases", None)
-    base = {key: value for key, value in document.items() if key != "cases"}
-    for name in cases:
-        cases.table(name, _CASE)
-    return {name: _overlaid(base, document["cases"][name]) for name in cases} or {"": base}
-
-
-def _overlaid(base: dict[str, Any], changes: dict[str, Any], path: str = "") -> dict[str, Any]:
-    merged = dict(base)
-    if path.startswith("/serving/"):
-        for pair in _RIVALS:
-            for used, dropped in (pair, pair[::-1]):
-                if changes.keys() & used:
-                    merged = {key: value for key, value in merged.items() if key not in dropped}
-    for key, value in changes.items():
-        old = merged.get(key)
-        if path == "/monthly" and old is not None:
-            # A bare amount is the whole line, but a new amount does not make a salary taxable.
-            old = old if isinstance(old, dict) else {"price": old}
-            value = value if isinstance(value, dict) else {"price": value, "quantity": 1}
-        both = isinstance(value, dict) and isinstance(old, dict)
-        merged[key] = _overlaid(old or {}, value, f"{path}/{key}") if both else value
-    return merged
-
-
 def read_plan(document: dict[str, Any], folder: Path) -> Plan:
     """One case. Run folders are found from `folder`, the plan's own."""
     top = Keys(document, "", None)
@@ -129,15 +132,15 @@ def read_plan(document: dict[str, Any], folder: Path) -> Plan:
     price = _Prices(currency, top.get("exchange_rate", divisor))
     if price.exchange_rate and not currency:
         raise SetupError("exchange_rate needs currency, the currency it converts prices to.")
-    serving, monthly = top.table("serving", None), top.table("monthly", None)
-    for name in serving:
-        if name in _SERVICE:
+    serving, jobs, monthly = (top.table(name, None) for name in (*RUN_GROUPS, "monthly"))
+    for group, own_keys, example in ((serving, _SERVICE, "chat"), (jobs, _JOB, "archive")):
+        if name := next((n for n in group if n in own_keys and not group.is_table(n)), None):
             raise SetupError(
-                f"{serving.name(name)} belongs to a named service. Put it under [serving.NAME], "
-                "as in [serving.chat]."
+                f"{group.name(name)} needs a table with a name. Put it under [{group.path}.NAME], "
+                f"as in [{group.path}.{example}]."
             )
     for name in monthly:
-        if name in ("currency", *_CASE):
+        if name in ("currency", *CASE_KEYS) and name != "jobs":  # `jobs` may well name a cost
             raise SetupError(f"{monthly.name(name)} would be a cost. Move it above every [table].")
     plan = Plan(
         currency=currency,
@@ -146,26 +149,29 @@ def read_plan(document: dict[str, Any], folder: Path) -> Plan:
         contingency=top.get("contingency", share()) or 0,
         monthly_limit=top.get("monthly_limit", _Prices(currency, None)),
         serving={name: _service(serving.table(name, _SERVICE), price, folder) for name in serving},
+        jobs={name: _job(jobs.table(name, _JOB), price, folder) for name in jobs},
         monthly={name: _item(monthly, name, price) for name in monthly},
         training=_training(top.table("training", _TRAINING), price) if "training" in top else None,
     )
     if not (plan.serving or plan.monthly):
-        if not plan.training:
+        if not (plan.training or plan.jobs):
             raise SetupError(
-                "there is nothing to cost. Add [serving.NAME], [monthly] or [training]; "
-                "'loadtest init' writes an example."
+                "there is nothing to cost. Add [serving.NAME], [monthly], [jobs.NAME] or "
+                "[training]; 'loadtest init' writes an example."
             )
         if plan.monthly_limit is not None:
-            raise SetupError("monthly_limit has nothing to check: training is paid once. Drop it.")
+            raise SetupError("monthly_limit has nothing to check: all is paid once. Drop it.")
     return plan
 
 
+def run_folder(keys: Keys, folder: Path) -> Path | None:
+    if (run := keys.get("run", str)) is None:
+        return None
+    return folder / (Path.home() / run[2:] if run[:2] == "~/" else run)
+
+
 def _service(keys: Keys, price: _Prices, folder: Path) -> Service:
-    for (one,), others in _RIVALS:
-        if one in keys and (clash := next((key for key in others if key in keys), None)):
-            raise SetupError(f"{keys.name(one)} already gives {clash}. Keep one of them.")
-    if "run" not in keys and "capacity_rps" not in keys:
-        raise SetupError(f'{keys.name("run")} is missing. Name a run folder: run = "runs/NAME".')
+    work = _work(keys, tuple(WAYS), price, folder)
     hourly = keys.each("hourly_rates", units.number, 24) if "hourly_rates" in keys else None
     if hourly:
         peak, average = max(hourly), sum(hourly) / 24
@@ -175,35 +181,61 @@ def _service(keys: Keys, price: _Prices, folder: Path) -> Service:
         peak, average = keys.need("peak_rate", divisor), keys.need("average_rate", divisor)
         if average > peak:
             raise SetupError(f"{keys.name('average_rate')} is above peak_rate. Swap them?")
-    ways = {way: _way(way, keys.table(way, WAYS[way]), price) for way in WAYS if way in keys}
-    if not ways:
-        raise SetupError(
-            f"{keys.path} has no price. Add on_demand.price_per_hour, or another way to pay: "
-            f"{', '.join(list(WAYS)[1:])}."
-        )
-    run = keys.get("run", str)
     return Service(
-        key=keys.path,
-        run=None if run is None else folder / (Path.home() / run[2:] if run[:2] == "~/" else run),
-        capacity_rps=keys.get("capacity_rps", divisor),
-        input_tokens=keys.get("input_tokens", divisor) or 0,
-        output_tokens=keys.get("output_tokens", units.number) or 0,
+        **vars(work),
         peak_rate=peak,
         average_rate=average,
         hourly_rates=hourly,
         headroom=keys.get("headroom", share(high=0.99)) or 0,
         spares=keys.get("spares", units.whole(0, 10_000)) or 0,
-        ways=ways,
-        pay=keys.get("pay", units.one_of(*ways)) or next(iter(ways)),
         scaling=bool(keys.get("scaling", switch)),
+        doubling_s=keys.get("doubling_time", units.some_seconds),
     )
 
 
-def _way(way: str, keys: Keys, price: _Prices) -> dict[str, float]:
+def _job(keys: Keys, price: _Prices, folder: Path) -> Job:
+    if ("images" in keys) == ("requests" in keys):
+        raise SetupError(f'{keys.path} needs either images or requests, as in images = "1M".')
+    return Job(
+        **vars(_work(keys, _JOB_WAYS, price, folder)),
+        images=keys.get("images", count),
+        requests=keys.get("requests", count),
+        replicas=keys.get("replicas", units.whole(1, 10_000)) or 1,
+    )
+
+
+def _work(keys: Keys, offered: Sequence[str], price: _Prices, folder: Path) -> Work:
+    if "run" not in keys and "capacity_rps" not in keys:
+        raise SetupError(f'{keys.name("run")} is missing. Name a run folder: run = "runs/NAME".')
+    ways = {way: _way(way, keys, price) for way in offered if way in keys}
+    if not ways:
+        raise SetupError(
+            f"{keys.path} has no price. Add on_demand.price_per_hour, or another way to pay: "
+            f"{', '.join(offered[1:])}."
+        )
+    # Only an API's bill depends on the share that is cached, so it may stand beside those prices.
+    api = keys.table("api", None)
+    return Work(
+        key=keys.path,
+        run=run_folder(keys, folder),
+        capacity_rps=keys.get("capacity_rps", divisor),
+        input_tokens=keys.get("input_tokens", divisor),
+        output_tokens=keys.get("output_tokens", units.number),
+        cache_hit_rate=(api if "cache_hit_rate" in api else keys).get("cache_hit_rate", share()),
+        cold_start_s=keys.get("cold_start", units.seconds),
+        ways=ways,
+        pay=keys.get("pay", units.one_of(*ways)) or next(iter(ways)),
+    )
+
+
+def _way(way: str, work: Keys, price: _Prices) -> dict[str, float]:
     """Only an API's keys are optional: which of them it needs depends on the requests."""
+    if way == "api":
+        keys = work.table(way, (*WAYS[way], "cache_hit_rate"))
+        return {key: keys.need(key, price) for key in WAYS[way] if key in keys}
+    keys = work.table(way, WAYS[way])
     parsers = {"interruptions": share(), "life_years": divisor, "power_watts": units.number}
-    wanted = keys if way == "api" else WAYS[way]
-    return {key: keys.need(key, parsers.get(key, price)) for key in wanted}
+    return {key: keys.need(key, parsers.get(key, price)) for key in WAYS[way]}
 
 
 def _item(monthly: Keys, name: str, price: _Prices) -> Item:

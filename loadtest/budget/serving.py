@@ -1,21 +1,25 @@
 """One service's fleets, and what each way to pay for them costs."""
 
-import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from decimal import Decimal
 
-from loadtest.analysis.cost import HOURS_A_MONTH, replicas_needed, to_cents
-from loadtest.budget.figures import Fleet, Serving, Way
+import msgspec
+
+from loadtest.analysis.cost import HOURS_A_MONTH
+from loadtest.budget import fleet, prices
+from loadtest.budget.figures import Fleet, Serving, Sizing, Way
 from loadtest.budget.plan import Service
 from loadtest.budget.replica import Replica
+from loadtest.config import units
+from loadtest.config.options import DEFAULTS
 from servers.errors import SetupError
 
 _SECONDS_A_MONTH = HOURS_A_MONTH * 3600
+# More is a slip, such as a rate given by the day.
 _MOST_REPLICAS = 10_000
-# Beyond this, a JSON number cannot hold the cents of a sum of lines.
-_LARGEST_AMOUNT = 1e12
+
+_Ranges = list[tuple[float, float]]
 
 
 @dataclass(frozen=True)
@@ -30,43 +34,33 @@ class _Offer:
         return (fixed if self.fleet == "fixed" else scaling) * HOURS_A_MONTH * self.price
 
 
-def cents(amount: float, key: str) -> Decimal:
-    if amount > _LARGEST_AMOUNT:
-        raise SetupError(f"{key} comes to {amount:.3g}, too much to add up. Check its units.")
-    return to_cents(amount)
-
-
 def cost_service(service: Service, replica: Replica, tax: float) -> Serving:
-    capacity, average = replica.capacity_rps, service.average_rate
-
-    def replicas(rate: float) -> int:
-        return max(replicas_needed(rate, capacity, service.headroom, 0), 1) + service.spares
-
-    fixed = replicas(service.peak_rate)
+    sizing, average = _sizing(service, replica), service.average_rate
+    fixed, scaling = fleet.fixed_replicas(sizing), fleet.scaling_replicas(sizing)
     if fixed - service.spares > _MOST_REPLICAS:
         raise SetupError(
             f"{service.key} needs {fixed:,} replicas, and the limit is {_MOST_REPLICAS:,}. "
             "Check that its rates are in requests a second."
         )
-    scaling = round(sum(share * replicas(rate) for rate, share in _day(service)), 12)
     offers = list(_offers(service, replica))
     left_out = "fixed" if service.scaling else "scaling"
     compared = [o for o in offers if o.way not in ("on_demand", "spot") or o.fleet != left_out]
-    ranges, up_to_rps = _cheapest(compared, service, capacity)
+    stretches = list(fleet.growth(sizing))
+    ranges = _cheapest(compared, stretches)
 
     ways = []
     tokens = replica.input_tokens + replica.output_tokens
     for offer in offers:
-        before_tax = cents(offer.month(fixed, scaling, average), f"{service.key}.{offer.way}")
-        total = float(before_tax + to_cents(float(before_tax) * tax))
-        each = offer.month(fixed, scaling, average) * (1 + tax) / (average * _SECONDS_A_MONTH)
+        month = offer.month(fixed, scaling, average)
+        before_tax = prices.cents(month, f"{service.key}.{offer.way}")
+        each = month * (1 + tax) / (average * _SECONDS_A_MONTH)
         ways.append(
             Way(
                 way=offer.way,
                 fleet=offer.fleet,
                 chosen=offer.way == service.pay and offer in compared,
                 before_tax=float(before_tax),
-                monthly_cost=total,
+                monthly_cost=prices.with_tax(before_tax, tax),
                 per_request=each,
                 per_million_tokens=each / tokens * 1e6 if tokens else None,
                 per_thousand_images=each / replica.images * 1000 if replica.images else None,
@@ -74,84 +68,51 @@ def cost_service(service: Service, replica: Replica, tax: float) -> Serving:
             )
         )
     return Serving(
-        run=str(service.run) if service.run else None,
-        simulated=replica.simulated,
-        capacity_rps=capacity,
-        peak_rate=service.peak_rate,
-        average_rate=average,
-        fixed=Fleet(fixed, average / (fixed * capacity)),
-        scaling=Fleet(scaling, average / (scaling * capacity)),
+        **msgspec.structs.asdict(sizing),
+        fixed=Fleet(fixed, average / (fixed * sizing.capacity_rps)),
+        scaling=Fleet(scaling, average / (scaling * sizing.capacity_rps)),
         ways=ways,
-        compared_up_to_rps=up_to_rps,
+        compared_up_to_rps=stretches[-1].high_rps,
     )
 
 
-def _day(service: Service) -> list[tuple[float, float]]:
-    """Each rate, with its share of the day."""
-    if service.hourly_rates:
-        return [(rate, 1 / 24) for rate in service.hourly_rates]
-    # The simplest day that has both this peak and this average.
-    busy = service.average_rate / service.peak_rate
-    return [(service.peak_rate, busy), (0, 1 - busy)]
+def _sizing(service: Service, replica: Replica) -> Sizing:
+    """A spike's peak counts only for a forecast whose peaks are as brief, beside its average."""
+    peakiness = 1 if service.hourly_rates else service.peak_rate / service.average_rate
+    doubling_s = service.doubling_s or replica.doubling_s
+    return Sizing(
+        **msgspec.structs.asdict(replica.basis),
+        capacity_rps=min(replica.peak_rps, replica.capacity_rps * peakiness),
+        peak_rate=service.peak_rate,
+        average_rate=service.average_rate,
+        hourly_rates=service.hourly_rates,
+        headroom=service.headroom,
+        spares=service.spares,
+        cold_start_s=replica.cold_start_s,
+        doubling_s=doubling_s or units.seconds(DEFAULTS["doubling-time"]),
+        cache_hit_rate=replica.cache_hit_rate,
+    )
 
 
 def _offers(service: Service, replica: Replica) -> Iterator[_Offer]:
     for way, terms in service.ways.items():
         if way == "api":
-            yield _Offer(way, None, _api_price(f"{service.key}.api", terms, replica))
-        elif way == "owned":
-            monthly = terms["price"] / (terms["life_years"] * 12) + terms["hosting_per_month"]
-            power = terms["power_watts"] / 1000 * terms["price_per_kwh"]
-            yield _Offer(way, "fixed", monthly / HOURS_A_MONTH + power)
-        else:
-            price = terms["price_per_hour"] * (1 + terms.get("interruptions", 0))
-            yield _Offer(way, "fixed", price)
-            if way != "reserved":  # a reservation is paid for, used or not
-                yield _Offer(way, "scaling", price)
+            yield _Offer(way, None, prices.api_request(service, replica))
+            continue
+        yield _Offer(way, "fixed", prices.replica_hour(way, terms))
+        if way in ("on_demand", "spot"):  # the others are paid for, used or not
+            yield _Offer(way, "scaling", prices.replica_hour(way, terms))
 
 
-def _api_price(key: str, terms: dict[str, float], replica: Replica) -> float:
-    used = {
-        "per_million_input_tokens": replica.input_tokens / 1e6,
-        "per_million_output_tokens": replica.output_tokens / 1e6,
-        "per_thousand_images": replica.images / 1000,
-    }
-    if not any(used.values()):
-        raise SetupError(
-            f"{key} needs the size of a request. Name a run, or give input_tokens and "
-            "output_tokens."
-        )
-    for name, amount in used.items():
-        if amount and name not in terms:
-            raise SetupError(f"{key}.{name} is missing, and the requests need it. Add it.")
-        if terms.get(name) and not amount:
-            raise SetupError(f"{key}.{name} prices something that the requests have none of.")
-    return sum(amount * terms.get(name, 0) for name, amount in used.items())
-
-
-def _cheapest(
-    offers: list[_Offer], service: Service, capacity_rps: float
-) -> tuple[dict[_Offer, list[tuple[float, float]]], float]:
-    """The average rates at which each offer wins, as the forecast grows and keeps its shape.
+def _cheapest(offers: list[_Offer], stretches: Sequence[fleet.Stretch]) -> dict[_Offer, _Ranges]:
+    """The average rates at which each offer wins.
 
     Fleets grow in steps and an API's bill in a straight line, so the lead can change hands often.
     """
-    usable = capacity_rps * (1 - service.headroom)
-    needed = math.ceil(service.peak_rate / usable)
-    most = max(min(10 * needed, 1000), 2 * needed, 20)
-    # Each average rate at which a fleet grows, and what the fixed and the scaling fleet gain.
-    steps = []
-    for rate, *gains in [(service.peak_rate, 1, 0), *((r, 0, s) for r, s in _day(service))]:
-        for full in range(1, math.floor(most * (rate / service.peak_rate)) + 1):
-            steps.append((float(f"{full * usable * service.average_rate / rate:.12g}"), *gains))
-    steps.sort()
-
-    ranges: dict[_Offer, list[tuple[float, float]]] = {offer: [] for offer in offers}
+    ranges: dict[_Offer, _Ranges] = {offer: [] for offer in offers}
     fleets = [offer for offer in offers if offer.fleet]
     api = next((offer for offer in offers if not offer.fleet), None)
-    low = 0.0
-    fixed = scaling = 1.0 + service.spares
-    for high, here in itertools.groupby(steps, lambda step: step[0]):
+    for low, high, fixed, scaling in stretches:
         costs = {offer: round(offer.month(fixed, scaling, 0), 6) for offer in fleets}
         best = min(costs.values(), default=math.inf)
         even = low
@@ -161,13 +122,10 @@ def _cheapest(
         for offer in fleets:
             if costs[offer] == best:
                 _extend(ranges[offer], even, high)
-        for _, more_fixed, more_scaling in here:
-            fixed, scaling = fixed + more_fixed, scaling + more_scaling
-        low = high
-    return ranges, low
+    return ranges
 
 
-def _extend(ranges: list[tuple[float, float]], low: float, high: float) -> None:
+def _extend(ranges: _Ranges, low: float, high: float) -> None:
     if math.isclose(low, high):
         return
     if ranges and math.isclose(ranges[-1][1], low):

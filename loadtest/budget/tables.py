@@ -1,11 +1,23 @@
-"""A budget laid out as tables, the same for the terminal, Markdown and CSV."""
+"""A budget laid out as tables, the same for every form."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
-from loadtest.budget.figures import Budget, Case, Serving, Statement, Way
+from loadtest.budget.figures import (
+    Basis,
+    Budget,
+    Case,
+    JobQuote,
+    JobWay,
+    Monthly,
+    Serving,
+    Statement,
+    TrainingEstimate,
+    Way,
+)
 from loadtest.report import text
+from loadtest.report.table import Table
 
 T = TypeVar("T")
 _NAMES = {"on_demand": "on-demand", "api": "hosted API"}
@@ -21,44 +33,62 @@ class Figure:
 
 Cell = str | Figure
 Row = list[Cell]
-Table = list[Row]  # the first row is the heading, and its first cell the title
 
 
-def tables(budget: Budget) -> Iterator[Table]:
-    cases, currency = budget.cases or {"": budget}, budget.currency
-    unit = f" ({currency})" if currency else ""
+@dataclass(frozen=True)
+class Sheet:
+    """A table that keeps its figures' values. Each row starts with its name."""
+
+    title: str
+    headings: list[str]
+    rows: list[Row]
+
+    @property
+    def table(self) -> Table:
+        rows = [[cell if isinstance(cell, str) else cell.text for cell in row] for row in self.rows]
+        totals = [number for number, row in enumerate(rows) if row[0] == "Total"]
+        return Table.of_rows(self.title, ["", *self.headings], rows, "", max(totals, default=None))
+
+
+@dataclass(frozen=True)
+class Topics:
+    month: Sheet | None
+    services: dict[str, tuple[Sheet, list[Sheet]]]  # the fleet, and each case's ways to pay
+    paid_once: list[Sheet]
+
+
+def sheets_by_topic(budget: Budget) -> Topics:
+    cases, currency = budget.every_case, budget.currency
     monthly = {name: case.monthly for name, case in cases.items()}
-    if any(monthly.values()):
-        rows = _statement(monthly, currency)
-        if any(m and m.limit is not None for m in monthly.values()):
-            rows.append(_row("Monthly limit", monthly, lambda m: _amount(m.limit, currency)))
-            words = {True: "OVER", False: "within"}
-            rows.append(
-                _row(
-                    "Against it", monthly, lambda m: "" if m.limit is None else words[m.over_limit]
-                )
-            )
-        yield [[f"A month{unit}", *cases], *rows]
+    topics = Topics(_month(monthly, currency) if any(monthly.values()) else None, {}, [])
     for service in dict.fromkeys(name for case in cases.values() for name in case.serving):
         serving = {name: case.serving.get(service) for name, case in cases.items()}
-        yield [[f"Fleet: {service}", *cases], *_fleet(serving)]
-        for name, one in serving.items():
-            if one:
-                yield _ways(", ".join(filter(None, [service, name])), one, currency)
+        ways = [_ways(_both(service, n), one, currency) for n, one in serving.items() if one]
+        topics.services[service] = Sheet(f"Fleet: {service}", list(cases), _fleet(serving)), ways
+    for job in dict.fromkeys(name for case in cases.values() for name in case.jobs):
+        quotes = {name: case.jobs.get(job) for name, case in cases.items()}
+        topics.paid_once.append(_job(job, quotes, currency))
+        topics.paid_once.extend(
+            _job_ways(_both(job, n), one, currency) for n, one in quotes.items() if one
+        )
     training = {name: case.training for name, case in cases.items()}
     if any(training.values()):
-        yield [
-            [f"Training, paid once: an estimate{unit}", *cases],
-            _row("FLOPs a run", training, lambda t: Figure(t.flops, f"{t.flops:.3g}")),
-            _row("GPU hours", training, lambda t: Figure(t.gpu_hours, f"{t.gpu_hours:,.2f}")),
-            _row("Days", training, lambda t: _number(t.days)),
-            *_statement(training, currency),
-        ]
+        topics.paid_once.append(_training(training, currency))
+    return topics
+
+
+def all_sheets(budget: Budget) -> Iterator[Sheet]:
+    topics = sheets_by_topic(budget)
+    if topics.month:
+        yield topics.month
+    for fleet, ways in topics.services.values():
+        yield from (fleet, *ways)
+    yield from topics.paid_once
 
 
 def notes(budget: Budget, pick: Callable[[Case], list[str]]) -> list[str]:
     """Warnings or assumptions, each once, naming its cases unless it holds for all."""
-    cases = budget.cases or {"": budget}
+    cases = budget.every_case
     holders: dict[str, list[str]] = {}
     for name, case in cases.items():
         for note in dict.fromkeys(pick(case)):
@@ -73,9 +103,59 @@ def _row(title: str, columns: Mapping[str, T | None], cell: Callable[[T], Cell])
     return [title, *(cell(column) if column else _number(None) for column in columns.values())]
 
 
-def _statement(columns: Mapping[str, Statement | None], currency: str | None) -> list[Row]:
+def _month(columns: Mapping[str, Monthly | None], currency: str | None) -> Sheet:
+    def against_limit(month: Monthly) -> str:
+        return "" if month.limit is None else "OVER" if month.over_limit else "within"
+
+    rows = _statement(columns, currency)
+    if any(month and month.limit is not None for month in columns.values()):
+        rows.append(_row("Monthly limit", columns, lambda m: _amount(m.limit, currency)))
+        rows.append(_row("Against it", columns, against_limit))
+    rows.append(_row("Total for a year", columns, lambda m: _amount(m.yearly_total, currency)))
+    return Sheet(f"A month{_unit(currency)}", list(columns), rows)
+
+
+def _training(columns: Mapping[str, TrainingEstimate | None], currency: str | None) -> Sheet:
+    rows = [
+        _row("FLOPs a run", columns, lambda t: Figure(t.flops, f"{t.flops:.3g}")),
+        _row("GPU hours", columns, lambda t: _hours(t.gpu_hours)),
+        _row("Days", columns, lambda t: _number(t.days)),
+        *_statement(columns, currency),
+    ]
+    return Sheet(f"Training, paid once: an estimate{_unit(currency)}", list(columns), rows)
+
+
+def _job(name: str, columns: Mapping[str, JobQuote | None], currency: str | None) -> Sheet:
+    rows = [_row("Requests", columns, lambda j: _whole(j.requests))]
+    if any(job and job.images for job in columns.values()):
+        rows.insert(0, _row("Images", columns, lambda j: _whole(j.images)))
+    rows += [
+        _row("Capacity, requests/s a replica", columns, lambda j: _number(j.capacity_rps)),
+        _row("Capacity is", columns, _basis),
+        _row("Replicas", columns, lambda j: _whole(j.replicas)),
+        _row("Hours on those replicas", columns, lambda j: _hours(j.hours)),
+        _row("Replica-hours", columns, lambda j: _hours(j.replica_hours)),
+        _row("In the budget", columns, lambda j: next(way_name(w) for w in j.ways if w.chosen)),
+        *_statement(columns, currency),
+    ]
+    return Sheet(f"Job, paid once: {name}{_unit(currency)}", list(columns), rows)
+
+
+def _job_ways(title: str, job: JobQuote, currency: str | None) -> Sheet:
+    rows: list[Row] = []
+    for way in job.ways:
+        thousand = way.per_thousand_images if job.images else way.per_thousand_requests
+        each = Figure(thousand, text.money(thousand, currency))
+        rows.append([way_name(way), _amount(way.cost, currency), each])
+    headings = ["The job, with tax", f"1,000 {'images' if job.images else 'requests'}"]
+    return Sheet(f"Ways to pay for the job: {title}", headings, rows)
+
+
+def _statement(
+    columns: Mapping[str, Statement | JobQuote | None], currency: str | None
+) -> list[Row]:
     def line(name: str) -> Row:
-        def amount(statement: Statement) -> Figure:
+        def amount(statement: Statement | JobQuote) -> Figure:
             found = [line.amount for line in statement.lines if line.name == name]
             return _amount(round(sum(found), 2) if found else None, currency)
 
@@ -92,23 +172,20 @@ def _statement(columns: Mapping[str, Statement | None], currency: str | None) ->
 
 
 def _fleet(columns: Mapping[str, Serving | None]) -> list[Row]:
-    def source(serving: Serving) -> str:
-        return "SIMULATED" if serving.simulated else "measured" if serving.run else "NOT MEASURED"
-
     return [
         _row("Capacity, requests/s a replica", columns, lambda s: _number(s.capacity_rps)),
-        _row("Capacity is", columns, source),
+        _row("Capacity is", columns, _basis),
         _row("Peak, requests/s", columns, lambda s: _number(s.peak_rate)),
         _row("Average, requests/s", columns, lambda s: _number(s.average_rate)),
         _row("Fixed fleet, replicas", columns, lambda s: _number(s.fixed.replicas)),
         _row("Fixed fleet, utilisation", columns, lambda s: _share(s.fixed.utilisation)),
         _row("Scaling fleet, mean replicas", columns, lambda s: _number(s.scaling.replicas)),
         _row("Scaling fleet, utilisation", columns, lambda s: _share(s.scaling.utilisation)),
-        _row("In the budget", columns, lambda s: next(_name(w) for w in s.ways if w.chosen)),
+        _row("In the budget", columns, lambda s: next(way_name(w) for w in s.ways if w.chosen)),
     ]
 
 
-def _ways(title: str, serving: Serving, currency: str | None) -> Table:
+def _ways(title: str, serving: Serving, currency: str | None) -> Sheet:
     def unit_costs(way: Way) -> dict[str, float]:
         costs = {
             "A request": way.per_request,
@@ -117,15 +194,16 @@ def _ways(title: str, serving: Serving, currency: str | None) -> Table:
         }
         return {name: cost for name, cost in costs.items() if cost is not None}
 
-    table: Table = [[f"Ways to pay: {title}", "A month, with tax", *unit_costs(serving.ways[0])]]
+    headings = ["A month, with tax", *unit_costs(serving.ways[0])]
+    rows: list[Row] = []
     for way in serving.ways:
         each = [Figure(cost, text.money(cost, currency)) for cost in unit_costs(way).values()]
-        table.append([_name(way), _amount(way.monthly_cost, currency), *each])
+        rows.append([way_name(way), _amount(way.monthly_cost, currency), *each])
     if len({way.way for way in serving.ways}) > 1:
-        table[0].append("Cheapest at mean requests/s")
-        for row, way in zip(table[1:], serving.ways, strict=True):
+        headings.append("Cheapest at mean requests/s")
+        for row, way in zip(rows, serving.ways, strict=True):
             row.append(_ranges(way.cheapest_rps, serving.compared_up_to_rps))
-    return table
+    return Sheet(f"Ways to pay: {title}", headings, rows)
 
 
 def _ranges(ranges: list[tuple[float, float]] | None, up_to: float) -> str:
@@ -140,9 +218,31 @@ def _ranges(ranges: list[tuple[float, float]] | None, up_to: float) -> str:
     return ", ".join(spans)
 
 
-def _name(way: Way) -> str:
+def way_name(way: Way | JobWay) -> str:
     name = _NAMES.get(way.way, way.way)
-    return f"{name}, {way.fleet}" if way.way in ("on_demand", "spot") else name
+    if isinstance(way, Way) and way.way in ("on_demand", "spot"):
+        return f"{name}, {way.fleet}"
+    return name
+
+
+def _basis(basis: Basis) -> str:
+    return ", ".join(basis.doubts).upper() or "measured"
+
+
+def _both(name: str, case: str) -> str:
+    return f"{name}, {case}" if case else name
+
+
+def _unit(currency: str | None) -> str:
+    return f" ({currency})" if currency else ""
+
+
+def _whole(value: float | None) -> Figure:
+    return Figure(value, text.MISSING if value is None else f"{value:,.0f}")
+
+
+def _hours(value: float) -> Figure:
+    return Figure(value, f"{value:,.2f}" if value >= 1 else text.number(value))
 
 
 def _amount(value: float | None, currency: str | None) -> Figure:

@@ -1,5 +1,6 @@
 """A whole budget: each case's lines, contingency, tax and limit."""
 
+from collections.abc import Iterable
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
@@ -7,12 +8,16 @@ from typing import Any
 import msgspec
 
 from loadtest.analysis.cost import to_cents
-from loadtest.analysis.figures import Summary
 from loadtest.budget import assumptions
-from loadtest.budget.figures import Budget, Case, Line, Monthly, TrainingEstimate
-from loadtest.budget.plan import Plan, Training, read_plan, split_cases
-from loadtest.budget.replica import find_replica
-from loadtest.budget.serving import cents, cost_service
+from loadtest.budget.cases import split_cases
+from loadtest.budget.figures import Budget, Case, JobQuote, Line, Monthly, TrainingEstimate
+from loadtest.budget.from_run import fill_from_runs
+from loadtest.budget.job import quote_job
+from loadtest.budget.plan import Job, Plan, Training, Work, read_plan
+from loadtest.budget.prices import api_warnings, cents
+from loadtest.budget.replica import Replica, find_replica
+from loadtest.budget.runs import Runs
+from loadtest.budget.serving import cost_service
 from loadtest.files.problems import shown
 from loadtest.report.text import plain
 from servers.errors import SetupError
@@ -21,12 +26,17 @@ _Charge = tuple[str, Decimal, bool]  # its name, its amount and whether it is ta
 
 
 def make_budget(document: dict[str, Any], path: Path) -> Budget:
-    cases, name = {}, ""
-    read: dict[Path, Summary] = {}
+    cases, name, runs = {}, "", Runs()
+    currencies = set()
     try:
-        for name, table in split_cases(document).items():
+        for name, written in split_cases(document).items():
+            table, taken = fill_from_runs(written, path.parent, runs)
             plan = read_plan(table, path.parent)
-            cases[name] = _case(plan, read)
+            currencies.add(plan.currency)
+            if len(currencies) > 1:
+                raise SetupError("its currency differs from another case's. Give one at the top.")
+            cases[name] = _case(plan, runs)
+            cases[name].assumptions[:0] = taken
     except SetupError as error:
         case = f", case {shown(name)}" if name else ""
         raise SetupError(plain(f"{path}{case}: {error}")) from None
@@ -34,29 +44,64 @@ def make_budget(document: dict[str, Any], path: Path) -> Budget:
     return Budget(**first, currency=plan.currency, cases={} if "" in cases else cases)
 
 
-def _case(plan: Plan, read: dict[Path, Summary]) -> Case:
-    case = Case(serving={}, monthly=None, training=None, warnings=[], assumptions=[])
+def _case(plan: Plan, runs: Runs) -> Case:
+    case = Case(serving={}, jobs={}, monthly=None, training=None, warnings=[], assumptions=[])
     case.assumptions += assumptions.of_plan(plan)
+
+    def note(name: str, work: Work, replica: Replica, assumed: Iterable[str]) -> None:
+        warnings = (*replica.warnings, *api_warnings(work, replica))
+        case.warnings += [f"{name}: {text}" for text in warnings]
+        case.assumptions += [f"{name}: {text}" for text in assumed]
+
     charges: list[_Charge] = []
     for name, service in plan.serving.items():
-        replica = find_replica(service, read)
+        replica = find_replica(service, runs)
         serving = case.serving[name] = cost_service(service, replica, plan.tax)
         chosen = next(way for way in serving.ways if way.chosen)
-        charges.append((f"Serving: {name}", cents(chosen.before_tax, service.key), True))
-        case.warnings += [f"{name}: {text}" for text in replica.warnings]
-        said = assumptions.of_service(service, replica, serving, plan.currency)
-        case.assumptions += [f"{name}: {text}" for text in said]
+        charges.append((f"Serving: {name}", to_cents(chosen.before_tax), True))
+        note(
+            name, service, replica, assumptions.of_service(service, replica, serving, plan.currency)
+        )
     for name, item in plan.monthly.items():
         amount = cents(item.quantity * item.price, f"monthly.{shown(name)}")
         charges.append((name, amount, item.taxed))
     if charges:
-        statement, limit = _statement(charges, plan), plan.monthly_limit
-        over = limit is not None and statement["total"] > limit
-        case.monthly = Monthly(**statement, limit=limit, over_limit=over)
+        case.monthly = _monthly(charges, plan)
+    for name, job in plan.jobs.items():
+        replica = find_replica(job, runs)
+        case.jobs[name] = _job(job, replica, plan)
+        note(name, job, replica, assumptions.of_job(job, replica, plan.currency))
     if plan.training:
         case.training = _training(plan.training, plan)
         case.assumptions += assumptions.of_training(plan.training, plan.currency)
     return case
+
+
+def _monthly(charges: list[_Charge], plan: Plan) -> Monthly:
+    statement, limit = _statement(charges, plan), plan.monthly_limit
+    return Monthly(
+        **statement,
+        limit=limit,
+        over_limit=limit is not None and statement["total"] > limit,
+        yearly_total=float(12 * to_cents(statement["total"])),
+    )
+
+
+def _job(job: Job, replica: Replica, plan: Plan) -> JobQuote:
+    requests, hours, ways = quote_job(job, replica, plan.tax)
+    chosen = next(way for way in ways if way.chosen)
+    line = "API calls" if chosen.way == "api" else "Replica time"
+    return JobQuote(
+        **msgspec.structs.asdict(replica.basis),
+        **_statement([(line, to_cents(chosen.before_tax), True)], plan),
+        capacity_rps=replica.capacity_rps,
+        requests=requests,
+        images=job.images or requests * replica.images or None,
+        replicas=job.replicas,
+        hours=hours,
+        replica_hours=hours * job.replicas,
+        ways=ways,
+    )
 
 
 def _training(training: Training, plan: Plan) -> TrainingEstimate:

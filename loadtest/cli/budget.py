@@ -25,16 +25,24 @@ def main(argv: list[str]) -> int:
         forms.add_argument(
             f"--{name}", dest="form", action="store_const", const=name, help=f"Print it as {name}."
         )
+    forms.add_argument(
+        "--html",
+        dest="form",
+        action="store_const",
+        const="html",
+        help="Print it as a page to sign, with break-even charts: add '> budget.html'.",
+    )
     given = parser.parse_args(argv)
     budget = make_budget(read_toml(given.plan), Path(given.plan).expanduser())
     if isinstance(sys.stdout, io.TextIOWrapper):  # a rupee sign must survive any locale
         sys.stdout.reconfigure(encoding="utf-8" if given.form else None, errors="replace")
-    if given.form:
+    if given.form == "html":
+        sys.stdout.write(render.as_html(budget, Path(given.plan).name))
+    elif given.form:
         sys.stdout.write(_FORMS[given.form](budget))
     else:
         render.print_budget(budget)
-    cases = budget.cases.values() or [budget]
-    if any(case.monthly and case.monthly.over_limit for case in cases):
+    if any(case.monthly and case.monthly.over_limit for case in budget.every_case.values()):
         print("loadtest: The total is over the plan's monthly_limit.", file=sys.stderr)
         return EXIT_MISSED
     return EXIT_OK

@@ -2,104 +2,21 @@
 
 import csv
 import io
-import json
 import math
 import shutil
+import tomllib
 from decimal import Decimal
 from pathlib import Path
 
-import msgspec
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from loadtest.analysis.summary import summarise
+from loadtest.budget.chart import break_even_chart
 from loadtest.budget.totals import make_budget
-from loadtest.cli import budget as verb
-from loadtest.runs import folder
-from loadtest.runs.records import (
-    Health,
-    Request,
-    Run,
-    RunEnded,
-    Server,
-    Stage,
-    StageBegan,
-    StageEnded,
-)
 from servers.errors import SetupError
-
-TRAINING = """
-[training]
-parameters = "7B"
-tokens = "1T"
-gpu_tflops = 989
-mfu = "40%"
-price_per_gpu_hour = 2.5
-"""
-CHAT = """
-[serving.chat]
-capacity_rps = 10
-input_tokens = 300
-output_tokens = 100
-peak_rate = 20
-average_rate = 5
-on_demand.price_per_hour = 2
-"""
-FROM_RUN = '[serving.chat]\nrun = "run"\npeak_rate = 37\naverage_rate = 9\n'
-PRICE = "on_demand.price_per_hour = 2.49\n"
-
-
-@pytest.fixture
-def budget(tmp_path, capsys):
-    def run(plan, form="--json", code=0):
-        (tmp_path / "plan.toml").write_text(plan)
-        assert verb.main([str(tmp_path / "plan.toml"), *form.split()]) == code
-        out = capsys.readouterr().out
-        return json.loads(out) if form == "--json" else out
-
-    return run
-
-
-def ways(result):
-    return {(way["way"], way["fleet"]): way for way in result["serving"]["chat"]["ways"]}
-
-
-def append(path, record):
-    with path.open("ab") as file:
-        file.write(msgspec.json.encode(record) + b"\n")
-
-
-def write_run(path, flags, *, simulated=False, images=0, problem=None):
-    """100 ms a request at 5/s, and 300 ms at 10/s."""
-    path.mkdir()
-    server = Server(adapter="vllm", model="a-model", simulated=simulated)
-    run = Run(
-        format=1,
-        name="run",
-        started_at="2026-01-02",
-        scenario="chat",
-        seed=1,
-        kind="vision" if images else "llm",
-        pattern="steady",
-        command="",
-        flags=flags,
-        server=server,
-        versions={},
-        hardware={},
-    )
-    folder.write_json(path / folder.RUN, run)
-    tokens = {"input_tokens": 300, "output_tokens": 100, "ttft_ms": 1, "gaps_us": [1000] * 99}
-    size = {"images": images} if images else tokens
-    for index, (rate, e2e_ms) in enumerate([(5, 100), (10, 300)]):
-        stage = Stage(index=index, rate=rate, seconds=10, warmup_s=1)
-        append(path / folder.EVENTS, StageBegan(stage, 20 * index, 1))
-        for n in range(12 * rate):
-            request = Request(index, n / rate, "ok", e2e_ms, scheduled=True, **size)
-            append(path / folder.REQUESTS, request)
-        health = [Health(requests=12 * rate)]
-        append(path / folder.EVENTS, StageEnded(index, 20 * index + 13, 10, health))
-    append(path / folder.EVENTS, RunEnded(40, problem))
+from tests.budget.plans import CHAT, FROM_RUN, PRICE, TRAINING, ways, write_run
 
 
 def test_training_alone_is_a_whole_plan(budget):
@@ -165,6 +82,30 @@ def test_hourly_rates_size_each_hour_and_keep_one_replica(budget):
     assert result["monthly"]["total"] == 2676.67
 
 
+def test_a_cold_start_adds_a_reserve_and_the_time_that_replicas_take_to_start(budget):
+    rates = f'hourly_rates = {[0] * 8 + [18] * 12 + [30] * 4}\ncold_start = "3m"'
+    chat = budget(CHAT.replace("peak_rate = 20\naverage_rate = 5", rates))["serving"]["chat"]
+    # 18/s with its reserve of (180 + 45) / 900 needs 3 replicas, and 2 start 225 s early.
+    assert chat["scaling"]["replicas"] == pytest.approx((8 + 16 * 3) / 24 + 2 * 225 / 86_400)
+    assert chat["fixed"]["replicas"] == 3
+
+
+def test_an_api_may_charge_by_the_request(budget):
+    assert ways(budget(CHAT + "api.per_thousand_requests = 2"))["api", None]["before_tax"] == 26_280
+
+
+def test_the_page_shows_the_year_and_lines_that_cross_at_the_break_even(budget):
+    plan = CHAT + "api = { per_million_input_tokens = 1, per_million_output_tokens = 1 }"
+    page = budget(plan, "--html")
+    assert budget(plan)["monthly"]["yearly_total"] == 12 * 2920
+    assert "35,040" in page and "Under an average of 1.39 requests/s it is hosted API" in page
+    serving = make_budget(tomllib.loads(plan), Path("plan")).serving["chat"]
+    for line in break_even_chart(serving, "chat", None).series:
+        xs, ys = zip(*((point.x, point.y) for point in line.points), strict=True)
+        assert np.interp(2 / 1.44, xs, ys) == pytest.approx(1460)  # one replica's month
+        assert np.interp(6, xs, ys) == pytest.approx({"hosted API": 6307.2}.get(line.name, 4380))
+
+
 def test_the_lead_changes_hands_where_the_bills_cross(budget):
     api = "api = { per_million_input_tokens = 1, per_million_output_tokens = 1 }"
     found = ways(budget(CHAT + api))
@@ -181,8 +122,9 @@ def test_the_lead_changes_hands_where_the_bills_cross(budget):
     st.lists(st.integers(0, 60), min_size=24, max_size=24).filter(any),
     st.lists(st.floats(0.5, 4), min_size=3, max_size=3),
     st.booleans(),
+    st.sampled_from([0, 240]),
 )
-def test_a_way_said_to_be_cheapest_at_some_traffic_is_so_when_costed_there(rates, prices, scaling):
+def test_a_way_said_to_be_cheapest_is_so_when_costed_there(rates, prices, scaling, cold_start):
     def cost(scale):
         chat = {
             "capacity_rps": 7,
@@ -191,6 +133,7 @@ def test_a_way_said_to_be_cheapest_at_some_traffic_is_so_when_costed_there(rates
             "headroom": "10%",
             "hourly_rates": [rate * scale for rate in rates],
             "scaling": scaling,
+            "cold_start": cold_start,
             "on_demand": {"price_per_hour": prices[0]},
             "reserved": {"price_per_hour": prices[1]},
             "api": {"per_million_input_tokens": prices[2]},
@@ -267,61 +210,6 @@ def test_a_case_changes_only_what_it_names(budget):
     assert result["monthly"]["total"] == 1636
 
 
-def test_the_fixed_on_demand_fleet_equals_the_sign_off(budget, tmp_path):
-    flags = {"slo": "e2e_p90<200ms", "peak-rate": "37", "average-rate": "9", "headroom": "15%"}
-    flags |= {"spares": "1", "price-per-hour": "2.49", "tax": "18%"}
-    write_run(tmp_path / "run", flags | {"currency": "INR", "exchange-rate": "83.37"})
-    verdict = summarise(tmp_path / "run").verdict
-    top = 'currency = "INR"\nexchange_rate = 83.37\ntax = "18%"\n'
-    result = budget(top + FROM_RUN + PRICE + 'headroom = "15%"\nspares = 1')
-    way = ways(result)["on_demand", "fixed"]
-    # 10 × 730 × 2.49 × 83.37 = 1,515,416.49, and 272,774.97 of tax
-    assert way["monthly_cost"] == result["monthly"]["total"] == verdict.monthly_cost == 1_788_191.46
-    assert way["per_million_tokens"] == pytest.approx(verdict.cost_at_average.per_million_tokens)
-    assert result["warnings"] == []
-    assert "--headroom 15%" in budget(FROM_RUN + PRICE)["warnings"][0]
-
-
-def test_a_run_that_was_judged_again_is_read_as_last_judged(budget, tmp_path):
-    write_run(tmp_path / "run", {"slo": "e2e_p90<200ms"})
-    assert budget(FROM_RUN + PRICE)["serving"]["chat"]["capacity_rps"] == 5
-    again = summarise(tmp_path / "run", {"slo": "e2e_p90<400ms"})
-    folder.write_json(tmp_path / "run" / "summary.json", again)
-    assert budget(FROM_RUN + PRICE)["serving"]["chat"]["capacity_rps"] == 10
-
-
-def test_images_are_priced_by_the_thousand(budget, tmp_path):
-    write_run(tmp_path / "run", {"slo": "e2e_p90<200ms"}, images=2)
-    found = ways(budget(FROM_RUN + PRICE + "api.per_thousand_images = 1"))
-    # 8 replicas × 2.49 an hour, over 9 × 2 × 3,600 images
-    assert found["on_demand", "fixed"]["per_thousand_images"] == pytest.approx(19.92 / 64.8)
-    assert found["api", None]["monthly_cost"] == 47_304
-    assert found["api", None]["per_million_tokens"] is None
-
-
-@pytest.mark.parametrize("form", ["", "--markdown", "--csv"])
-def test_a_simulated_or_failed_run_is_flagged_in_every_form(budget, tmp_path, form):
-    flags = {"slo": "e2e_p90<200ms", "peak-rate": "37", "replicas": "2"}
-    write_run(tmp_path / "run", flags, simulated=True)
-    out = budget(FROM_RUN + PRICE, form)
-    assert "SIMULATED" in out
-    assert "did not pass (FAIL)" in out
-
-
-@pytest.mark.parametrize(
-    ("flags", "problem", "said"),
-    [
-        ({}, None, "has no SLO"),
-        ({"slo": "e2e_p90<50ms"}, None, "no capacity.*'fail'"),
-        ({"slo": "e2e_p90<200ms"}, "It was stopped.", "no capacity.*incomplete"),
-    ],
-)
-def test_a_run_that_shows_no_capacity_gives_no_figure(budget, tmp_path, flags, problem, said):
-    write_run(tmp_path / "run", flags, problem=problem)
-    with pytest.raises(SetupError, match=f"serving.chat.run: .*{said}"):
-        budget(FROM_RUN + PRICE)
-
-
 @pytest.mark.parametrize(
     ("plan", "said"),
     [
@@ -343,6 +231,7 @@ def test_a_run_that_shows_no_capacity_gives_no_figure(budget, tmp_path, flags, p
         ('[serving]\nrun = "x"', "[serving.NAME]"),
         ("serving = 3", "serving must be a table"),
         (FROM_RUN + PRICE, "is not a run folder"),
+        (CHAT + "from_run = true", "serving.chat.from_run needs a run"),
         (FROM_RUN, "serving.chat has no price"),
         (CHAT + 'run = "x"', "serving.chat.run already gives capacity_rps"),
         (CHAT + 'pay = "spot"', "serving.chat.pay takes one of on_demand"),
@@ -362,9 +251,10 @@ def test_a_mistake_is_named(budget, plan, said):
 def test_names_stay_text_in_every_form(budget):
     plan = '[monthly]\n"=1+1 | <b>[red]x\\u001b" = 1234.5\n'
     rows = list(csv.reader(io.StringIO(budget(plan, "--csv"))))
-    assert ["A month", "'=1+1 | <b>[red]x ", "", "1234.5"] in rows
-    assert r"| =1+1 \| \<b\>\[red\]x  | 1,234.50 |" in budget(plan, "--markdown")
+    assert ["A month", "'=1+1 | <b>[red]x", "", "1234.5"] in rows
+    assert r"| =1+1 \| \<b\>\[red\]x | 1,234.50 |" in budget(plan, "--markdown")
     assert "<b>[red]x " in budget(plan, "")
+    assert "&lt;b&gt;[red]x" in budget(plan, "--html")
 
 
 def test_the_example_works_as_it_is_and_with_the_run_that_it_names(budget, tmp_path):
