@@ -9,6 +9,7 @@ from servers.errors import SetupError
 # Each module has a `main(argv) -> int`.
 _VERBS = {
     "run": ("loadtest.cli.run", "run a scenario: chat, vision, ... or your own locustfile"),
+    "resume": ("loadtest.cli.resume", "carry on a run or a tune that was cut short"),
     "report": ("loadtest.cli.report", "rebuild a run's reports, or judge and price it anew"),
     "predict": ("loadtest.cli.predict", "predict other traffic, or a fleet, from a run or a table"),
     "compare": ("loadtest.cli.compare", "set runs side by side, or check for a regression"),

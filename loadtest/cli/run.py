@@ -26,6 +26,7 @@ def main(argv: list[str]) -> int:
             f"{', '.join(scenarios)}."
         )
     command = ["loadtest run", "-f", str(file), "--headless", "--loglevel", "ERROR"]
+    command.append("--loadtest-adds-workers")
     if any(flag.startswith("--processes") for flag in flags) and "--worker" not in flags:
         # Not Locust's fixed port, so that two runs can share a machine.
         with socket.create_server(("127.0.0.1", 0)) as spare:

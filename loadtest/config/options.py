@@ -8,7 +8,7 @@ import argparse
 import json
 import re
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -236,6 +236,18 @@ def help_text(option: Option) -> str:
     """The help with its default, escaped for argparse."""
     default = f" Default: {option.default}." if option.default and option.metavar else ""
     return (option.help + default).replace("%", "%%")
+
+
+def as_arguments(flags: Mapping[str, str]) -> list[str]:
+    """The words of a command line that gives these flags."""
+    words = []
+    for name, text in flags.items():
+        for value in text.split("\n") if name == "header" else [text]:
+            if name in OPTIONS and not OPTIONS[name].metavar:
+                words.append(f"--{name}")
+            else:
+                words += [f"--{name}={value}"] if value.startswith("-") else [f"--{name}", value]
+    return words
 
 
 def add_option(parser: "argparse._ActionsContainer", option: Option) -> argparse.Action:

@@ -22,7 +22,7 @@ class Briefing(msgspec.Struct, tag=True, frozen=True, kw_only=True):
     inputs: Inputs
     checked: Checked
     keep_alive: bool
-    rows_used: int = 0  # of the dataset, before the run was resumed
+    rows_used: int = 0  # of the dataset, before this briefing
     worker: int = 0
     workers: int = 1
 
@@ -34,10 +34,13 @@ class TrialVisits(msgspec.Struct, tag=True, frozen=True, kw_only=True):
     attempts: list[Attempt] = []  # one for each request
     visit_s: float = 0  # the longest
     keep_alive: bool = True
+    rows_used: int = 0  # as in a `Batch`
     problem: str | None = None
 
 
 class RealWorkers(Workers, Protocol):
+    rows_used: int  # of the dataset, by all of them so far
+
     def brief(self, briefing: Briefing) -> None:
         """Returns once each is ready, or raises SetupError."""
 
@@ -45,5 +48,8 @@ class RealWorkers(Workers, Protocol):
 
     def expect_visits_of(self, seconds: float) -> None:
         """A visit's time on the idle server, by which users are staggered."""
+
+    def grow(self, count: int) -> None:
+        """Between stages, start more workers on this machine, and brief them all anew."""
 
     def dismiss(self) -> None: ...

@@ -4,12 +4,16 @@ It is handed its workers and its line to the server, and so knows neither Locust
 """
 
 import logging
+import os
 import secrets
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any
+
+from msgspec.structs import replace
 
 from loadtest.analysis.figures import Summary
 from loadtest.analysis.summary import EXIT_NO_CONCLUSION, EXIT_SETUP, exit_code, summarise
@@ -20,8 +24,11 @@ from loadtest.config.settings import Settings, parse_settings
 from loadtest.engine.briefing import Briefing, RealWorkers
 from loadtest.engine.link import Connect
 from loadtest.engine.observer import Observer
+from loadtest.engine.resume import Unfinished
+from loadtest.engine.row_ledger import RowLedger
 from loadtest.engine.scenario import Scenario
 from loadtest.engine.setup import Setup, set_up
+from loadtest.engine.staffing import Cores, Staffing, is_loopback
 from loadtest.engine.stages import StageLoop
 from loadtest.engine.watch import Watch
 from loadtest.planning.plan import Plan
@@ -42,8 +49,18 @@ class Interrupted(BaseException):
     """To be thrown into a run that is still `setting_up`."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Start:
+    """How the run was started, beside its flags."""
+
+    processes: int | None  # Locust's --processes
+    run_time_s: int | None  # and its -t
+    adds_workers: bool
+    resumed: Path | None
+
+
 class LoadRun:
-    """`run_time_s` is Locust's -t. `in_thread` makes a slow call without holding up heartbeats."""
+    """`in_thread` makes a slow call without holding up heartbeats."""
 
     def __init__(
         self,
@@ -53,12 +70,11 @@ class LoadRun:
         observers: Sequence[Observer],
         *,
         in_thread: Callable[[Callable[[], Any]], Any],
-        processes: int | None,
-        run_time_s: int | None,
+        start: Start,
     ) -> None:
         self._scenario, self._workers, self._connect = scenario, workers, connect
         self._observers, self._in_thread = observers, in_thread
-        self._processes, self._run_time_s = processes, run_time_s
+        self._start = start
         self._credentials = Credentials({}, ())
         self._loop: StageLoop | None = None
         self._path: Path | None = None
@@ -87,7 +103,7 @@ class LoadRun:
         except Exception as error:
             _log.exception("loadtest failed; please report this")
             problem = f"loadtest failed with {error!r}."
-        if self._path and not self._loop:
+        if self._path and not (self._loop or self._start.resumed):
             folder.release_folder(self._path)
         for observer in self._observers:
             try:
@@ -103,36 +119,56 @@ class LoadRun:
         try:
             scenario = self._scenario()
             settings = self._configure(scenario)
-            seed = secrets.randbelow(_SEEDS) if settings.seed is None else settings.seed
-            self._path = folder.claim_folder(settings.out, scenario.name)
+            self._path = self._start.resumed or folder.claim_folder(settings.out, scenario.name)
             appender = folder.Appender(self._path)
             cleanup.callback(appender.close)
+            before = Unfinished.read(self._path) if self._start.resumed else None
+            seed = secrets.randbelow(_SEEDS) if settings.seed is None else settings.seed
+            if before:
+                before.check_flags(public_flags(settings.flags, self._credentials))
+                seed = before.run.seed
             setup = set_up(
                 scenario,
                 settings,
                 self._credentials,
                 seed=seed,
-                attempt=0,
+                attempt=before.attempt if before else 0,
                 appender=appender,
                 connect=self._connect,
                 cleanup=cleanup,
                 say=self._say,
             )
             cleanup.callback(self._workers.dismiss)
-            self._workers.brief(_briefing(scenario, settings, setup, seed))
+            if before:
+                before.check_files(setup.digests)
+                before.check_server(setup.server)
+            briefing = _briefing(scenario, settings, setup, seed)
+            self._workers.brief(replace(briefing, rows_used=before.rows_used if before else 0))
             plan = self._plan(scenario, settings, setup, appender)
         finally:
             self.setting_up = False
-        run = self._describe(scenario, settings, setup, plan, seed)
-        folder.write_json(self._path / folder.RUN, run)
+        if before:
+            run, earlier = before.run, self._in_thread(lambda: before.carry_on(appender))
+        else:
+            run, earlier = self._describe(scenario, settings, setup, plan, seed), None
+            folder.write_json(self._path / folder.RUN, run)
         for observer in self._observers:
             observer.run_began(run, settings, self._path)
         watch = self._watch(scenario, settings, setup)
         cleanup.callback(watch.stop)
         # Where -t is the stage's window, it is not also a limit on the whole run.
-        deadline_s = None if settings.stage_time == self._run_time_s else self._run_time_s
+        run_time_s = self._start.run_time_s
         self._loop = StageLoop(
-            run, plan, appender, self._workers, watch, self._observers, deadline_s
+            run,
+            plan,
+            appender,
+            self._workers,
+            watch,
+            self._observers,
+            None if settings.stage_time == run_time_s else run_time_s,
+            earlier=earlier,
+            staff=self._staffing(setup, plan).before if self._start.adds_workers else None,
+            rows=RowLedger(self._workers.rows_used) if setup.job.inputs.rows else None,
         )
         if self._interrupted:
             self._loop.cut_short(self._interrupted)
@@ -150,6 +186,13 @@ class LoadRun:
     def _say(self, step: str) -> None:
         for observer in self._observers:
             observer.preparing(step)
+
+    def _staffing(self, setup: Setup, plan: Plan) -> Staffing:
+        def grow(count: int) -> None:
+            self._say(f"Going on with {count} workers")
+            self._workers.grow(count)
+
+        return Staffing(grow, Cores(), visit_s=plan.visit_s, server_is_here=is_loopback(setup.url))
 
     def _plan(
         self, scenario: Scenario, settings: Settings, setup: Setup, appender: folder.Appender
@@ -213,7 +256,7 @@ class LoadRun:
             flags=flags,
             resolved=DEFAULTS | flags,
             seed=seed,
-            command=provenance.command(scenario.file, flags, self._processes),
+            command=provenance.command(scenario.file, flags, self._start.processes),
             server=setup.server,
             versions=provenance.versions(),
             hardware=provenance.hardware(),
@@ -221,6 +264,10 @@ class LoadRun:
             rows=setup.job.checked.rows,
             user_classes=list(scenario.own_flags) if len(scenario.own_flags) > 1 else [],
             visit_s=plan.visit_s,
+            scenario_file=provenance.scenario_name(scenario.file),
+            directory=os.path.relpath(Path.cwd(), self._path),
+            withheld=[name for name, text in flags.items() if text != settings.flags[name]],
+            digests=setup.digests,
         )
 
     def _watch(self, scenario: Scenario, settings: Settings, setup: Setup) -> Watch:

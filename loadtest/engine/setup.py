@@ -14,10 +14,11 @@ from loadtest.engine.link import Connect, Link
 from loadtest.engine.scenario import Scenario
 from loadtest.engine.trials import ServerTrials
 from loadtest.runs import folder
+from loadtest.runs.digests import digests
 from loadtest.runs.records import SETUP_STAGE, Server
 from loadtest.tasks.task import Job, Say, Task
 from loadtest.telemetry.sampler import Sources
-from loadtest.workload.prompts import Calibration, Writer
+from loadtest.workload.prompts import Calibration, Deck, Writer
 from loadtest.workload.trace import read_trace
 from servers import registry
 from servers.adapter import Adapter
@@ -41,6 +42,7 @@ class Setup:
     trials: ServerTrials
     sources: Sources
     warnings: list[str]
+    digests: dict[str, str]
 
 
 def set_up(
@@ -67,12 +69,24 @@ def set_up(
             f"--server-pid: there is no process {settings.server_pid} on this machine."
         )
 
+    # Trials take the rows that the load would come to last.
+    rows = inputs.rows
+    deck = Deck(rows, seed, 0, 1, (len(rows) - 1 - attempt) % len(rows)) if rows else None
+
     def trials_of(url: str) -> tuple[Link, ServerTrials]:
         link = connect(url, settings, credentials, lambda r: appender.add(folder.REQUESTS, r))
         cleanup.callback(link.close)
         writer = Writer(seed, SETUP_STAGE, attempt, Calibration())
-        where = {"writer": writer, "folder": appender.path, "say": say}
-        trials = ServerTrials(link, url, settings, credentials, launched=not settings.host, **where)  # type: ignore[arg-type]
+        trials = ServerTrials(
+            link,
+            url,
+            settings,
+            credentials,
+            writer=writer,
+            deck=deck,
+            folder=appender.path,
+            say=say,
+        )
         return link, trials
 
     adapter = _named_adapter(task, settings)
@@ -136,6 +150,7 @@ def set_up(
             gpus=list(settings.gpus),
         ),
         warnings=[redact(w) for w in (*inputs.warnings, *checked.warnings, *page_warnings)],
+        digests=digests(scenario.file, settings.flags, (image.path for image in inputs.images)),
     )
 
 

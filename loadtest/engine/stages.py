@@ -16,17 +16,37 @@ from loadtest.analysis.figures import StageFigures
 from loadtest.analysis.stage import measure_stage
 from loadtest.analysis.summary import conclude
 from loadtest.engine.observer import Observer, Pulse
+from loadtest.engine.row_ledger import RowLedger
 from loadtest.engine.workers import Batch, ServerWatch, Workers
 from loadtest.planning.early_end import EarlyEnd
 from loadtest.planning.plan import Plan
 from loadtest.runs import folder
-from loadtest.runs.records import Request, Run, RunEnded, Stage, StageBegan, StageEnded
+from loadtest.runs.records import (
+    Request,
+    Run,
+    RunEnded,
+    Stage,
+    StageBegan,
+    StageEnded,
+    StageSetAside,
+)
+from servers.errors import SetupError
 
 _POLL_S = 0.05  # half the time between a worker's batches
 _LONGEST_DRAIN_S = 30.0  # requests that began after the window are in no latency figure
 _FLUSH_S = 3.0  # for the workers' last records, once their requests are cancelled
 _RECORDS_BETWEEN_BREATHS = 2048  # about 10 ms of decoding
+_LAGGED = "The generator fell behind in this stage, so it was run again."
 _decode_lines = msgspec.json.Decoder(Request).decode_lines
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """What a resumed run had done before its break."""
+
+    stages: Sequence[StageFigures] = ()
+    next_index: int = 0
+    elapsed_s: float = 0
 
 
 class _CutShort(Exception):
@@ -53,7 +73,7 @@ class _Running:
 
 
 class StageLoop:
-    """`deadline_s` is a limit on the whole run."""
+    """`deadline_s` is a limit on the whole run. `staff` may add workers before each stage."""
 
     def __init__(
         self,
@@ -64,16 +84,23 @@ class StageLoop:
         server: ServerWatch,
         observers: Sequence[Observer] = (),
         deadline_s: float | None = None,
+        *,
+        earlier: Earlier | None = None,
+        staff: Callable[[Stage, StageFigures | None], None] | None = None,
+        rows: RowLedger | None = None,
     ) -> None:
         self._run, self._plan, self._settings = run, plan, plan.settings
         self._appender, self._workers, self._server = appender, workers, server
         self._observers = observers
-        self._began = workers.now()
-        self._deadline_s = deadline_s or math.inf
+        earlier = earlier or Earlier()
+        self._staff, self._rows, self._next_index = staff, rows, earlier.next_index
+        self._began = workers.now() - earlier.elapsed_s
+        self._deadline_s = earlier.elapsed_s + (deadline_s or math.inf)
         self._running: _Running | None = None
         self._problem: str | None = None
         self._scored = read_scored(appender.path, self._settings.confidence)
-        self.stages: list[StageFigures] = []
+        self._last: StageFigures | None = None
+        self.stages = list(earlier.stages)
 
     def cut_short(self, reason: str) -> None:
         self._problem = self._problem or reason
@@ -81,20 +108,33 @@ class StageLoop:
     def run(self) -> str | None:
         """Returns why the run is incomplete, if it is."""
         try:
-            while stage := self._plan.next_stage(self.stages, self._elapsed_s()):
-                self._run_stage(stage)
+            while stage := self._plan.next_stage(self._counted(), self._elapsed_s()):
+                if self._run_stage(stage, first_try=True).set_aside:
+                    self._run_stage(stage, first_try=False)
             self._server.last_look()
             self._take_samples()
             problem = self._problem
         except _CutShort as reason:
             problem = str(reason)
+        if self._rows:
+            self._append(folder.EVENTS, self._rows.close())
         self._append(folder.EVENTS, RunEnded(self._elapsed_s(), problem))
         return problem or self._problem
 
-    def _run_stage(self, stage: Stage) -> None:
+    def _counted(self) -> list[StageFigures]:
+        return [stage for stage in self.stages if not stage.set_aside]
+
+    def _run_stage(self, planned: Stage, first_try: bool) -> StageFigures:
+        stage = msgspec.structs.replace(planned, index=self._next_index)
+        self._next_index += 1
+        try:
+            if self._staff:
+                self._staff(stage, self._last)
+        except SetupError as error:
+            raise _CutShort(f"More workers could not be started. {error}") from None
         offset, visits_offset = map(self._appender.size, (folder.REQUESTS, folder.VISITS))
         for observer in self._observers:
-            observer.planned(self._plan.outlook(self.stages, self._elapsed_s()))
+            observer.planned(self._plan.outlook(self._counted(), self._elapsed_s()))
         began = StageBegan(stage, self._elapsed_s(), self._workers.count)
         running = _Running(began, EarlyEnd(stage, self._settings))
         ended = self._apply_load(running)
@@ -107,6 +147,10 @@ class StageLoop:
             running.began, ended, *window, self._settings, self._run, visits, self._scored
         )
         self.stages.append(figures)
+        self._last = figures
+        if first_try and figures.generator.lagged:
+            figures.set_aside = _LAGGED
+            self._append(folder.EVENTS, StageSetAside(stage.index, _LAGGED))
         if self._observers:
             so_far = conclude(self._run, self._settings, self.stages, [], None)
             for observer in self._observers:
@@ -114,11 +158,13 @@ class StageLoop:
         busy = figures.requests.failed or figures.abandoned or running.left_work
         if busy and (reason := self._server.wait_until_idle(self._pause)):
             raise _CutShort(reason)
+        return figures
 
     def _apply_load(self, running: _Running) -> StageEnded:
         began, stage = running.began, running.began.stage
         self._append(folder.EVENTS, began)
         self._running = running
+        self._reserve_rows(stage, 0)
         self._workers.begin(stage)
         for observer in self._observers:
             observer.stage_began(stage)
@@ -194,6 +240,7 @@ class StageLoop:
             self._server.answered()
         if batch.problem:
             self.cut_short(batch.problem)
+        self._reserve_rows(running.began.stage, batch.rows_used)
         self._append(folder.VISITS, batch.visit_lines)
         if batch.lines:
             self._append(folder.REQUESTS, batch.lines)
@@ -202,6 +249,10 @@ class StageLoop:
             running.early_end.add(requests)
             for observer in self._observers:
                 observer.requests_ended(requests)
+
+    def _reserve_rows(self, stage: Stage, used: int) -> None:
+        if self._rows and (more := self._rows.reserve(stage, used)):
+            self._append(folder.EVENTS, more)
 
     def _take_samples(self) -> None:
         for sample in self._server.samples():

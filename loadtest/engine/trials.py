@@ -15,7 +15,7 @@ from loadtest.config.settings import Settings
 from loadtest.engine.link import Link
 from loadtest.runs.records import SETUP_STAGE, Request
 from loadtest.tasks.task import Call, Say
-from loadtest.workload.prompts import Writer
+from loadtest.workload.prompts import Deck, Writer
 from servers.adapter import Adapter, Facts
 from servers.errors import SetupError
 from servers.protocols.http import Response
@@ -48,8 +48,8 @@ class ServerTrials:
         settings: Settings,
         credentials: Credentials,
         *,
-        launched: bool,
         writer: Writer,
+        deck: Deck | None,
         folder: Path,
         say: Say,
     ) -> None:
@@ -58,7 +58,8 @@ class ServerTrials:
         self._pages: dict[str, Response] = {}
         self._last = Attempt("")
         self._rate_limited_s = 0.0
-        self.launched, self.writer, self.folder, self.say = launched, writer, folder, say
+        self.writer, self.deck, self.folder, self.say = writer, deck, folder, say
+        self.launched = not settings.host
         self.adapter = Adapter(name="")
 
     def reach(self, path: str) -> None:

@@ -30,6 +30,7 @@ class Batch(msgspec.Struct, tag=True, kw_only=True):
     in_flight: int = 0
     users: int = 0
     started: int = 0
+    rows_used: int = 0  # of the dataset, if every worker has dealt as many as this one
     answering: bool = True  # whether the server gave a token or a good reply since the last batch
     window_done: bool = False  # whether every request that started in or before the window ended
     cpu_share: float = 0

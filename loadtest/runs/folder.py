@@ -1,6 +1,8 @@
 """Writing and reading a run folder. Lines are appended as they happen, so a kill loses little."""
 
+import fcntl
 import itertools
+import mmap
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
@@ -16,7 +18,7 @@ from servers.errors import SetupError
 T = TypeVar("T")
 
 RUN, EVENTS, REQUESTS, TELEMETRY = "run.json", "stages.jsonl", "requests.jsonl", "telemetry.jsonl"
-VISITS, SERVER_LOG = "visits.jsonl", "server.log"
+VISITS, SERVER_LOG, SUMMARY = "visits.jsonl", "server.log", "summary.json"
 _FILES_OF_LINES = (EVENTS, REQUESTS, VISITS, TELEMETRY)
 # The defaults that runs had before `Run.resolved` recorded them. They must never change.
 # fmt: off
@@ -74,11 +76,22 @@ def write_json(path: Path, value: object) -> None:
 
 
 class Appender:
-    """Holds the files of lines open, since the load may use up every other descriptor."""
+    """The folder's one writer. It holds the files open, as the load may take all descriptors."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._files = {name: (path / name).open("ab", buffering=0) for name in _FILES_OF_LINES}
+        self._files = {name: (path / name).open("a+b", buffering=0) for name in _FILES_OF_LINES}
+        try:
+            fcntl.flock(self._files[EVENTS], fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self.close()
+            raise SetupError(f"{path} is still running. Wait for it, or stop it first.") from None
+        except OSError:  # some network file systems have no locks
+            pass
+        for file in filter(lambda file: file.tell(), self._files.values()):
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as lines:
+                whole = lines.rfind(b"\n") + 1
+            file.seek(file.truncate(whole))  # a kill may have left half a line
 
     def size(self, name: str) -> int:
         return self._files[name].tell()

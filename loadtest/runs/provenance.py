@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from loadtest.config.bundled import is_bundled
-from loadtest.config.options import OPTIONS
+from loadtest.config.options import as_arguments
 
 
 def versions() -> dict[str, str]:
@@ -35,13 +35,12 @@ def hardware() -> dict[str, str]:
     }
 
 
+def scenario_name(file: str) -> str:
+    """As `loadtest run` takes it."""
+    return Path(file).stem if is_bundled(file) else os.path.relpath(file)
+
+
 def command(file: str, flags: Mapping[str, str], processes: int | None) -> str:
     """`flags` must already be free of keys."""
-    words = ["loadtest", "run", Path(file).stem if is_bundled(file) else os.path.relpath(file)]
-    for name, text in flags.items():
-        for value in text.split("\n") if name == "header" else [text]:
-            if name in OPTIONS and not OPTIONS[name].metavar:
-                words.append(f"--{name}")
-            else:
-                words += [f"--{name}={value}"] if value.startswith("-") else [f"--{name}", value]
+    words = ["loadtest", "run", scenario_name(file), *as_arguments(flags)]
     return shlex.join(words + (["--processes", str(processes)] if processes else []))

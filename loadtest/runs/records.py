@@ -168,7 +168,13 @@ class RunResumed(msgspec.Struct, tag="resumed", tag_field="event"):
     started_at: str
 
 
-Event = StageBegan | StageEnded | StageSetAside | RunEnded | RunResumed
+class RowsReserved(msgspec.Struct, tag="rows", tag_field="event"):
+    """Written ahead of the load: no more than this many rows of the dataset have been sent."""
+
+    rows: Count
+
+
+Event = StageBegan | StageEnded | StageSetAside | RunEnded | RunResumed | RowsReserved
 
 
 class RowCounts(msgspec.Struct, frozen=True):
@@ -221,4 +227,6 @@ class Run(msgspec.Struct, kw_only=True):
     predicted: bool = False
     fit: dict[str, Any] | None = None  # of a prediction: the server's costs, and their errors
     scenario_file: str | None = None  # a bundled scenario's name, or a path
+    directory: str = "."  # where the command was given, as a path from the run folder
+    withheld: list[str] = []  # the flags that `flags` does not hold whole, because of their keys
     digests: dict[str, str] = {}  # of each file that a flag names, and of the "scenario"

@@ -1,7 +1,7 @@
 """Our flags on Locust's command line, in its config files and in its web form."""
 
 import sys
-from argparse import Namespace
+from argparse import SUPPRESS, Namespace
 from collections import OrderedDict
 from pathlib import Path
 from typing import IO, Any, NoReturn
@@ -18,6 +18,13 @@ _STRAY_WORD = (
     "A word in the command belongs to no flag and names no user class. Write lists without "
     "spaces, as in 1,4,16, and put quotes around any value that has spaces."
 )
+# How loadtest's own commands tell this process what it is for. They are not for users.
+_OUR_OWN = {
+    "adds-workers": "store_true",  # `loadtest run` may start more workers
+    "added": "store_true",  # this is one of those
+    "resume": "store",  # the folder of `loadtest resume`
+    "ending-to": "store",  # the file that `loadtest.run()` reads
+}
 
 
 def add_flags(parser: argument_parser.LocustArgumentParser, **_: object) -> None:
@@ -25,6 +32,9 @@ def add_flags(parser: argument_parser.LocustArgumentParser, **_: object) -> None
         group = parser.add_argument_group(f"loadtest: {title}")
         for option in options:
             patches.show_in_web_form(add_option(group, option), not option.private)
+    for name, action in _OUR_OWN.items():
+        hidden = parser.add_argument(f"--loadtest-{name}", action=action, help=SUPPRESS)
+        patches.show_in_web_form(hidden, False)
     # Locust's page and its channel to workers have no authentication.
     parser.set_defaults(web_host="127.0.0.1", master_bind_host="127.0.0.1", only_summary=True)
     # Abbreviations would turn '--api-key SECRET' into --api-key-env.

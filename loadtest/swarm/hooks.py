@@ -73,11 +73,13 @@ def _become_worker(environment: Environment, runner: WorkerRunner) -> None:
     worker = Worker(environment, lambda report: channel.send_message(REPORT, pack(report)))
     runner.register_message(ORDER, lambda msg, **_: worker.order(unpack_order(msg.data)))
     environment.process_exit_code = 0  # the master's code is the run's
-    forked = bool(environment.parsed_options and environment.parsed_options.processes)
+    options = environment.parsed_options
+    forked = bool(options and options.processes)
+    has_a_parent = forked or bool(options and options.loadtest_added)
     # Ctrl-C reaches a whole forked family, and the master decides when its workers have finished.
     obeys_master = forked and "--worker" not in sys.argv
     signal.signal(signal.SIGINT, (lambda *_: None) if obeys_master else signal.default_int_handler)
-    gevent.spawn(_outlive_no_master, runner, worker, os.getppid() if forked else None)
+    gevent.spawn(_outlive_no_master, runner, worker, os.getppid() if has_a_parent else None)
 
 
 def _outlive_no_master(runner: WorkerRunner, worker: Worker, parent: int | None) -> None:

@@ -1,6 +1,7 @@
 """Fitting runs into Locust's life on the master: start, stop, signals and the exit code."""
 
 import signal
+from pathlib import Path
 from typing import Any
 
 import gevent
@@ -11,8 +12,9 @@ from loadtest.analysis.summary import EXIT_NO_CONCLUSION
 from loadtest.config.credentials import public_url
 from loadtest.config.options import LOAD_FLAGS, OPTIONS
 from loadtest.engine.observer import Observer
-from loadtest.engine.run import Interrupted, LoadRun
+from loadtest.engine.run import Interrupted, LoadRun, Start
 from loadtest.engine.scenario import Scenario, UserClass, read_scenario
+from loadtest.live.ending import EndingNote
 from loadtest.live.progress import Progress
 from loadtest.swarm import patches
 from loadtest.swarm.command_line import given_flags
@@ -62,6 +64,8 @@ class Master:
 
     def _add_live_views(self) -> None:
         """Imported only when wanted, to keep a plain run's start quick."""
+        if self._options.loadtest_ending_to:
+            self._observers.append(EndingNote(Path(self._options.loadtest_ending_to)))
         if "metrics-port" in self._given:
             from loadtest.live.exporter import Exporter
 
@@ -85,8 +89,7 @@ class Master:
                 ServerLink,
                 self._observers,
                 in_thread=gevent.get_hub().threadpool.apply,
-                processes=self._options.processes,
-                run_time_s=self._run_time_s,
+                start=self._start(),
             )
             self._running = gevent.spawn(self._run.carry_out)
             self._running.link(self._take_exit_code)
@@ -95,6 +98,15 @@ class Master:
         self._running.join(timeout=1)
         # Whoever is stopping the runner ends the shape too, and must not be raced.
         return self._stopping or not self._running.ready()
+
+    def _start(self) -> Start:
+        options = self._options
+        return Start(
+            processes=options.processes,
+            run_time_s=self._run_time_s,
+            adds_workers=options.loadtest_adds_workers and not options.master,
+            resumed=Path(options.loadtest_resume) if options.loadtest_resume else None,
+        )
 
     def _take_exit_code(self, _: object = None) -> None:
         if self._run:

@@ -6,6 +6,7 @@ Before raising that cap, check each function here against the new release's sour
 import functools
 import logging
 import re
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -45,13 +46,13 @@ def wrap_parser(
     reword_error: Callable[[str], str],
     check_options: Callable[[Any], None],
 ) -> None:
-    refuse, parse = parser.error, parser.parse_args
+    members: Any = parser
+    refuse, parse = members.error, members.parse_args
 
     def parse_and_check(*args: Any, **named: Any) -> Any:
         check_options(options := parse(*args, **named))
         return options
 
-    members: Any = parser
     members.error, members.parse_args = lambda text: refuse(reword_error(text)), parse_and_check
 
 
@@ -90,6 +91,22 @@ def connected_workers(runner: MasterRunner) -> set[str]:
         for node in runner.clients.values()
         if node.state != STATE_MISSING or node.heartbeat > _MISSED_HEARTBEATS
     }
+
+
+def port(runner: MasterRunner) -> int:
+    return int(runner.server.port)
+
+
+def start_test_on(runner: MasterRunner, worker: str, environment: Environment) -> None:
+    """As Locust's own start does: the worker gets the locustfile's flags, and fires test_start."""
+    job = {
+        "timestamp": time.time(),
+        "user_classes_count": {},
+        "host": environment.host,
+        "stop_timeout": environment.stop_timeout,
+        "parsed_options": vars(environment.parsed_options or {}),
+    }
+    runner.send_message("spawn", job, worker)
 
 
 def last_heard_from_master(runner: WorkerRunner) -> float | None:

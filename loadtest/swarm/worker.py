@@ -113,6 +113,7 @@ class Worker:
             ],
             visit_s=max(((v.visit_ms + v.think_ms) / 1000 for v in load.visits), default=0),
             keep_alive=client.keep_alive,
+            rows_used=supplies.deck.used if supplies.deck else 0,
             problem=load.problem,
         )
 
@@ -149,6 +150,7 @@ class _Vitals:
         self._worker, task = supplies.briefing.worker, tasks.find(supplies.briefing.kind)
         self._name = supplies.settings.endpoint if "endpoint" in task.flags else task.name
         self._at, self._cpu_s = time.monotonic(), time.process_time()
+        self._deck = supplies.deck
         self._lags = GapHistogram()
         self._lags_s: list[float] = []
         self._sent = 0
@@ -176,6 +178,7 @@ class _Vitals:
             in_flight=len(load.sender.in_flight),
             users=users,
             started=load.sender.started,
+            rows_used=self._deck.used if self._deck else 0,
             answering=any(record.outcome == "ok" for record in records)
             or any(times and times[-1] > self._at for times in streams),
             window_done=load.window_done(),

@@ -13,6 +13,7 @@ from loadtest.engine.watch import Silence
 from loadtest.engine.workers import Batch
 from loadtest.runs.records import Stage
 from loadtest.swarm import messages, patches
+from loadtest.swarm.added_workers import AddedWorkers
 from loadtest.swarm.worker import Worker
 from servers.errors import SetupError
 
@@ -34,10 +35,10 @@ class LocustWorkers:
         self._local = None
         if not isinstance(runner, MasterRunner):
             self._local = Worker(runner.environment, lambda report: self._heard(_LOCAL, report))
-        runner.register_message(
-            messages.REPORT,
-            lambda msg, **_: self._heard(msg.node_id, messages.unpack_report(msg.data)),
-        )
+        self._listen_to(runner)
+        self._added: AddedWorkers | None = None
+        self._briefing: Briefing | None = None
+        self.rows_used = 0
         self._members: dict[str, _Member] = {}
         self._batches: list[Batch] = []
         self._visit_s, self._keep_alive = 0.0, True
@@ -52,7 +53,8 @@ class LocustWorkers:
     def brief(self, briefing: Briefing) -> None:
         """Takes the workers that are connected now. One that joins later waits for the next run."""
         self._members = {name: _Member() for name in sorted(self._connected())}
-        self._batches, self._keep_alive = [], True
+        self._briefing, self.rows_used = briefing, briefing.rows_used
+        self._batches, self._keep_alive = [], briefing.keep_alive
         if not self._members:
             raise SetupError("No worker is connected. Start one with 'locust -f FILE --worker'.")
         for index, name in enumerate(self._members):
@@ -61,8 +63,17 @@ class LocustWorkers:
             if problem := self._answer_of(name).problem:
                 images = " Workers need the images at the same path." * bool(briefing.inputs.images)
                 raise SetupError(
-                    problem if self._local else f"On the worker {name}: {problem}{images}"
+                    problem if name == _LOCAL else f"On the worker {name}: {problem}{images}"
                 )
+
+    def grow(self, count: int) -> None:
+        assert self._local and self._briefing
+        if not self._added:
+            self._added = AddedWorkers(self._runner.environment)
+            self._listen_to(self._added.runner)
+        self._added.grow(count - 1)
+        so_far = {"rows_used": self.rows_used, "keep_alive": self._keep_alive}
+        self.brief(msgspec.structs.replace(self._briefing, **so_far))
 
     def try_visits(self) -> TrialVisits:
         name = next(iter(self._members))
@@ -71,6 +82,7 @@ class LocustWorkers:
         tried = self._answer_of(name)
         assert isinstance(tried, TrialVisits)
         self._keep_alive &= tried.keep_alive
+        self.rows_used = max(self.rows_used, tried.rows_used)
         return tried
 
     def expect_visits_of(self, seconds: float) -> None:
@@ -87,6 +99,8 @@ class LocustWorkers:
 
     def dismiss(self) -> None:
         self._tell(messages.Dismiss())
+        if self._added:
+            self._added.end()
 
     def wait(self, seconds: float) -> Sequence[Batch]:
         gevent.sleep(seconds)
@@ -96,24 +110,30 @@ class LocustWorkers:
     def lost(self) -> str | None:
         """One that is gone, or that has fallen silent during a stage."""
         connected = self._connected()
-        for name, member in () if self._local else self._members.items():
+        for name, member in self._members.items():
             silent = member.reporting and member.silence.seconds() > _MOST_SILENCE_S
-            if silent or name not in connected:
+            if name != _LOCAL and (silent or name not in connected):
                 return name
         return None
 
     def _connected(self) -> set[str]:
         if isinstance(self._runner, MasterRunner):
             return patches.connected_workers(self._runner)
-        return {_LOCAL}
+        return {_LOCAL, *(patches.connected_workers(self._added.runner) if self._added else ())}
+
+    def _listen_to(self, runner: Runner) -> None:
+        runner.register_message(
+            messages.REPORT,
+            lambda msg, **_: self._heard(msg.node_id, messages.unpack_report(msg.data)),
+        )
 
     def _tell(self, order: messages.Order, name: str | None = None) -> None:
-        if self._local:
-            self._local.order(order)
-            return
-        data = messages.pack(order)
+        channel = self._added.runner if self._added else self._runner
         for member in [name] if name else self._members:
-            self._runner.send_message(messages.ORDER, data, member)
+            if self._local and member == _LOCAL:
+                self._local.order(order)
+            else:
+                channel.send_message(messages.ORDER, messages.pack(order), member)
 
     def _answer_of(self, name: str) -> messages.Ready | TrialVisits:
         while (answer := self._members[name].answer) is None:
@@ -128,5 +148,6 @@ class LocustWorkers:
             if isinstance(report, Batch):
                 member.reporting = report.health is None
                 self._batches.append(report)
+                self.rows_used = max(self.rows_used, report.rows_used)
             else:
                 member.answer = report

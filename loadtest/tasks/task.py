@@ -20,7 +20,7 @@ import msgspec
 from loadtest.config.settings import Settings
 from loadtest.runs.records import Request, RowCounts
 from loadtest.workload.images import Image
-from loadtest.workload.prompts import Calibration, Writer
+from loadtest.workload.prompts import Calibration, Deck, Writer
 from loadtest.workload.replay import Replay
 from loadtest.workload.rows import PackedRows
 from loadtest.workload.trace import Trace
@@ -87,6 +87,7 @@ class Trials(Protocol):
 
     launched: bool  # whether loadtest started it
     writer: Writer  # of random words that the load will not use
+    deck: Deck | None  # and of the dataset's rows
     folder: Path  # the run's
     say: Say
 

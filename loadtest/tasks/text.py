@@ -17,7 +17,6 @@ from loadtest.workload.prompts import (
     Writer,
     calibrate,
     estimate_tokens,
-    prompt_of,
     user_says,
 )
 from loadtest.workload.replay import prepare_replay
@@ -115,9 +114,9 @@ class TextCheck:
         self._settle_model(first)
         self._learn(first_request_ms=first.e2e_ms, server=self._trials.describe(self._facts.model))
         self._facts = with_replay(self._facts, self._settings, trace)
-        if rows := self._inputs.rows:
+        if deck := self._trials.deck:
             self._settle_row_models()
-            row = prompt_of(rows[0], self._longest_answer, "output-tokens" in self._settings.flags)
+            row = deck.deal(self._longest_answer, "output-tokens" in self._settings.flags)
             self._learn(request_s=self._try_long(row).e2e_ms / 1000)
         else:
             self._calibrate(first)

@@ -1,0 +1,58 @@
+"""`loadtest resume RUN`: carry on a run or a tune that was cut short."""
+
+import argparse
+import os
+from pathlib import Path
+
+from loadtest.api import load
+from loadtest.cli import run as run_verb
+from loadtest.config.options import as_arguments
+from loadtest.runs.digests import FILE_FLAGS
+from loadtest.runs.folder import Reader
+from loadtest.runs.records import Run, RunEnded
+from servers.errors import SetupError
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="loadtest resume",
+        usage="%(prog)s RUN [FLAGS]",
+        description="Carry on a run or a tune that was cut short, in the same folder.",
+        epilog="A flag that held a key, such as --header, is not kept in the folder: give it "
+        "again. Locust's own flags, such as --processes, may be given too.",
+    )
+    parser.add_argument("run", metavar="RUN", help="the folder that the run printed")
+    path = Path(parser.parse_args(argv[:1]).run).expanduser().resolve()
+    if (path / "tune.json").exists():
+        from loadtest.cli import tune
+
+        return tune.resume(path)
+    # The engine is not imported here, because Locust must patch the process first.
+    reader = Reader(path)
+    run, events = reader.run(), reader.events()
+    if events and isinstance(events[-1], RunEnded) and not events[-1].problem:
+        print(f"{argv[0]} is complete, so there is nothing to resume.")
+        return load(path).exit_code
+    if not run.scenario_file:
+        raise SetupError(
+            f"{argv[0]} does not record its files, so it cannot be resumed. Run it again: "
+            f"{run.command}"
+        )
+    given = {word.partition("=")[0].removeprefix("--") for word in argv[1:]}
+    if missing := [name for name in run.withheld if name not in given]:
+        raise SetupError(
+            f"--{missing[0]} held a key, which the folder does not keep. Give it again, as it was: "
+            f"loadtest resume {argv[0]} --{missing[0]} ..."
+        )
+    _go_where_it_started(path, run)
+    kept = as_arguments({name: text for name, text in run.flags.items() if name not in given})
+    return run_verb.main([run.scenario_file, *kept, *argv[1:], f"--loadtest-resume={path}"])
+
+
+def _go_where_it_started(path: Path, run: Run) -> None:
+    """Its flags name files from there. If the folder was moved, they are looked for here."""
+    start, named = path / run.directory, {"scenario": run.scenario_file or "", **run.flags}
+    files = [named[name] for name in run.digests if name in FILE_FLAGS]
+    files += [named["scenario"]] if named["scenario"].endswith(".py") else []
+    if start.is_dir() and all((start / Path(file).expanduser()).exists() for file in files):
+        os.chdir(start)

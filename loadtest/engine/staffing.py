@@ -1,0 +1,101 @@
+"""How many workers a stage calls for, where the user has not said.
+
+Workers are added between stages, and only onto cores that are idle: a generator that takes the
+server's cores would measure itself. None is taken away again.
+"""
+
+import math
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import psutil
+
+from loadtest.analysis.figures import StageFigures
+from loadtest.config.credentials import full_url
+from loadtest.runs.records import Stage
+
+# Three quarters of what one core holds in benchmarks/generator.py, as other machines are slower.
+_STREAMS_A_WORKER, _REQUESTS_A_SECOND_A_WORKER = 3000, 1500
+_BUSIEST_SHARE = 0.75  # of a core. Nearer to all of it, a worker starts to fall behind.
+_IDLE_ENOUGH = 0.7  # a core that is idle for this share of the time can take a worker
+_FIRST_LOOK_S = 0.1
+
+
+class Cores:
+    """The cores that this process may use, and how many of them were idle since the last look."""
+
+    def __init__(self) -> None:
+        own = psutil.Process()
+        self._usable = own.cpu_affinity() if hasattr(own, "cpu_affinity") else None
+        self.count = min(len(self._usable or ()) or os.cpu_count() or 1, _container_limit())
+        self._at, self._idle_s = time.monotonic(), self._idle_so_far_s()
+
+    def idle(self) -> float:
+        before_at, before_s = self._at, self._idle_s
+        self._at, self._idle_s = time.monotonic(), self._idle_so_far_s()
+        return (self._idle_s - before_s) / max(self._at - before_at, 1e-3)
+
+    def _idle_so_far_s(self) -> float:
+        times = psutil.cpu_times(percpu=True)
+        return float(sum(t.idle for n, t in enumerate(times) if n in (self._usable or [n])))
+
+
+def _container_limit() -> int:
+    with suppress(OSError, ValueError):  # without a limit, the file says "max"
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        return max(quota // period, 1)
+    return os.cpu_count() or 1
+
+
+def is_loopback(url: str) -> bool:
+    host = urlsplit(full_url(url)).hostname or ""
+    return host in ("localhost", "::1", "0.0.0.0") or host.startswith("127.")
+
+
+class Staffing:
+    """`grow` brings the workers up to a count. `visit_s` is a visit's time on the idle server."""
+
+    def __init__(
+        self,
+        grow: Callable[[int], None],
+        cores: Cores,
+        *,
+        visit_s: float,
+        server_is_here: bool,
+    ) -> None:
+        self._grow, self._cores, self._server_is_here = grow, cores, server_is_here
+        self._visit_s, self._workers = visit_s, 1
+
+    def before(self, stage: Stage, last: StageFigures | None) -> None:
+        wanted = self._called_for(stage, last)
+        if last:
+            spare = math.floor(self._cores.idle() + 1 - _IDLE_ENOUGH)
+        else:
+            spare = self._spare_before_any_load() if wanted > 1 else 0
+        count = min(wanted, self._workers + spare, self._cores.count, stage.concurrency or wanted)
+        if count > self._workers:
+            self._grow(count)
+            self._workers = count
+        self._cores.idle()  # the next look covers this stage alone
+
+    def _called_for(self, stage: Stage, last: StageFigures | None) -> int:
+        rate = max(stage.rate or 0, stage.burst.rate if stage.burst else 0)
+        streams = stage.concurrency or rate * self._visit_s
+        needs = [streams / _STREAMS_A_WORKER, rate / _REQUESTS_A_SECOND_A_WORKER, 1]
+        if last and last.generator.lagged:
+            needs.append(2 * self._workers)
+        elif last and last.generator.cpu_share and bool(last.rate) == bool(stage.rate):
+            growth = (stage.rate or streams) / (last.rate or last.concurrency or 1)
+            needs.append(last.generator.cpu_share * self._workers * growth / _BUSIEST_SHARE)
+        return math.ceil(max(needs))
+
+    def _spare_before_any_load(self) -> int:
+        """One of the idle cores is about to be ours, and a server here is left half of them all."""
+        self._cores.idle()
+        time.sleep(_FIRST_LOOK_S)
+        for_the_server = self._cores.count / 2 if self._server_is_here else 0
+        return math.floor(self._cores.idle() + 1 - _IDLE_ENOUGH - 1 - for_the_server)
