@@ -34,13 +34,19 @@ class Outcome:
         return json.loads((self.folder / "summary.json").read_text())
 
     @property
+    def stages(self):
+        """Without any that a busy machine made the run try again."""
+        return [stage for stage in self.summary["stages"] if not stage["set_aside"]]
+
+    @property
     def stage(self):
-        return self.summary["stages"][0]
+        return self.stages[0]
 
     def requests(self):
-        """The load's records, without those of the set-up."""
+        """The records of those stages, and so none of the set-up."""
+        counted = {stage["index"] for stage in self.stages}
         lines = (self.folder / "requests.jsonl").read_text().splitlines()
-        return [record for record in map(json.loads, lines) if record["stage"] >= 0]
+        return [record for record in map(json.loads, lines) if record["stage"] in counted]
 
 
 class Started:

@@ -58,7 +58,7 @@ def set_up(
     say: Say,
 ) -> Setup:
     """`attempt` counts the times that the run was resumed, so that no trial prompt is repeated."""
-    task = scenario.task
+    task, path = scenario.task, appender.path
     # The check is made as the class that leads would send.
     settings = parse_settings({**settings.flags, **scenario.own_flags[scenario.leading_class]})
     # The user's files are read first, since a server can take minutes to start.
@@ -93,7 +93,7 @@ def set_up(
     starts: list[launch.Running] = []
     cold_start_cached = None
     if adapter and not settings.host:
-        start = _starter(adapter, settings, credentials, inputs.calibration_images, appender.path)
+        start = _starter(adapter, settings, credentials, inputs.calibration_images, path)
         say(f"Starting {adapter.name}")
         starts.append(start(cleanup))
         if task.times_a_warm_start:

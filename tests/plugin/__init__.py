@@ -1,4 +1,4 @@
-"""A plug-in package for tests. `PYTHONPATH=install(folder)` makes its adapter, "acme", visible."""
+"""A plug-in package for tests. `PYTHONPATH=install(folder)` makes its adapter and task visible."""
 
 import shutil
 from pathlib import Path
@@ -9,7 +9,8 @@ def install(folder, *, broken=False):
     folder = Path(folder)
     info = folder / "acme_adapter-1.0.dist-info"
     info.mkdir(parents=True)
-    shutil.copy(Path(__file__).with_name("acme_adapter.py"), folder)
+    for name in ("acme_adapter.py", "acme_task.py"):
+        shutil.copy(Path(__file__).with_name(name), folder)
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: acme-adapter\nVersion: 1.0\n")
     entries = ["acme = acme_adapter:ADAPTER"]
     if broken:
@@ -18,5 +19,6 @@ def install(folder, *, broken=False):
             "mistyped = acme_adapter:MODEL",
             "faulty = acme_adapter:FAULTY",
         ]
+    entries += ["[loadtest.tasks]", "speech = acme_task:TASK"]
     (info / "entry_points.txt").write_text("\n".join(["[loadtest.adapters]", *entries, ""]))
     return str(folder)
