@@ -21,7 +21,7 @@ def test_a_run_gives_rows_whose_percentiles_are_the_reports(scripted, tmp_path, 
         count = len(reply.server.seen)
         if count > 9 and count % 5 == 0:
             return reply.error(503, "Busy.")
-        reply.chat(seen, first_s=0.01 * (1 + count % 7))
+        return reply.chat(seen, first_s=0.01 * (1 + count % 7))
 
     server = scripted(answer)
     (tmp_path / "taken").mkdir()

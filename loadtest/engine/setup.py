@@ -84,7 +84,7 @@ def set_up(
             credentials,
             writer=writer,
             deck=deck,
-            folder=appender.path,
+            folder=path,
             say=say,
         )
         return link, trials

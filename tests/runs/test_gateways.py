@@ -86,7 +86,7 @@ def test_keys_that_the_server_echoes_reach_no_output(scripted, tmp_path):
     def answer(reply, seen):
         if len(reply.server.seen) < 8 or len(reply.server.seen) % 2:
             return reply.chat(seen)
-        reply.error(500, f"{seen.headers['x-plan']} {seen.json['auth']} {seen.path} refused")
+        return reply.error(500, f"{seen.headers['x-plan']} {seen.json['auth']} {seen.path} refused")
 
     secrets = """--header 'X-Plan: PLANTED/1' --extra-body '{"auth": {"pin": "PLANTED 2"}}'"""
     host = f"{scripted(answer).url}?code=PLANTED%2B3"

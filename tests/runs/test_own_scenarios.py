@@ -29,7 +29,7 @@ def test_a_service_gets_each_kind_of_body_and_is_timed_to_its_first_event(script
             def visit(self):
                 made = self.request("PUT", "/raw", data=b"\\x00\\xff", headers={"X-A": "b"})
                 self.request("POST", "/form", data={"q": "नमस्ते"})
-                self.request("POST", "/ask?v=2", json={"id": made.json()["id"]}, labels={"on": "ask"})
+                self.request("POST", "/ask?v=2", json=made.json(), labels={"on": "ask"})
                 gone = self.request("POST", f"/gone/{made.json()['id']}")
                 assert (made.ok, gone.ok, gone.status) == (True, False, 404)
     """
