@@ -101,10 +101,10 @@ def _defaults_left(user_class: UserClass, flags: Mapping[str, str]) -> dict[str,
     if unknown := sorted(user_class.defaults.keys() - OPTIONS.keys()):
         raise SetupError(f"The scenario's defaults name '{unknown[0]}', which is not a flag.")
     replaced = {name for name, text in flags.items() if text}
-    if replaced.intersection(LOAD_FLAGS):
-        replaced.update(LOAD_FLAGS)
     if replaced & {"dataset", "trace"}:
         replaced |= _SYNTHETIC
+    if replaced.intersection(LOAD_FLAGS):
+        replaced.update(LOAD_FLAGS)
     return {name: str(v) for name, v in user_class.defaults.items() if name not in replaced}
 
 
