@@ -68,9 +68,9 @@ def sheets_by_topic(budget: Budget) -> Topics:
     for job in dict.fromkeys(name for case in cases.values() for name in case.jobs):
         quotes = {name: case.jobs.get(job) for name, case in cases.items()}
         topics.paid_once.append(_job(job, quotes, currency))
-        topics.paid_once.extend(
-            _job_ways(_both(job, n), one, currency) for n, one in quotes.items() if one
-        )
+        for name, quote in quotes.items():
+            if quote and len(quote.ways) > 1:
+                topics.paid_once.append(_job_ways(_both(job, name), quote, currency))
     training = {name: case.training for name, case in cases.items()}
     if any(training.values()):
         topics.paid_once.append(_training(training, currency))
@@ -126,29 +126,37 @@ def _training(columns: Mapping[str, TrainingEstimate | None], currency: str | No
 
 
 def _job(name: str, columns: Mapping[str, JobQuote | None], currency: str | None) -> Sheet:
-    rows = [_row("Requests", columns, lambda j: _whole(j.requests))]
-    if any(job and job.images for job in columns.values()):
-        rows.insert(0, _row("Images", columns, lambda j: _whole(j.images)))
-    rows += [
+    def a_thousand(job: JobQuote) -> Figure:
+        return _a_thousand(next(way for way in job.ways if way.chosen), of_images, currency)
+
+    of_images = all(job.images for job in columns.values() if job)
+    unit = "images" if of_images else "requests"
+    rows = [
+        _row(unit.capitalize(), columns, lambda j: _whole(j.images if of_images else j.requests)),
         _row("Capacity, requests/s a replica", columns, lambda j: _number(j.capacity_rps)),
         _row("Capacity is", columns, _basis),
         _row("Replicas", columns, lambda j: _whole(j.replicas)),
         _row("Hours on those replicas", columns, lambda j: _hours(j.hours)),
         _row("Replica-hours", columns, lambda j: _hours(j.replica_hours)),
         _row("In the budget", columns, lambda j: next(way_name(w) for w in j.ways if w.chosen)),
+        _row(f"1,000 {unit}, with tax", columns, a_thousand),
         *_statement(columns, currency),
     ]
     return Sheet(f"Job, paid once: {name}{_unit(currency)}", list(columns), rows)
 
 
 def _job_ways(title: str, job: JobQuote, currency: str | None) -> Sheet:
-    rows: list[Row] = []
-    for way in job.ways:
-        thousand = way.per_thousand_images if job.images else way.per_thousand_requests
-        each = Figure(thousand, text.money(thousand, currency))
-        rows.append([way_name(way), _amount(way.cost, currency), each])
+    rows: list[Row] = [
+        [way_name(way), _amount(way.cost, currency), _a_thousand(way, bool(job.images), currency)]
+        for way in job.ways
+    ]
     headings = ["The job, with tax", f"1,000 {'images' if job.images else 'requests'}"]
     return Sheet(f"Ways to pay for the job: {title}", headings, rows)
+
+
+def _a_thousand(way: JobWay, of_images: bool, currency: str | None) -> Figure:
+    cost = way.per_thousand_images if of_images else way.per_thousand_requests
+    return Figure(cost, text.money(cost, currency))
 
 
 def _statement(
