@@ -10,9 +10,13 @@ demo: .venv/installed
 
 install: .venv/installed
 
-# Most tests wait on servers, so they run side by side; those that compare times run alone.
+# Most tests wait on servers, so they run side by side.
 test: .venv/installed-dev
-	$(BIN)/pytest -q -n 3 -m 'not quiet'
+	$(BIN)/pytest -q -n 4 -m 'not slow and not quiet'
+
+# Those that compare times run last, with nothing beside them.
+test-slow: .venv/installed-dev
+	$(BIN)/pytest -q -n 3 -m 'slow and not quiet'
 	$(BIN)/pytest -q -m quiet
 
 # On a machine with an NVIDIA GPU. It writes gpu-check.txt, to attach to a bug report.

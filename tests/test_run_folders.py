@@ -53,7 +53,7 @@ def test_report_prices_and_judges_again_and_leaves_the_records(tmp_path):
     assert doubled.stage["cost"]["per_request"] == pytest.approx(2 * before["per_request"])
     assert report("--slo 'ttft_p50<1ms'").code == 3
     assert "--exchange-rate" in report("--currency EUR").text
-    assert report("").stage["cost"] == pytest.approx(before)
+    assert_keeps(report("").stage["cost"], before)
     assert all((folder / name).read_bytes() == (CHAT / name).read_bytes() for name in RECORDS)
 
 

@@ -4,14 +4,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from loadtest.config.argv import read_flags
 from loadtest.config.credentials import public_flags, read_credentials
 from loadtest.config.options import OPTIONS
-from loadtest.config.settings import Settings, check_run, parse_settings
+from loadtest.config.settings import Settings, parse_settings
+from loadtest.tasks import find
+from loadtest.tasks.flags import check_run
 from servers.errors import SetupError
 
 
 def test_every_flag_has_its_field():
-    fields = {field.name for field in dataclasses.fields(Settings)} - {"flags", "host"}
+    fields = {field.name for field in dataclasses.fields(Settings)} - {"flags", "host", "notices"}
     assert fields == {option.field for option in OPTIONS.values()}
 
 
@@ -50,12 +53,37 @@ def test_flags_are_read_as_people_type_them():
         ({"find-capacity": "true"}, "needs --slo"),
         ({"exchange-rate": "88"}, "needs --currency"),
         ({"precision": "int8"}, "applies to vision"),
+        ({"rate": "1000000"}, "at most 100,000"),
+        ({"concurrency": "1000000"}, "to 100,000"),
+        ({"slo": "ttft_p0.95<1s"}, "p95"),
         ({"dataset": "a.csv", "input-tokens": "9"}, "synthetic"),
     ],
 )
 def test_a_doubtful_flag_is_refused_with_its_cure(flags, cause):
     with pytest.raises(SetupError, match=cause):
-        check_run(parse_settings(flags), "llm", "steady")
+        check_run(parse_settings(flags), find("llm"), "steady")
+
+
+def test_repeated_flags_add_up_and_a_config_file_yields_to_them(tmp_path):
+    (tmp_path / "a.toml").write_text('slo = "e2e_p50<9s"\ntax = "18%"\n')
+    twice = ["--slo", "ttft_p95<1s", "--slo=errors<1%", "--server-args=-a 1", "--server-args=-b"]
+    settings = parse_settings(read_flags([*twice, "--config", str(tmp_path / "a.toml")]))
+    assert [limit.text for limit in settings.slo] == ["ttft_p95<1s", "errors<1%"]
+    assert (settings.server_args, settings.tax) == (("-a", "1", "-b"), 0.18)
+
+
+@pytest.mark.parametrize(
+    ("flags", "notice"),
+    [
+        ({"slo": " "}, "--slo is empty"),
+        ({"input-tokens": "8,192"}, "8 and 192"),
+        ({"rate": "1,500"}, "1 and 500"),
+        ({"input-tokens": "128,512"}, ""),
+    ],
+)
+def test_a_possible_slip_says_how_it_was_read(flags, notice):
+    found = parse_settings(flags).notices
+    assert [notice in text for text in found] == [True] * bool(notice)
 
 
 @given(st.sampled_from(list(OPTIONS)), st.text("0123456789.,-:%<=esmhp_tf ٣²\n'{", max_size=12))

@@ -17,11 +17,11 @@ from msgspec.structs import replace
 
 from loadtest.analysis.figures import Summary
 from loadtest.analysis.summary import EXIT_NO_CONCLUSION, EXIT_SETUP, exit_code, summarise
-from loadtest.config.bundled import is_bundled
 from loadtest.config.credentials import Credentials, public_flags, read_credentials
 from loadtest.config.options import DEFAULTS
 from loadtest.config.settings import Settings, parse_settings
 from loadtest.engine.briefing import Briefing, RealWorkers
+from loadtest.engine.idle_times import idle_times
 from loadtest.engine.link import Connect
 from loadtest.engine.observer import Observer
 from loadtest.engine.resume import Unfinished
@@ -39,7 +39,6 @@ from servers.errors import SetupError
 
 # Workers have no use for these, and they may hold keys.
 _MASTER_ONLY = ("server-args", "server-metrics-url", "gpu-metrics-url")
-_SHORTEST_REQUEST_S = 0.001  # rates are worked out from its inverse
 _SEEDS = 10**12
 
 _log = logging.getLogger(__name__)
@@ -198,7 +197,7 @@ class LoadRun:
         self, scenario: Scenario, settings: Settings, setup: Setup, appender: folder.Appender
     ) -> Plan:
         task, checked = scenario.task, setup.job.checked
-        request_s, visit_s = self._idle_times(scenario, setup, appender)
+        request_s, visit_s = idle_times(scenario, setup, self._workers, appender)
         self._workers.expect_visits_of(visit_s)
         own = {name for flags in scenario.own_flags.values() for name in flags}
         has_prompts = "input_tokens" in task.work or "input-tokens" in settings.flags
@@ -215,31 +214,6 @@ class LoadRun:
         )
         plan.fixed_stages()  # for its refusals
         return plan
-
-    def _idle_times(
-        self, scenario: Scenario, setup: Setup, appender: folder.Appender
-    ) -> tuple[float, float]:
-        """A request's time and a whole visit's, from which warm-ups and windows are sized."""
-        request_s, settings = setup.job.checked.request_s, setup.job.settings
-        told = settings.warmup_time is not None and settings.stage_time
-        # A bundled scenario's visit is --turns requests. Anyone else's has to be tried.
-        if request_s is not None and (told or is_bundled(scenario.file)):
-            turns = settings.turns if "turns" in settings.flags else 1
-            request_s = max(request_s, _SHORTEST_REQUEST_S)
-            return request_s, turns * request_s + (turns - 1) * settings.think_time
-        self._say("Trying one visit")
-        tried = self._workers.try_visits()
-        for record in tried.requests:
-            appender.add(folder.REQUESTS, record)
-        good_ms = [record.e2e_ms for record in tried.requests if record.outcome == "ok"]
-        if tried.requests and not good_ms:
-            raise setup.trials.failure(tried.requests[0], tried.attempts[0])
-        if tried.problem:
-            raise SetupError(tried.problem)
-        if request_s is None:
-            request_s = sum(good_ms) / max(len(good_ms), 1) / 1000
-        request_s = max(request_s, _SHORTEST_REQUEST_S)
-        return request_s, max(tried.visit_s, request_s)
 
     def _describe(
         self, scenario: Scenario, settings: Settings, setup: Setup, plan: Plan, seed: int

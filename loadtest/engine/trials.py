@@ -1,6 +1,5 @@
 """Real requests before any load, and what to tell the user when one fails."""
 
-import re
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -36,6 +35,11 @@ class Attempt:
 
     path: str
     location: str | None = None  # where a redirect points
+    retry_after: str | None = None
+
+    @classmethod
+    def of(cls, path: str, reply: Response) -> "Attempt":
+        return cls(path, reply.headers.get("location"), reply.headers.get("retry-after"))
 
 
 class ServerTrials:
@@ -98,9 +102,7 @@ class ServerTrials:
             call = make()
             record = self._cut(call, expected_tokens) if expected_tokens else self._link.send(call)
             if not self._waited_out(call.response):
-                self._last = Attempt(
-                    self._link.path_of(call), call.response.headers.get("location")
-                )
+                self._last = Attempt.of(self._link.path_of(call), call.response)
                 return record
 
     def must_succeed(self, record: Request, cure: str | None = None) -> Request:
@@ -117,8 +119,20 @@ class ServerTrials:
     def refusal(self, path: str, what: str, cure: str) -> SetupError:
         page = self.page(path)
         tried = self._link.path_of(Call(method="GET", path=path, body=b"", response=page))
-        own = self._cure(f"http_{page.status}", Attempt(tried, page.headers.get("location")))
+        own = self._cure(f"http_{page.status}", Attempt.of(tried, page))
         return SetupError(f"{what} (HTTP {page.status} from {tried}). {own or cure}")
+
+    def wait_out(self, retry_after: str | None) -> bool:
+        """Sleep after a 429. False, at once, if it is not worth the wait."""
+        wait_s = max(self._rate_limited_s, 1.0)
+        with suppress(ValueError):
+            wait_s = max(int(retry_after or ""), 1)
+        if self._rate_limited_s + wait_s > _MOST_RATE_LIMITED_S:
+            return False
+        self._rate_limited_s += wait_s
+        self.say(f"The server answered 429, too many requests. Trying again in {wait_s:g} s")
+        time.sleep(wait_s)
+        return True
 
     def _cure(self, kind: str, attempt: Attempt) -> str | None:
         """For the failures that mean the same for every task."""
@@ -149,18 +163,8 @@ class ServerTrials:
 
     def _waited_out(self, reply: Response) -> bool:
         """True if the reply was a 429, and it is now time to ask again."""
-        if reply.status != 429:
-            return False
-        wait_s = max(self._rate_limited_s, 1.0)
-        with suppress(KeyError, ValueError):
-            wait_s = max(int(reply.headers["retry-after"]), 1)
-        out_of_credit = re.search(rb"insufficient_quota", reply.body)
-        if out_of_credit or self._rate_limited_s + wait_s > _MOST_RATE_LIMITED_S:
-            return False
-        self._rate_limited_s += wait_s
-        self.say(f"The server answered 429, too many requests. Trying again in {wait_s:g} s")
-        time.sleep(wait_s)
-        return True
+        limited = reply.status == 429 and b"insufficient_quota" not in reply.body
+        return limited and self.wait_out(reply.headers.get("retry-after"))
 
     def _cut(self, call: Call, expected_tokens: int) -> Request:
         """A slow answer is dropped, and its whole time worked out from its pace."""

@@ -107,10 +107,7 @@ class Worker:
         tried = [each for visit in visits for each in visit.tried]
         return TrialVisits(
             requests=[record for record, _ in tried],
-            attempts=[
-                Attempt(path_of(client, call), call.response.headers.get("location"))
-                for _, call in tried
-            ],
+            attempts=[Attempt.of(path_of(client, call), call.response) for _, call in tried],
             visit_s=max(((v.visit_ms + v.think_ms) / 1000 for v in load.visits), default=0),
             keep_alive=client.keep_alive,
             rows_used=supplies.deck.used if supplies.deck else 0,

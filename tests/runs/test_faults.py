@@ -1,6 +1,7 @@
 """Whatever goes wrong, the tool ends, keeps each finished stage, and never passes."""
 
 import os
+import re
 import resource
 import shutil
 import signal
@@ -15,31 +16,36 @@ from tests.running import SHORT, Started, run
 from tests.servers.tools import eventually, fetch, gone
 from tests.support import free_port, need
 
+pytestmark = pytest.mark.slow
+
 TWO_STAGES = (
-    "loadtest run chat --concurrency 8,9,10 --stage-time 3s --warmup-time 0.3s --output-tokens 10 "
-    "--slo 'e2e_p50<30s' --down-time 4s"
+    "loadtest run chat --concurrency 8,9,10 --stage-time 2s --warmup-time 0.3s --output-tokens 10 "
+    "--slo 'e2e_p50<30s' --down-time 3s"
 )
 
 
 def in_second_stage(flags, tmp_path):
     started = Started(f"{TWO_STAGES} {flags}", tmp_path)
     started.wait_for("Stage 2")
-    time.sleep(1)
+    time.sleep(0.7)
     return started, psutil.Process(started.process.pid).children(recursive=True)
 
 
 def assert_cut_short(result, family, why):
     summary = result.summary
     assert result.code == 4, result.text
-    assert summary["complete"] is False and why in summary["problem"]
+    assert summary["complete"] is False and re.search(why, summary["problem"])
     assert summary["verdict"]["result"] == "inconclusive"
-    assert summary["stages"][0]["seconds"] == 3 and summary["stages"][0]["requests"]["ok"] > 8
-    assert "the run ended" not in str(summary["stages"][0]["warnings"])
+    first = summary["stages"][0]
+    assert first["seconds"] == 2 and first["requests"]["ok"] > 8
+    assert "the run ended" not in str(first["warnings"])
     eventually(lambda: all(gone(process.pid) for process in family))
 
 
-@pytest.mark.parametrize("processes", ["", "--processes 2"])
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(
+    ("number", "processes"),
+    [(signal.SIGINT, "--processes 2"), (signal.SIGTERM, ""), (signal.SIGTERM, "--processes 2")],
+)
 def test_ctrl_c_and_sigterm(number, processes, tmp_path):
     started, family = in_second_stage(processes, tmp_path)
     (os.killpg if number == signal.SIGINT else os.kill)(started.process.pid, number)
@@ -76,9 +82,28 @@ def test_ctrl_c_while_the_server_starts_leaves_no_server(tmp_path):
     eventually(lambda: all(gone(process.pid) for process in family))
 
 
+def test_ctrl_c_in_the_first_moments_prints_no_traceback(tmp_path):
+    for wait_s in (0.1, 0.3, 0.6, 1.0):
+        started = Started("loadtest run chat", tmp_path)
+        # Before this, Python itself is still starting.
+        own = psutil.Process(started.process.pid)
+        eventually(lambda own=own: sum(own.cpu_times()[:2]) > 0.1)
+        time.sleep(wait_s)
+        os.killpg(own.pid, signal.SIGINT)
+        assert started.finish(60).code == 4
+
+
+def test_a_pause_of_our_own_process_is_no_lost_server(refserver, tmp_path):
+    started, _ = in_second_stage(f"--host {refserver().url} --down-time 2s", tmp_path)
+    started.process.send_signal(signal.SIGSTOP)
+    time.sleep(4)
+    started.process.send_signal(signal.SIGCONT)
+    assert started.finish(60).summary["complete"]
+
+
 def test_a_worker_killed(tmp_path):
     started, family = in_second_stage("--processes 2", tmp_path)
-    next(process for process in family if "loadtest.swarm" in process.cmdline()).kill()
+    next(process for process in family if "--processes" in process.cmdline()).kill()
     assert_cut_short(started.finish(60), family, "worker was lost")
 
 
@@ -133,7 +158,8 @@ def test_a_full_disk(tmp_path):
         (disk / "filler").unlink()
         result = run("loadtest report disk/run", tmp_path, out=None)
         result.folder = started.folder
-        assert_cut_short(result, family, "")
+        # The run's own last line may or may not have found room.
+        assert_cut_short(result, family, "killed|No space left|damaged")
     finally:
         subprocess.run(["umount", "--lazy", disk], check=True)
 

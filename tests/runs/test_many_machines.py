@@ -11,6 +11,8 @@ from loadtest.runs.folder import Reader
 from tests.running import ROOT, Started
 from tests.support import need
 
+pytestmark = pytest.mark.slow
+
 HUB = "10.213.0.1"
 
 

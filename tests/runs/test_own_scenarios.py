@@ -109,6 +109,21 @@ def test_a_scenarios_own_pause_is_in_no_latency_and_each_class_keeps_its_default
     assert result.stage["generator"]["send_lag_ms"]["p50"] < 100
 
 
+def test_a_service_that_fails_at_first_is_tried_again_and_a_wrong_route_is_named(
+    scripted, tmp_path
+):
+    def answer(reply, seen):
+        statuses = {1: 429, 2: 500} if seen.path == "/ask" else {}
+        reply.whole({}, statuses.get(len(reply.server.seen), 200 if statuses else 404))
+
+    server = scripted(answer, models=None)
+    source = "class Mine(ServiceUser):\n    def visit(self): self.request('POST', '/ask')"
+    flags = f"--host {server.url} --rate 5 --stage-time 1s --warmup-time 0"
+    assert run_own(tmp_path, source, flags).stage["requests"]["ok"] == 5
+    wrong = run_own(tmp_path, source.replace("/ask", "/aks"), flags, out="wrong")
+    assert wrong.code == 2 and "/aks failed (HTTP 404" in wrong.text
+
+
 def test_our_flags_on_a_plain_locustfile_are_refused(scripted, tmp_path):
     source = """
         import locust

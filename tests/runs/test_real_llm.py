@@ -1,5 +1,6 @@
 """The whole job on real LLM servers with SmolLM2-135M-Instruct."""
 
+import json
 import os
 
 import numpy as np
@@ -10,7 +11,7 @@ from tests.running import Started, run
 from tests.servers.test_real_llama import MODEL, TOOLS
 from tests.support import need
 
-pytestmark = pytest.mark.quiet
+pytestmark = pytest.mark.slow
 
 
 def on_llama(command, tmp_path, out="run"):
@@ -30,7 +31,7 @@ def test_llama_cpp_is_load_tested_and_priced(tmp_path):
         tmp_path,
     )
     assert result.summary["complete"] and not result.summary["server"]["simulated"]
-    for stage in result.summary["stages"]:
+    for stage in result.stages:
         assert stage["requests"]["ok"] and not stage["errors"] and not stage["tokens_estimated"]
         assert stage["input_tokens"]["mean"] == pytest.approx(96, rel=0.03)
         assert stage["output_tokens"]["mean"] == 12
@@ -38,6 +39,7 @@ def test_llama_cpp_is_load_tested_and_priced(tmp_path):
         assert stage["cost"]["per_million_tokens"] > 0
 
 
+@pytest.mark.quiet
 def test_on_llama_cpp_a_shared_prefix_lowers_ttft(tmp_path):
     # A BLAS build has a large fixed cost for any prompt, so only long ones show the saving.
     command = "loadtest run rag -u 1 --input-tokens 600 --output-tokens 2 --stage-time 8s"
@@ -49,6 +51,24 @@ def test_on_llama_cpp_a_shared_prefix_lowers_ttft(tmp_path):
     )
     assert shared["cache_hit_rate"] == pytest.approx(0.9, abs=0.05)  # less the template's end
     assert shared["ttft_ms"]["p50"] < 0.7 * unshared["ttft_ms"]["p50"]
+
+
+def test_on_llama_cpp_rows_with_a_schema_come_back_as_valid_json(tmp_path):
+    fields = {"mood": {"enum": ["glad", "sad"]}, "urgent": {"type": "boolean"}}
+    schema = {"type": "object", "properties": fields, "required": list(fields)}
+    shape = {"type": "json_schema", "json_schema": {"name": "ticket", "schema": schema}}
+    with (tmp_path / "rows.jsonl").open("w") as rows:
+        for number in range(200):
+            asked = [{"role": "user", "content": f"Order {number} is late. Sort this ticket."}]
+            print(json.dumps({"messages": asked, "response_format": shape}), file=rows)
+    result = on_llama(
+        "loadtest run chat --dataset rows.jsonl -u 2 --stage-time 6s --warmup-time 1s --save-text",
+        tmp_path,
+    )
+    answers = [json.loads(r["answer"]) for r in result.requests() if r["outcome"] == "ok"]
+    assert answers and all(answer["mood"] in ("glad", "sad") for answer in answers)
+    assert result.stage["valid_answers"]["share"] == 1
+    assert "valid" in (result.folder / "report.md").read_text().lower()
 
 
 @pytest.mark.timeout(1500)

@@ -26,7 +26,7 @@ def test_a_conversation_carries_the_real_answers_and_reports_by_turn(tmp_path):
 
 
 def test_rag_hits_the_cache_by_its_shared_part(tmp_path):
-    shared = run(f"loadtest run rag -u 2 {QUICK} --processes 2", tmp_path, out="a").stage
+    shared = run(f"loadtest run rag --concurrency 2 {QUICK} --processes 2", tmp_path, out="a").stage
     unshared = run(f"loadtest run rag -u 2 {QUICK} --shared-prefix 0%", tmp_path, out="b").stage
     assert shared["cache_hit_rate"] == pytest.approx(0.75, abs=0.02)
     assert shared["telemetry"]["prefix_hit_rate"] == pytest.approx(0.75, abs=0.02)
@@ -59,6 +59,7 @@ def test_replay_keeps_times_lengths_and_shared_blocks(tmp_path):
     assert "1 of the trace's 20 rows are beyond" in str(result.summary["warnings"])
 
 
+@pytest.mark.slow
 def test_a_spike_recovers_when_its_backlog_has_drained(refserver, tmp_path):
     # 20 a second can be served. The burst leaves 30 waiting, which drain at 10 a second.
     result = run(
@@ -75,6 +76,7 @@ def test_a_spike_recovers_when_its_backlog_has_drained(refserver, tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_a_soak_reports_drift(tmp_path):
     stage = run("loadtest run soak --rate 8 --stage-time 5s --output-tokens 8", tmp_path).stage
     assert set(stage["drift"]) == {"ttft_ms", "e2e_ms", "rss_bytes"}
@@ -91,6 +93,23 @@ def test_embeddings_have_input_tokens_and_no_stream(tmp_path):
     assert stage["cost"]["per_million_tokens"] == pytest.approx(1e6 / 3600 / 20 / 128, rel=0.15)
 
 
+def test_rerank_is_priced_by_the_thousand_requests(tmp_path):
+    result = run(f"loadtest run rerank --rate 5 {SHORT} --price-per-hour 3.6", tmp_path)
+    stage = result.stage
+    assert stage["requests"] == {"ok": 10, "failed": 0, "cancelled": 0}
+    assert stage["input_tokens"]["mean"] == pytest.approx(10 * (128 + 16), rel=0.05)
+    assert stage["cost"]["per_thousand_requests"] == pytest.approx(1 / stage["requests_per_s"])
+    assert "1,000 requests" in " ".join(result.text.split())
+
+
+def test_an_agent_calls_its_tool_and_is_judged_by_the_visit(tmp_path):
+    result = run(f"loadtest run agent --rate 10 {QUICK} --slo 'visit_p50<20ms'", tmp_path)
+    stage = result.stage
+    assert list(stage["by"]["step"]) == ["answer", "call"] and not stage["errors"]
+    assert stage["valid_answers"]["share"] == 1
+    assert stage["visit_ms"]["p50"] > stage["e2e_ms"]["p50"] and result.code in (3, 4)
+
+
 def test_vision_chat_sends_its_images(tmp_path):
     stage = run(f"loadtest run vision_chat -u 2 {QUICK} --images-per-request 2", tmp_path).stage
     assert stage["images_per_s"] == pytest.approx(2 * stage["requests_per_s"])
@@ -105,10 +124,8 @@ def test_a_mix_has_figures_for_each_class(refserver, tmp_path):
     assert groups["Question"]["input_tokens"]["max"] <= 192
 
 
-def test_a_sweep_runs_each_length(tmp_path):
-    stages = run(f"loadtest run chat -u 2 {QUICK} --input-tokens 50,1000", tmp_path).summary[
-        "stages"
-    ]
+def test_a_list_of_lengths_runs_each(tmp_path):
+    stages = run(f"loadtest run chat -u 2 {QUICK} --input-tokens 50,1000", tmp_path).stages
     assert [s["input_tokens"]["mean"] for s in stages] == pytest.approx([50, 1000], rel=0.03)
 
 
@@ -136,6 +153,7 @@ def test_expected_answers_give_a_match_rate(refserver, tmp_path):
     assert "too short" not in str(stage["warnings"])
 
 
+@pytest.mark.slow
 def test_vision_gives_accuracy_phases_starts_and_cost(tmp_path):
     photos = ROOT / "servers/vision/photos"
     cat, coffee = (next(photos.glob(f"*{name}*")) for name in ("cat", "coffee"))

@@ -9,6 +9,7 @@ from tests.running import ROOT, SHORT, run
 from tests.support import free_port
 
 
+@pytest.mark.slow
 def test_each_mistake_about_the_server_is_named(simulator, tmp_path):
     url = simulator("--api-key-env KEY --context-tokens 512", {"KEY": "right-key"}).url
     key = {"OPENAI_API_KEY": "right-key"}
@@ -52,7 +53,7 @@ def test_users_and_run_time_make_one_stage_and_no_run_is_overwritten(tmp_path):
     )
     assert (tmp_path / "run" / "summary.json").read_text() == "mine"
     result.folder = tmp_path / "run-2"
-    (stage,) = result.summary["stages"]
+    (stage,) = result.stages
     assert (stage["concurrency"], stage["seconds"], result.summary["complete"]) == (3, 2, True)
     assert stage["input_tokens"]["mean"] == pytest.approx(256, rel=0.03)
     assert stage["memory"]["peak_rss_bytes"] > 10e6 and stage["cache_hit_rate"] == 0

@@ -1,0 +1,45 @@
+"""How long a request and a whole visit take on the idle server. Stages are sized from these."""
+
+from loadtest.config.bundled import is_bundled
+from loadtest.engine.briefing import RealWorkers
+from loadtest.engine.scenario import Scenario
+from loadtest.engine.setup import Setup
+from loadtest.runs import folder
+
+_SHORTEST_REQUEST_S = 0.001  # rates are worked out from its inverse
+# A service that fails half of its requests still starts 31 times in 32, and is then judged.
+_MOST_FAILED_VISITS = 5
+
+
+def idle_times(
+    scenario: Scenario, setup: Setup, workers: RealWorkers, appender: folder.Appender
+) -> tuple[float, float]:
+    """A request's seconds, and a visit's."""
+    request_s, settings = setup.job.checked.request_s, setup.job.settings
+    told = settings.warmup_time is not None and settings.stage_time
+    # The visit of a bundled scenario is --turns requests, or little more. Any other is tried.
+    if request_s is not None and (told or is_bundled(scenario.file)):
+        turns = settings.turns if "turns" in settings.flags else 1
+        request_s = max(request_s, _SHORTEST_REQUEST_S)
+        return request_s, turns * request_s + (turns - 1) * settings.think_time
+
+    setup.trials.say("Trying one visit")
+    failed = 0
+    while True:
+        tried = workers.try_visits()
+        for record in tried.requests:
+            appender.add(folder.REQUESTS, record)
+        good_ms = [record.e2e_ms for record in tried.requests if record.outcome == "ok"]
+        if good_ms or not tried.requests:
+            break
+        record, attempt = tried.requests[0], tried.attempts[0]
+        if record.error == "http_429" and setup.trials.wait_out(attempt.retry_after):
+            continue
+        if (failed := failed + 1) == _MOST_FAILED_VISITS or "timeout" in (record.error or ""):
+            if request_s is None:  # nothing else has shown that the server works
+                raise setup.trials.failure(record, attempt)
+            break
+    if request_s is None:
+        request_s = sum(good_ms) / max(len(good_ms), 1) / 1000
+    request_s = max(request_s, _SHORTEST_REQUEST_S)
+    return request_s, max(tried.visit_s, request_s)
