@@ -6,7 +6,18 @@
 Importing this loads neither Locust nor gevent, so nothing in the caller's process is patched.
 """
 
-from loadtest.api import Run, load, run
-from servers.errors import SetupError
+from importlib import import_module
+from typing import TYPE_CHECKING
 
 __all__ = ["Run", "SetupError", "load", "run"]
+
+if TYPE_CHECKING:
+    from loadtest.api import Run, load, run
+    from servers.errors import SetupError
+else:
+
+    def __getattr__(name: str) -> object:
+        """Every verb and scenario imports this package, and few of them need these."""
+        if name not in __all__:
+            raise AttributeError(f"module 'loadtest' has no attribute '{name}'")
+        return getattr(import_module("loadtest.api"), name)

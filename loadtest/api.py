@@ -1,7 +1,7 @@
 """`loadtest.run()` and `loadtest.load()`.
 
 A run is the `loadtest run` command in a process of its own, because Locust patches the process
-that imports it. Every verb imports this module, so what is slow to import waits until it is needed.
+that imports it.
 """
 
 import json
@@ -16,12 +16,15 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import msgspec
+
+from loadtest.analysis.figures import Summary
+from loadtest.analysis.flat import flat_requests
+from loadtest.analysis.summary import exit_code, summarise
+from loadtest.runs.folder import SUMMARY, Reader
 from servers.errors import SetupError
-
-if TYPE_CHECKING:
-    from loadtest.analysis.figures import Summary
 
 _LINES_OF_AN_ERROR = 5  # Locust's own refusals end with their cause
 
@@ -33,23 +36,15 @@ class Run:
     path: Path
     exit_code: int
     summary: dict[str, Any] = field(repr=False)
-    _figures: "Summary" = field(repr=False, compare=False)
+    _figures: Summary = field(repr=False, compare=False)
 
     def requests(self) -> list[dict[str, Any]]:
         """A flat dict for each request. Those `in_window` give their stage's percentiles."""
-        from loadtest.analysis.flat import flat_requests
-
         return list(flat_requests(self.path, self._figures))
 
 
 def load(path: str | os.PathLike[str]) -> Run:
     """Open a run folder, and change nothing in it. Raises SetupError if it is not one."""
-    import msgspec
-
-    from loadtest.analysis.figures import Summary
-    from loadtest.analysis.summary import exit_code, summarise
-    from loadtest.runs.folder import SUMMARY, Reader
-
     folder = Path(path).expanduser().resolve()
     Reader(folder).run()  # for its refusals
     try:

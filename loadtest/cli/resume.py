@@ -4,7 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
-from loadtest.api import load
+import loadtest
 from loadtest.cli import run as run_verb
 from loadtest.config.options import as_arguments
 from loadtest.runs.digests import FILE_FLAGS
@@ -32,7 +32,7 @@ def main(argv: list[str]) -> int:
     run, events = reader.run(), reader.events()
     if events and isinstance(events[-1], RunEnded) and not events[-1].problem:
         print(f"{argv[0]} is complete, so there is nothing to resume.")
-        return load(path).exit_code
+        return loadtest.load(path).exit_code
     if not run.scenario_file:
         raise SetupError(
             f"{argv[0]} does not record its files, so it cannot be resumed. Run it again: "

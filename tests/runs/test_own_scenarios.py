@@ -109,9 +109,7 @@ def test_a_scenarios_own_pause_is_in_no_latency_and_each_class_keeps_its_default
     assert result.stage["generator"]["send_lag_ms"]["p50"] < 100
 
 
-def test_a_service_that_fails_at_first_is_tried_again_and_a_wrong_route_is_named(
-    scripted, tmp_path
-):
+def test_a_failed_first_visit_is_tried_again_and_a_wrong_route_is_named(scripted, tmp_path):
     def answer(reply, seen):
         statuses = {1: 429, 2: 500} if seen.path == "/ask" else {}
         reply.whole({}, statuses.get(len(reply.server.seen), 200 if statuses else 404))

@@ -34,7 +34,7 @@ def test_each_mistake_about_the_server_is_named(simulator, tmp_path):
         (f"locust -f {ROOT}/scenarios/chat.py --headless --tax 18", "its % sign"),
         ("loadtest run chat --rate 0 --processes 2", "above 0"),
         ("loadtest run chat --concurrency 1, sk-secret", "Write lists without spaces"),
-        ("loadtest run chats", "one of: chat,"),
+        ("loadtest run chats", "cameras, chat,"),
         ("loadtest run chat --config typo.toml", "Did you mean '--tax'"),
     ],
 )
