@@ -1,8 +1,8 @@
 """Predicted beside measured on a real server, for workloads that the fit did not see.
 
-    python benchmarks/predict_real.py FOLDER 'llama-server -m m.gguf -c 16384 -np 8 --port {port}'
+    python benchmarks/predict_real.py FOLDER [URL]
 
-The loads suit a small model on a CPU. Each workload is measured before and after the run that is
+URL is of a running server. The loads suit a small model on a CPU. Each workload is measured before and after the run that is
 fitted, and the two show how well a measurement repeats. Runs already in FOLDER are used again.
 """
 
@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from predict_rig import figures, loadtest, serving
+from predict_rig import figures, loadtest
 from rig import MISSED, target
 
 FITTED = "--concurrency 1,2,4,8 --input-tokens 48-192 --output-tokens 8-32 --stage-time 10s"
@@ -22,19 +22,18 @@ UNSEEN = {
 WINDOW = "--warmup-time 3s --stage-time 14s"
 
 
-def measure(folder, command):
-    with serving(command, folder / "server.log") as url:
-        for turn in ("before", "after"):
-            for name, flags in UNSEEN.items():
-                loadtest(f"run chat --host {url} {flags} {WINDOW}", folder / f"{name} {turn}")
-            loadtest(f"run chat --host {url} {FITTED} --warmup-time 1s", folder / "fitted")
+def measure(folder, url):
+    for turn in ("before", "after"):
+        for name, flags in UNSEEN.items():
+            loadtest(f"run chat --host {url} {flags} {WINDOW}", folder / f"{name} {turn}")
+        loadtest(f"run chat --host {url} {FITTED} --warmup-time 1s", folder / "fitted")
 
 
-def main(folder, command=None):
+def main(folder, url=None):
     folder = Path(folder)
     folder.mkdir(exist_ok=True)
-    if command:
-        measure(folder, command)
+    if url:
+        measure(folder, url)
     errors, repeats = [], []
     for name, flags in UNSEEN.items():
         with tempfile.TemporaryDirectory() as scratch:

@@ -9,6 +9,12 @@ from servers.simulator.machine import Machine
 
 # Stands for a limit that was never met.
 NO_LIMIT = 1 << 40
+_COOLING_S = 0.7  # as seen in vLLM on a GPU
+
+
+def coldness(lull_s: float) -> float:
+    """From 0 for a request that follows another at once, to 1 after a few seconds without any."""
+    return 1 - math.exp(-lull_s / _COOLING_S)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +27,8 @@ class Costs(Machine):
     # The server's front end tokenises the prompt, and is slowed by the streams it already serves.
     overhead_ms_per_1k_tokens: float = 0.0
     overhead_ms_per_running: float = 0.0
+    # After a lull, the front end's caches are cold and a connection has to be opened.
+    overhead_ms_after_lull: float = 0.0
     jitter_ms: float = 0.0  # the mean of the overhead's random part
     template_tokens: int = 0  # the start of every prompt, which is always cached
     prefix_caching: bool = True
@@ -40,12 +48,16 @@ class Costs(Machine):
         times = {name: ms * factor for name, ms in vars(self).items() if "_ms" in name}
         return dataclasses.replace(self, **times)
 
-    def delay_ms(self, input_tokens: int, running: int, rng: random.Random) -> float:
-        """The time a request takes to reach the queue. Jitter leaves its median as it is."""
+    def delay_ms(self, input_tokens: int, running: int, lull_s: float, rng: random.Random) -> float:
+        """The time a request takes to reach the queue. Jitter leaves its median as it is.
+
+        `lull_s` is the time since any request began or ended.
+        """
         delay_ms = (
             self.overhead_ms
             + self.overhead_ms_per_1k_tokens * input_tokens / 1000
             + self.overhead_ms_per_running * running
+            + self.overhead_ms_after_lull * coldness(lull_s)
         )
         if self.jitter_ms:
             delay_ms += self.jitter_ms * (rng.expovariate(1) - math.log(2))

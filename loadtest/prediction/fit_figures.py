@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from loadtest.analysis.statistics import Floats
-from loadtest.prediction.costs import Costs
+from loadtest.prediction.costs import Costs, coldness
 from loadtest.prediction.limits import Limits, Occupancy, limits_from
 from loadtest.prediction.measured import Measured
 from loadtest.prediction.regression import Evidence, beyond_free, work_of
@@ -38,16 +38,18 @@ class _Company:
     answers: float
     context: float
     prompts_a_step: float
+    lull_s: float  # since another request began or ended
     queued: bool
 
 
 def evidence_of(stages: Sequence[Measured]) -> tuple[Evidence, Limits]:
     parts, seen = [], []
+    quickest_ms = min(stage.figures["tpot_ms_p50"] for stage in stages if _settled(stage))
     for number, stage in enumerate(stages):
         if not _settled(stage):
             continue
         company = _company(stage, stages)
-        parts.append(_tpot_row(stage, company, number))
+        parts.append(_tpot_row(stage, company, number, quickest_ms))
         if not company.queued:
             parts.append(_ttft_row(stage, company, number))
         held = company.context + _mean(stage.inputs) + _mean(stage.outputs) / 2
@@ -107,10 +109,11 @@ def _company(stage: Measured, stages: Sequence[Measured]) -> _Company:
     # A long answer is in the batch for longer, so the others are longer than the mean request.
     outputs = np.array(stage.outputs, float)
     each = _mean(stage.inputs) + (outputs**2).mean() / outputs.mean() / 2
-    return _Company(answers, answers * each, prompts / (outputs.mean() - 1), queued)
+    lull_s = 0 if users else math.log(2) / rate
+    return _Company(answers, answers * each, prompts / (outputs.mean() - 1), lull_s, queued)
 
 
-def _tpot_row(stage: Measured, company: _Company, number: int) -> Evidence:
+def _tpot_row(stage: Measured, company: _Company, number: int, quickest_ms: float) -> Evidence:
     computed, answers, prompts = _computed(stage), company.answers + 1, company.prompts_a_step
     share = min(prompts, 1)  # of the steps, that have a prompt
     with_prompts = beyond_free(answers + max(prompts, 1) * computed).mean(axis=0)
@@ -124,7 +127,10 @@ def _tpot_row(stage: Measured, company: _Company, number: int) -> Evidence:
         decode_ms_per_sequence=answers,
         context_ms_per_1k_tokens=context / 1000,
     )
-    return _row(work, stage.figures["tpot_ms_p50"], stage.figures["tpot_ms_p50"], number)
+    # A slow step is one of a busy server, where a small error in it grows into a large one in
+    # latency. So it weighs more than its relative error alone would make it.
+    tpot_ms = stage.figures["tpot_ms_p50"]
+    return _row(work, tpot_ms, math.sqrt(tpot_ms * quickest_ms), number)
 
 
 def _ttft_row(stage: Measured, company: _Company, number: int) -> Evidence:
@@ -141,6 +147,7 @@ def _ttft_row(stage: Measured, company: _Company, number: int) -> Evidence:
         overhead_ms=1,
         overhead_ms_per_1k_tokens=float(np.median(stage.inputs)) / 1000,
         overhead_ms_per_running=company.answers,
+        overhead_ms_after_lull=coldness(company.lull_s),
     )
     ttft_ms = stage.figures["ttft_ms_p50"]
     scale_ms = ttft_ms * (2 if _even(stage) else 2 * _ROUGHER)

@@ -1,5 +1,6 @@
 """A measured stage, in the one form that the fit reads, whether from a run or from a table."""
 
+import itertools
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -7,6 +8,7 @@ from functools import cached_property
 
 from loadtest.analysis.figures import StageFigures
 from loadtest.config.lengths import Length
+from loadtest.prediction.traffic import even_draws
 from loadtest.runs.records import Request, Stage
 from loadtest.runs.sample import Sample
 
@@ -36,11 +38,9 @@ class Measured:
 
 
 def spread_of(length: Length) -> list[int]:
-    """Lengths that stand for the distribution: its quantiles, in a fixed random order."""
-    rng, every = random.Random(length.text), 10
-    lengths = sorted(length.draw(rng) for _ in range(_DRAWS * every))[every // 2 :: every]
-    rng.shuffle(lengths)
-    return lengths
+    """Lengths that stand for the distribution, in a fixed random order."""
+    lengths = even_draws(length, random.Random(length.text))
+    return list(itertools.islice(lengths, _DRAWS))
 
 
 def figures_in(stage: StageFigures) -> dict[str, float]:

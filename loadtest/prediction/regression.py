@@ -23,6 +23,7 @@ FURTHER = (
     "prompt_step_ms",
     "overhead_ms_per_1k_tokens",
     "overhead_ms_per_running",
+    "overhead_ms_after_lull",
 )
 # The values of `Costs.free_tokens` that are tried: small for batches of images, large for tokens.
 FREE_TOKENS = (2, 4, 8, 16, 64, 128, 256, 512)

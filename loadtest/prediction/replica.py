@@ -9,6 +9,7 @@ from array import array
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +18,8 @@ from loadtest.prediction.costs import NO_LIMIT, Costs
 from loadtest.prediction.server import Call, ServerModel
 from servers.simulator.engine import Engine, Request, Step
 from servers.simulator.machine import Machine
+
+_WORTH_AN_ARRAY = 24  # steps; numpy is slower than a loop for fewer
 
 
 class Replica(ServerModel):
@@ -28,6 +31,7 @@ class Replica(ServerModel):
         self._requests: dict[Call, Request] = {}
         self._ends_s = array("d", [0])  # of every step, by its number
         self._preemptions = 0
+        self._stirred_s = 0.0  # when a request last began or ended
         # The step under way, when it began, and how many more like it are to follow.
         self._step: Step | None = None
         self._began_s = 0.0
@@ -42,7 +46,8 @@ class Replica(ServerModel):
         known = min(max(call.cached_tokens or 0, costs.template_tokens), work - 1)
         request = self._requests[call] = Request(work, call.output_tokens, keys, known)
         self._calls[request] = call
-        delay_ms = costs.delay_ms(work, len(self._engine.running), self._rng)
+        lull_s, self._stirred_s = call.sent_s - self._stirred_s, call.sent_s
+        delay_ms = costs.delay_ms(work, len(self._engine.running), lull_s, self._rng)
         call.clock.at(call.sent_s + delay_ms / 1000, self._arrive, call)
 
     @property
@@ -86,8 +91,11 @@ class Replica(ServerModel):
             self._began_s, self._repeats = clock.now, self._engine.repeats_possible(step)
             clock.at(self._end_s(self._repeats), self._finish, clock, step, self._repeats)
 
-    def _end_s(self, repeat: int) -> float:
-        """Each repeat takes a little longer than the last, as every answer holds one more token."""
+    def _end_s(self, repeat: Any) -> Any:
+        """Each repeat takes a little longer than the last, as every answer holds one more token.
+
+        `repeat` is a number, or an array of them.
+        """
         assert self._step
         growth_ms = self._costs.context_ms_per_1k_tokens * self._step.answers / 1000
         return self._began_s + (repeat + 1) * (self._step.ms + growth_ms * repeat / 2) / 1000
@@ -104,7 +112,10 @@ class Replica(ServerModel):
             return  # its run was cut short, and has another event
         if repeats:
             self._engine.repeat(repeats)
-            self._ends_s.extend(map(self._end_s, range(repeats)))
+            if repeats < _WORTH_AN_ARRAY:
+                self._ends_s.extend(map(self._end_s, range(repeats)))
+            else:
+                self._ends_s.frombytes(self._end_s(np.arange(repeats, dtype=float)).tobytes())
         self._ends_s.append(clock.now)
         self._engine.finish(step)
         for request in step.prompts:
@@ -121,6 +132,7 @@ class Replica(ServerModel):
     def _answer(self, request: Request) -> None:
         call = self._calls.pop(request)
         del self._requests[call]
+        self._stirred_s = call.clock.now
         call.cached_tokens = request.cached_tokens if call.input_tokens else None
         if not call.wants_gaps:
             call.answer_in_bulk(self._ends_s[request.token_steps[0].start], call.clock.now)

@@ -3,17 +3,18 @@
 import functools
 import itertools
 import random
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from loadtest.config.lengths import parse_length
+from loadtest.config.lengths import Length, parse_length
 from loadtest.config.settings import Settings
 from loadtest.runs.records import Stage
 from loadtest.workload.replay import Replay, TraceRow
 from servers.simulator.cache import BLOCK_TOKENS
 
 _SAMPLED_VISITS = 1000
-_length = functools.cache(parse_length)
+# Lengths are dealt in rounds, a few from each sample. A sample is thinned from a larger one.
+_ROUND, _ROUNDS, _THINNED = 32, 16, 4
 
 
 @dataclass(slots=True)
@@ -32,16 +33,33 @@ class Turn:
 Traffic = Callable[[Stage, random.Random, TraceRow | None], Sequence[Turn]]
 
 
+def even_draws(length: Length, rng: random.Random) -> Iterator[int]:
+    """Random lengths, of which every few dozen cover the whole distribution.
+
+    The median of a hundred plain draws is 5% out by chance, and a prediction needs no such noise.
+    """
+    while True:
+        drawn = sorted(length.draw(rng) for _ in range(_ROUND * _ROUNDS * _THINNED))
+        drawn = drawn[rng.randrange(_THINNED) :: _THINNED]
+        for first in rng.sample(range(_ROUNDS), _ROUNDS):
+            yield from rng.sample(drawn[first::_ROUNDS], _ROUND)
+
+
 def synthetic(settings: Settings) -> Traffic:
     """The visits of the bundled scenarios: a chat, or with --turns a conversation."""
     turns = settings.turns if "turns" in settings.flags else 0
 
+    # Each stage brings a generator of its own, and so starts its draws afresh.
+    @functools.lru_cache(1)
+    def draws(stage: Stage, rng: random.Random) -> Iterator[tuple[int, int]]:
+        inputs = parse_length(stage.input_length or settings.input_tokens[0].text)
+        outputs = parse_length(stage.output_length or settings.output_tokens.text)
+        return zip(even_draws(inputs, rng), even_draws(outputs, rng), strict=True)
+
     def visit(stage: Stage, rng: random.Random, row: TraceRow | None) -> Sequence[Turn]:
         if row:
             return [Turn(max(row.input_tokens, 1), row.output_tokens, _keys_of_row(row))]
-        inputs = _length(stage.input_length or settings.input_tokens[0].text)
-        outputs = _length(stage.output_length or settings.output_tokens.text)
-        lengths = [(inputs.draw(rng), outputs.draw(rng)) for _ in range(turns or 1)]
+        lengths = list(itertools.islice(draws(stage, rng), turns or 1))
         shared = range(round(lengths[0][0] * settings.shared_prefix) // BLOCK_TOKENS)
         if not turns:
             return [Turn(*lengths[0], block_keys=shared)]
