@@ -8,6 +8,7 @@ from typing import TextIO
 
 from loadtest.analysis.figures import Summary
 from loadtest.analysis.flat import flat_requests
+from loadtest.report.keda import scaled_object
 from loadtest.report.spreadsheet import write_csv
 from loadtest.runs import folder as run_files
 from servers.errors import SetupError
@@ -57,6 +58,11 @@ def _requests(file: TextIO, folder: Path, summary: Summary) -> None:
     write_csv(file, itertools.chain([names], rows))
 
 
+def _keda(file: TextIO, folder: Path, summary: Summary) -> None:
+    file.write(scaled_object(summary))
+
+
 EXPORTS = {
     "requests-csv": Export("requests.csv", "Write a row for each request.", _requests),
+    "keda": Export("keda.yaml", "Write the autoscaler as a KEDA ScaledObject.", _keda),
 }

@@ -11,6 +11,8 @@ def notices(summary: Summary) -> Iterator[tuple[str, str]]:
     """Each has a word, which is repeated wherever a part of the report may be seen alone."""
     if summary.predicted:
         yield "Predicted", "No server was measured. Confirm these figures before you spend on them."
+    if summary.fit and summary.fit["outside"]:
+        yield "Outside the fit", "This question lies beyond what was measured, so trust it less."
     if summary.server.simulated:
         yield "Simulated", "These figures come from a simulator, not from a real server."
     for text in summary.notices:

@@ -161,3 +161,7 @@ def test_a_prediction_says_so_in_every_file_and_cannot_be_signed(run):
     assert "loadtest (predicted)" in (path / "junit.xml").read_text("utf-8")
     with (path / "stages.csv").open(encoding="utf-8", newline="") as file:
         assert next(csv.DictReader(file))["predicted"] == "true"
+
+
+def test_every_sign_off_states_the_autoscalers_target(signed_off):
+    assert "requests in flight a replica" in page_one(signed_off)
