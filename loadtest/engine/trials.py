@@ -23,7 +23,8 @@ from servers.protocols.openai_errors import load_json
 _PAGE_TIMEOUT_S = 5
 _POLL_S = 0.005
 # A slow answer is not waited out: this much of it, in this many chunks, shows its pace.
-_ENOUGH_STREAM_S, _ENOUGH_CHUNKS = 1.5, 5
+_ENOUGH_STREAM_S, _ENOUGH_CHUNKS = 0.2, 5
+_WORTH_CUTTING_S = 0.5  # an answer with less than this to go is left to end
 # Quotas are mostly by the minute, so one that has not cleared after a little more never will.
 _MOST_RATE_LIMITED_S = 75.0
 _UNREACHABLE = ("connect", "connect_timeout", "generator_limit")
@@ -174,9 +175,10 @@ class ServerTrials:
             while not sending.ready():
                 if len(times) >= _ENOUGH_CHUNKS and times[-1] - times[0] > _ENOUGH_STREAM_S:
                     pace_s = (times[-1] - times[0]) / (len(times) - 1)
-                    ttft_ms = (times[0] - began) * 1000
-                    e2e_ms = ttft_ms + pace_s * max(expected_tokens, len(times)) * 1000
-                    return Request(SETUP_STAGE, 0, "cancelled", e2e_ms, ttft_ms=ttft_ms)
+                    if pace_s * (expected_tokens - len(times)) > _WORTH_CUTTING_S:
+                        ttft_ms = (times[0] - began) * 1000
+                        e2e_ms = ttft_ms + pace_s * expected_tokens * 1000
+                        return Request(SETUP_STAGE, 0, "cancelled", e2e_ms, ttft_ms=ttft_ms)
                 time.sleep(_POLL_S)
         finally:
             sending.kill()

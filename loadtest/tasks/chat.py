@@ -25,6 +25,7 @@ _WITHOUT = {
     "stream_options": "The server refuses stream_options, so requests go without it.",
 }
 _LIMITS = ("max_tokens", "max_completion_tokens")
+_LEAST_HOSTED_LIMIT = 16  # some hosted models refuse a lower limit on the answer
 _LIMIT_TOO_SMALL = re.compile(r"max_\w*tokens|output limit", re.I)
 
 Message = dict[str, Any]
@@ -180,8 +181,9 @@ class _Check(text.TextCheck):
         named = [name for name in named if name not in tried.refused]
         # A reasoning model may need more than a few tokens to answer at all.
         too_small = record.error == "empty" or (refusal and _LIMIT_TOO_SMALL.search(said))
-        if too_small and not named and tried.short_answer < self._longest_answer:
-            return Dialect(tried.refused, self._longest_answer)
+        longer = [n for n in (_LEAST_HOSTED_LIMIT, self._longest_answer) if n > tried.short_answer]
+        if too_small and not named and longer:
+            return Dialect(tried.refused, min(longer))
         # A gateway that names nothing is most likely refusing what is not OpenAI's.
         untried = named + [name for name in _WITHOUT if name not in tried.refused]
         if refusal and untried:

@@ -25,7 +25,7 @@ from servers.errors import SetupError
 from servers.protocols.openai import Usage
 
 FLAGS = frozenset({"input-tokens", "shared-prefix"})
-SHORT_WORDS = SHORT_ANSWER = 8  # enough to show that a request works, and quick on any server
+SHORT_WORDS, SHORT_ANSWER = 8, 4  # enough to show that a request works, and quick on any server
 _LONGEST_CALIBRATION_WORDS = 1024  # a longer prompt tells no more about tokens a word
 _MOST_MODELS_TRIED = 8  # of the rows' models that the list lacks; each costs a request
 _NO_SUCH_MODEL = "loadtest-no-such-model"

@@ -79,7 +79,7 @@ def test_counts_and_ttft_agree_with_vllms_own_metrics(tmp_path):
     result = Started(
         "loadtest run chat --launch vllm --model HuggingFaceTB/SmolLM2-135M-Instruct "
         f"--server-python {python} --server-args '{arguments}' --concurrency 1,4 "
-        "--input-tokens 128 --output-tokens 16 --stage-time 30s --price-per-hour 1",
+        "--input-tokens 128 --output-tokens 5 --stage-time 30s --price-per-hour 1",
         tmp_path,
     ).finish(1400)
     print(result.text)
