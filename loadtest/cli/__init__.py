@@ -31,6 +31,7 @@ def main() -> int:
     if verb in ("-h", "--help"):
         print("usage: loadtest VERB [--help] ...\n")
         print("\n".join(f"  {name:9}{about}" for name, (_, about) in _VERBS.items()))
+        print("\nStart with: loadtest run chat --host http://127.0.0.1:8000 --sweep")
         return 0
     try:
         if verb not in _VERBS:

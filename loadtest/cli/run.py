@@ -6,11 +6,28 @@ import runpy
 import signal
 import socket
 import sys
+import textwrap
 from pathlib import Path
 
 from loadtest.config.argv import add_run_flags
 from loadtest.config.bundled import bundled_folder
 from servers.errors import SetupError
+
+_EXAMPLES = """\
+Draw a server's latency curve, and find its knee:
+  loadtest run chat --host http://127.0.0.1:8000 --sweep
+
+Find the most it carries within your limits, and price a fleet:
+  loadtest run chat --host http://127.0.0.1:8000 --find-capacity \\
+    --slo 'ttft_p95<500ms,errors<1%' --peak-rate 20 --price-per-hour 2.50
+
+Send your own prompts, at rates that you choose:
+  loadtest run chat --host http://127.0.0.1:8000 --dataset prompts.jsonl --rate 2,4
+
+Try it with no server, on the bundled simulator:
+  loadtest run chat
+
+"""
 
 
 def main(argv: list[str]) -> int:
@@ -44,8 +61,10 @@ def _print_help(scenarios: list[str]) -> None:
     parser = argparse.ArgumentParser(
         prog="loadtest run",
         usage="%(prog)s SCENARIO [FLAGS]",
-        description=f"SCENARIO is a locustfile, or one of: {', '.join(scenarios)}.",
-        epilog="Locust's own flags work too, such as --config, -u, -t, --processes and --master.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        description=_EXAMPLES
+        + textwrap.fill(f"SCENARIO is a locustfile, or one of: {', '.join(scenarios)}.", 78),
+        epilog="Locust's own flags work too, such as -u, -t, --processes and --master.",
     )
     add_run_flags(parser)
     parser.print_help()
