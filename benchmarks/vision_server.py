@@ -1,6 +1,7 @@
 """The vision server's images/s against a bare loop, and against MLServer on ready tensors.
 
     python benchmarks/vision_server.py [--mlserver-python PATH]
+    python benchmarks/vision_server.py --model facebook/detr-resnet-50 --resolution 320
 
 Contenders take turns in short rounds, so that drift in the machine's speed falls on all alike.
 The clients share the server's cores. The exit code is 1 when a target is missed.
@@ -28,10 +29,12 @@ import psutil
 
 from loadtest.workload.images import bundled_images
 from loadtest.workload.vision import Payloads, negotiate
-from servers.vision import classes, model, pixels
-from servers.vision.options import Options, usable_cores
+from servers.vision import boxes, classes, model, pixels
+from servers.vision.options import parse, usable_cores
+from servers.vision.source import DEFAULT_MODEL
 
 CLIENTS = 16
+TARGET = 0.95  # of a bare loop
 IMAGES = bundled_images().images
 
 
@@ -50,15 +53,25 @@ def repeat(work, threads, seconds):
 
 
 def bare_loop(loaded, *, loops, threads, batch):
-    """Decode, pre-process, infer and rank, with no HTTP and the runtime's own defaults."""
+    """Decode, pre-process, infer, and rank or find boxes, with no HTTP and the runtime's own defaults."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(loaded.path, options)
+    names = [output.name for output in session.get_outputs()]
     files = itertools.cycle([Path(image.path).read_bytes() for image in IMAGES])
 
     def work(thread):
-        tensors = np.stack([pixels.to_tensor(next(files), loaded.recipe) for _ in range(batch)])
-        classes.top_k(session.run(None, {loaded.input.name: tensors})[0], 5)
+        prepared = [pixels.prepare(next(files), loaded.recipe) for _ in range(batch)]
+        arrays = session.run(names, loaded.summary.feeds(np.stack([pair[0] for pair in prepared])))
+        outputs = dict(zip(names, arrays, strict=True))
+        if not loaded.family:
+            classes.top_k(outputs[loaded.scores], 5)
+            return batch
+        for row, (_, placement) in enumerate(prepared):
+            own = {name: array[row : row + 1] for name, array in outputs.items()}
+            least = boxes.usual_min_score(loaded.family)
+            found = boxes.decode(loaded.family, own, placement.tensor[::-1], least)
+            placement.on_image(found.corners)
         return batch
 
     return psutil.Process(), lambda seconds: repeat(work, loops, seconds)
@@ -103,7 +116,7 @@ def over_http(process, port, preprocess, *, json_only=False):
 
 
 @contextlib.contextmanager
-def serving(*argv):
+def serving(name, *argv):
     """Start a command whose last argument is a port, and wait until its model is ready."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -114,7 +127,7 @@ def serving(*argv):
             time.sleep(0.2)
             connection = http.client.HTTPConnection("127.0.0.1", port, timeout=5)
             with contextlib.closing(connection), contextlib.suppress(OSError):
-                if exchange(connection, "GET", "/v2/models/resnet18/ready", {}, b"")[0] == 200:
+                if exchange(connection, "GET", f"/v2/models/{name}/ready", {}, b"")[0] == 200:
                     break
         else:
             sys.exit(f"{argv} did not become ready; run it by hand to see why")
@@ -142,23 +155,30 @@ def measure(contenders, rounds, seconds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--mlserver-python", help="a Python with mlserver and onnxruntime")
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="a classifier or a detector")
+    parser.add_argument("--resolution", help="as the server takes it")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=2.0, help="of one contender's turn")
     arguments = parser.parse_args()
-    loaded, cores = model.load(Options()), usable_cores()
+    flags = [f"--model={arguments.model}"]
+    flags += [f"--resolution={arguments.resolution}"] if arguments.resolution else []
+    loaded, cores = model.load(parse(flags)), usable_cores()
+    batch = 1 if loaded.recipe.fit == "aspect" else loaded.max_batch  # their shapes differ
     print(f"{cores} cores, load {psutil.getloadavg()[0]:.1f}, runtime {onnxruntime.__version__}")
 
     contenders = {
-        "bare loop": bare_loop(loaded, loops=1, threads=cores, batch=loaded.max_batch),
+        "bare loop": bare_loop(loaded, loops=1, threads=cores, batch=batch),
         "bare loop on each core": bare_loop(loaded, loops=cores, threads=1, batch=1),
     }
-    targets = [("server, JPEG", name, 0.9) for name in contenders]
+    targets = [("server, JPEG", name, TARGET) for name in contenders]
     with contextlib.ExitStack() as stack:
-        ours = stack.enter_context(serving(sys.executable, "-P", "-m", "servers.vision", "--port"))
+        server = (sys.executable, "-P", "-m", "servers.vision", *flags, "--port")
+        ours = stack.enter_context(serving(loaded.name, *server))
         contenders["server, JPEG"] = over_http(*ours, None)
         if arguments.mlserver_python:
             script = Path(__file__).parent / "peers" / "run_mlserver.py"
-            peer = stack.enter_context(serving(arguments.mlserver_python, script, loaded.path))
+            mlserver = (arguments.mlserver_python, script, loaded.path)
+            peer = stack.enter_context(serving(loaded.name, *mlserver))
             contenders["server, binary tensors"] = over_http(*ours, "client")
             contenders["server, JSON tensors"] = over_http(*ours, "client", json_only=True)
             contenders["MLServer, JSON tensors"] = over_http(*peer, str(loaded.recipe))

@@ -52,7 +52,7 @@ def make_app(service: Service) -> web.Application:
             "provider": model.provider,
             "precision": model.precision,
             "resolution": model.recipe.resolution,
-            "preprocess": str(model.recipe),
+            "preprocess": str(model.recipe).replace(",", ", "),  # so that a page can wrap it
             "max_batch": model.max_batch,
             "threads": model.threads,
             **({"calibration": model.calibration} if model.calibration else {}),

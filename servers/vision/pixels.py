@@ -42,13 +42,16 @@ class Placement:
 
 
 def place(width: int, height: int, recipe: Preprocess) -> Placement:
-    """The roundings are those of Transformers for "aspect", and of Ultralytics for "letterbox"."""
+    """Rounds as Ultralytics does for "letterbox", and otherwise as Transformers does.
+
+    Half a pixel matters: it can move a classifier's probability by a tenth.
+    """
     high, wide = recipe.size
     source = (0.0, 0.0, float(width), float(height))
     if recipe.fit == "aspect":
         short, long = sorted((width, height))
         exact = min(high, wide * short / long)
-        sides = max(1, round(exact)), int(round(exact * long / short, 6))
+        sides = max(1, round(exact)), _floor(exact * long / short)
         wide, high = sides if width < height else sides[::-1]
     elif recipe.fit == "letterbox":
         scale = min(wide / width, high / height)
@@ -56,12 +59,20 @@ def place(width: int, height: int, recipe: Preprocess) -> Placement:
         x, y = (wide - across) // 2, (high - down) // 2
         return Placement((width, height), (wide, high), source, (x, y, x + across, y + down))
     elif recipe.crop:
-        scale = min(width / wide, height / high)
-        whole = (width, height) if recipe.fit == "stretch" else (wide * scale, high * scale)
-        left = max(0.0, (width - whole[0] * recipe.crop) / 2)
-        top = max(0.0, (height - whole[1] * recipe.crop) / 2)
-        source = (left, top, width - left, height - top)
+        # As if the whole image were resized to `across` by `down`, and then its centre cut out.
+        across, down = _floor(wide / recipe.crop), _floor(high / recipe.crop)
+        if recipe.fit == "crop":
+            scale = max(across / width, down / height)
+            across, down = _floor(width * scale), _floor(height * scale)
+        x, y = (across - wide) // 2, (down - high) // 2
+        left, right = (side * width / across for side in (x, x + wide))
+        top, bottom = (side * height / down for side in (y, y + high))
+        source = (left, top, right, bottom)
     return Placement((width, height), (wide, high), source, (0, 0, wide, high))
+
+
+def _floor(side: float) -> int:
+    return int(round(side, 6))  # 255.9999999 is a division's error, and means 256
 
 
 def to_tensor(data: bytes, recipe: Preprocess) -> Array:
@@ -127,11 +138,10 @@ def _flatten(image: Image.Image, mode: str) -> Image.Image:
 
 def _fit(image: Image.Image, placement: Placement, recipe: Preprocess) -> Image.Image:
     left, top, right, bottom = placement.target
-    # As margins, because `image` may have been decoded at a reduced scale.
-    x = placement.source[0] * image.width / placement.image[0]
-    y = placement.source[1] * image.height / placement.image[1]
-    source = (x, y, image.width - x, image.height - y)
-    fitted = image.resize((right - left, bottom - top), FILTERS.index(recipe.resample), source)
+    # As shares, because `image` may have been decoded at a reduced scale.
+    x0, y0, x1, y1 = np.divide(placement.source, placement.image * 2) * (image.size * 2)
+    size = right - left, bottom - top
+    fitted = image.resize(size, FILTERS.index(recipe.resample), (x0, y0, x1, y1))
     if fitted.size == placement.tensor:
         return fitted
     padded = Image.new(image.mode, placement.tensor, (_LETTERBOX_GREY,) * recipe.channels)

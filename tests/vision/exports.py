@@ -34,7 +34,7 @@ def test_a_classifier_runs_by_name_and_scores_as_in_transformers(name, tmp_path)
     with serving(name, max_batch=1) as client:
         _, reply = client.send(CAT.read_bytes())
     assert not cache.misses
-    np.testing.assert_allclose(reply["top_score"][0], chances[reply["top_class"][0]], atol=0.05)
+    np.testing.assert_allclose(reply["top_score"][0], chances[reply["top_class"][0].tolist()], 0.05)
     assert reply["top_class"][0, 0] == chances.argmax()
 
 

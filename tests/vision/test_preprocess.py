@@ -84,6 +84,17 @@ def test_cropping_keeps_the_centre_and_stretching_keeps_the_edges():
     assert pixels(encoded(image), "crop=none")[0, 0].tolist() == [0, 0, 255]
 
 
+@pytest.mark.parametrize("size", [(451, 300), (300, 451), (257, 256)])
+def test_a_crop_is_that_of_resizing_the_short_side_and_cutting_out_the_centre(size):
+    image = PIL.Image.open(PHOTOS / "cat.jpg").resize(size)
+    width, height = (int(side * 256 / min(size)) for side in size)
+    left, top = (width - 224) // 2, (height - 224) // 2
+    resized = image.resize((width, height), PIL.Image.Resampling.BILINEAR)
+    expected = np.asarray(resized.crop((left, top, left + 224, top + 224)))
+    raw = Preprocess(divide=1, mean=(0,), std=(1,), layout="nhwc")
+    np.testing.assert_allclose(to_tensor(encoded(image), raw), expected, atol=1.01)
+
+
 def test_values_are_divided_then_normalised_in_the_channel_order_asked_for():
     changes = "color=bgr,divide=255,mean=0.1:0.2:0.5,std=0.5,layout=nchw,size=4x6"
     tensor = pixels(plain((255, 51, 0)), changes)

@@ -46,7 +46,7 @@ def test_a_launched_detector_records_its_size_its_starts_and_its_map(tmp_path):
     assert first["server"]["settings"]["resolution"] == "640x640"
     assert [one["server"]["cold_start_cached"] for one in (first, second)] == [False, True]
     assert first["detection"]["by_class"]["Brick"]["false_positives"] == 1
-    assert first["stages"][0]["telemetry"]["cpu_cores"] > 0
+    assert first["stages"][-1]["telemetry"]["cpu_cores"] > 0
 
 
 def test_each_camera_keeps_its_own_clock_across_workers():
@@ -76,17 +76,17 @@ def test_cameras_are_signed_for_as_long_as_they_drop_no_frames(colour_file, tmp_
             return loaded.session.run(*arguments)
 
     with serving(colour_file, dataclasses.replace(loaded, session=FortyASecond())) as client:
-        summary = run(
+        result = run(
             f"loadtest run cameras --host {url(client)} --concurrency 2,16 --fps 10 "
             "--frame-stride 2 --slo 'dropped<20%' --stage-time 4s --warmup-time 0.5s "
             "--price-per-hour 1",
             tmp_path,
-        ).summary
-    few, many = (stage["frames"] for stage in summary["stages"])
+        )
+    few, many = (stage["frames"] for stage in result.stages)
     assert few["due"] == few["answered"] == pytest.approx(40, abs=2) and not few["dropped"]
     assert many["due"] == many["answered"] + many["dropped"] == pytest.approx(320, abs=6)
     assert 80 < many["answered"] < 180
-    verdict = summary["verdict"]
+    verdict = result.summary["verdict"]
     assert (verdict["result"], verdict["limiting"]) == ("pass", "dropped<20%")
     assert verdict["cameras"]["per_replica"] == 2
     assert verdict["cameras"]["cost_per_camera_month"] == pytest.approx(730 / 2)
@@ -99,5 +99,5 @@ def test_spike_and_soak_send_images(colours, tmp_path):
     burst = "--spike-rate 60 --spike-time 1s"
     spike = run(f"loadtest run vision_spike {flags} {burst}", tmp_path, out="spike").stage
     assert spike["images_per_s"] > 15 and spike["recovery"]["burst"]["rate"] == 60
-    soak = run(f"loadtest run vision_soak {flags}", tmp_path, out="soak").summary
-    assert soak["pattern"] == "soak" and soak["stages"][0]["images_per_s"] > 5
+    soak = run(f"loadtest run vision_soak {flags}", tmp_path, out="soak")
+    assert soak.summary["pattern"] == "soak" and soak.stage["images_per_s"] > 5
