@@ -53,7 +53,7 @@ def repeat(work, threads, seconds):
 
 
 def bare_loop(loaded, *, loops, threads, batch):
-    """Decode, pre-process, infer, and rank or find boxes, with no HTTP and the runtime's own defaults."""
+    """The server's work on an image, with no HTTP and the runtime's own defaults."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(loaded.path, options)

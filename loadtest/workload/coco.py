@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from loadtest.files import read_text
+from loadtest.files.text import TextFile
 from servers.errors import SetupError
 
 _PEEK_BYTES = 2**16
@@ -62,17 +62,21 @@ def is_coco(file: Path) -> bool:
     if not _LISTS.search(start):
         return False
     try:
-        keys = msgspec.json.decode(read_text(str(file)), type=dict[str, msgspec.Raw]).keys()
+        keys = msgspec.json.decode(_text(file), type=dict[str, msgspec.Raw]).keys()
     except (ValueError, RecursionError):
-        return False
+        return b'"file_name"' in start or b'"bbox"' in start  # damaged, and reading it says how
     return keys >= {"images", "annotations"}
+
+
+def _text(file: Path) -> str:
+    return "".join(TextFile(str(file)).chunks())  # COCO's own files are 20 MB and more
 
 
 def read_coco(file: Path) -> list[LabelledImage]:
     try:
         # Not strict, since some tools write numbers as text and true as 1.
-        document = msgspec.json.decode(read_text(str(file)), type=_Document, strict=False)
-    except ValueError as error:
+        document = msgspec.json.decode(_text(file), type=_Document, strict=False)
+    except (ValueError, RecursionError) as error:
         raise SetupError(f"{file} is not in COCO's format for boxes: {error}") from None
     names = {str(category.id): category.name for category in document.categories}
     ids = {str(image.id) for image in document.images}

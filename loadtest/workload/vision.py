@@ -16,6 +16,7 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
+from loadtest.files import read_text
 from loadtest.workload import vision_labels, vision_replies
 from loadtest.workload.images import Image
 from loadtest.workload.oip_model import Http, Metadata, call, choose_input, find_model, model_path
@@ -110,7 +111,7 @@ def negotiate(
 ) -> VisionPlan:
     """Find out what the server takes, and prove it with a request. Failures are SetupError."""
     flag = parse(preprocess)
-    own_names = classes.read_names(class_names) if class_names else []
+    own_names = classes.read_names(class_names, read_text) if class_names else []
     if per_request < 1 or not images:
         raise SetupError("A request needs an image. Check --dataset and --images-per-request.")
     name, metadata = find_model(http, model)

@@ -1,7 +1,7 @@
 """Classifiers: which output holds the scores, what the classes are called, and the best few."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -87,10 +87,14 @@ def names_in(document: Any) -> list[str]:
     return [", ".join(map(str, n)) if isinstance(n, list) else str(n) for n in document]
 
 
-def read_names(path: str) -> list[str]:
+def _read_utf8(path: str) -> str:
+    return Path(path).read_text(encoding="utf-8-sig")
+
+
+def read_names(path: str, read_text: Callable[[str], str] = _read_utf8) -> list[str]:
     """The file behind `--class-names`: one name a line in the model's order, or JSON."""
     try:
-        text = Path(path).read_text(encoding="utf-8-sig")
+        text = read_text(path)
         names: Sequence[str] = (
             names_in(json.loads(text)) if path.endswith(".json") else text.rstrip().splitlines()
         )

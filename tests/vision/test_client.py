@@ -126,7 +126,7 @@ def test_answers_are_judged_only_once_the_classes_have_names(images, tmp_path, o
     plan = negotiate(http, images)
     assert "--class-names" in plan.warnings[-1]
     assert {answer.correct for answer in answers(http, plan, images).values()} == {None}
-    (tmp_path / "names.txt").write_text("red\nlime\nblue\n")
+    (tmp_path / "names.txt").write_text("red\r\nlime\r\nblue\r\n", "utf-16")
     plan = negotiate(http, images, class_names=str(tmp_path / "names.txt"))
     assert answers(http, plan, images) == {c: Answer("lime", c == "lime") for c in COLOURS}
 

@@ -160,7 +160,8 @@ def test_coco_labels_are_found_in_the_usual_places(tmp_path):
     coco_set(tmp_path / "val2017", SCENES)
     (tmp_path / "annotations").mkdir()
     file = tmp_path / "annotations" / "instances_val2017.json"
-    file.write_text((tmp_path / "val2017" / "labels.json").read_text(), "utf-16")
+    text = (tmp_path / "val2017" / "labels.json").read_text()
+    file.write_text(text + "\n" * 20_000_000, "utf-16")  # as long as COCO's own
     for path in (tmp_path, file, tmp_path / "val2017"):
         assert [len(image.boxes) for image in read_images(str(path)).images] == [1, 1, 1, 0]
 
@@ -176,3 +177,6 @@ def test_labels_that_cannot_be_right_are_not_scored(tmp_path):
         (tmp_path / "labels.json").write_text(json.dumps(document | {"annotations": changed}))
         with pytest.raises(SetupError, match=message):
             read_images(str(tmp_path))
+    (tmp_path / "labels.json").write_text(json.dumps(document)[:-9])
+    with pytest.raises(SetupError, match=r"labels\.json is not in COCO's format.*truncated"):
+        read_images(str(tmp_path))
