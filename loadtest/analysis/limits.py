@@ -253,11 +253,20 @@ def _run_length(latencies_ms: Floats, limit: Limit, confidence: float) -> float:
         return 1.0
     blocks = np.array([block.mean() for block in np.array_split(used, _BLOCKS)])
     by_blocks = float(blocks.var(ddof=1)) * len(used) / _BLOCKS / variance
-    by_neighbours = (1 + likeness) / (1 - likeness)
+    # Neighbours that share a batch are almost the same, which alone would suggest an endless run.
+    by_neighbours = min((1 + likeness) / (1 - likeness), 2 * _correlation_length(centred))
     length = max(by_blocks, by_neighbours)
-    at_limit, beyond = np.quantile(unclipped, [1 - limit.allowed, 1 - limit.allowed / 5])
+    shares = [(1 - limit.allowed) / 2, 1 - limit.allowed, 1 - limit.allowed / 5]
+    usual, at_limit, beyond = np.quantile(unclipped, shares)
     doubt = _DOUBT * NormalDist().inv_cdf(confidence) * math.sqrt(length / len(used))
-    if max(at_limit, beyond / _TAIL_RATIO) * (1 + doubt) < 1:
+    if usual + max(at_limit - usual, (beyond - usual) / _TAIL_RATIO) * (1 + doubt) < 1:
         return 1.0
     nearness = min(float(np.quantile(used, 0.99)) / _NEAR, 1) ** 2
     return 1 + (length - 1) * nearness
+
+
+def _correlation_length(centred: Floats) -> float:
+    """The sum of the autocorrelations on both sides, as far as they stay positive."""
+    power = np.abs(np.fft.rfft(centred, 2 * len(centred))) ** 2
+    alike = np.fft.irfft(power)[: len(centred)]
+    return float(2 * alike[: np.argmax(alike <= 0)].sum() / alike[0] - 1)
