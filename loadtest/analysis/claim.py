@@ -252,9 +252,16 @@ NO_BACKLOG = Need(
     "More work arrived than the server finished. " + _LIGHTER,
     lighter_helps=True,
 )
+SETTLED = Need(
+    "no backlog",
+    NO_BACKLOG.reason,
+    "The server may only have been filling up, so set --warmup-time to {seconds}s or more. If the "
+    "backlog still grows, a lower load should help.",
+    lighter_helps=True,
+)
 NO_DRIFT = Need(
     "no drift",
-    "Latency drifted up from {start:,.4g} to {end:,.4g} ms, which would break {limit} {when}.",
+    "Latency drifted up from {start:,.1f} to {end:,.1f} ms, which would break {limit} {when}.",
     "Find what grows, such as a leak or a queue. If it levels off, a longer --warmup-time and "
     "--stage-time will show that.",
 )

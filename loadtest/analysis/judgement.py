@@ -23,6 +23,7 @@ _IMPLIED_DOUBT = 0.8
 _IDLE_IN_FLIGHT = 0.2
 # How far ahead a drift is followed. A soak is run to learn about days, a stage about its hour.
 _SOAK_HORIZON_S, _STAGE_HORIZON_S = 24 * 3600, 3600
+_SETTLING_ANSWERS = 2  # a batching server's batch takes about this many answers' time to fill
 _OVERLOAD_ERRORS = ("http_408", "http_429", "http_503", "http_504", "http_529")
 # A stage's end is this share of its samples. It is bad if most of them miss, and if chance would do
 # that to a stage that meets the limit less often than this.
@@ -110,10 +111,7 @@ def _shortfalls(
     ]
     yield from (shortfall for shortfall in of_limits if shortfall.result == "fail")
     if evidence.growth:
-        overloaded = delivery.shows_overload(evidence.growth, stage.requests.started)
-        yield claim.NO_BACKLOG.unmet(
-            "fail" if overloaded else "inconclusive", growth=evidence.growth
-        )
+        yield _of_backlog(evidence)
     yield from _beyond_the_fit(evidence)
     if not _whole_visits(evidence):
         idle_s = evidence.run.visit_s
@@ -139,6 +137,16 @@ def _shortfalls(
         yield from itertools.islice(filter(None, worsening), 1)
     unsure = [shortfall for shortfall in of_limits if shortfall.result != "fail"]
     yield from sorted(unsure, key=lambda shortfall: shortfall.need == claim.SAMPLES.name)
+
+
+def _of_backlog(evidence: Evidence) -> Shortfall:
+    tally, stage, growth = evidence.tally, evidence.stage, evidence.growth
+    if delivery.shows_overload(growth, stage.requests.started):
+        return claim.NO_BACKLOG.unmet("fail", growth=growth)
+    settling_s = _SETTLING_ANSWERS * float(np.quantile(tally["e2e_ms"][tally.ok], 0.25)) / 1000
+    if tally.start_s < settling_s and not stage.whole_pattern and stage.role == "load":
+        return claim.SETTLED.unmet(growth=growth, seconds=math.ceil(settling_s))
+    return claim.NO_BACKLOG.unmet(growth=growth)
 
 
 def _beyond_the_fit(evidence: Evidence) -> Iterator[Shortfall]:
@@ -257,7 +265,9 @@ def _drift(
     if not (limit.threshold_ms and found.observed_ms):
         return None
     seconds, times_s = evidence.tally.seconds, samples.start_s - evidence.tally.start_s
-    if not (drift := over_time.steady_rise(times_s, samples.value_ms, seconds)):
+    spread = evidence.stage.visit_ms if limit.metric == "visit" else evidence.stage.e2e_ms
+    each_s = spread.p50 / 1000 if spread else 0
+    if not (drift := over_time.steady_rise(times_s, samples.value_ms, seconds, each_s)):
         return None
     if evidence.run.pattern == "replay" and not over_time.same_work_throughout(evidence.tally):
         return None  # the trace itself grew heavier

@@ -111,10 +111,12 @@ def _longest_outage(tally: Tally, times_s: Floats, ok: Mask) -> tuple[float, flo
     return float(times_s[down]), float(times_s[up]) if up < len(ok) else None
 
 
-def steady_rise(times_s: Floats, values_ms: Floats, seconds: float) -> Drift | None:
+def steady_rise(times_s: Floats, values_ms: Floats, seconds: float, each_s: float) -> Drift | None:
     """A rise through the window that is still going at its end, as settling in is not.
 
-    It is fitted to each part's lower quartile, which a passing queue moves least.
+    It is fitted to each part's lower quartile, which a passing queue moves least. Samples
+    that last `each_s` and span several parts share their luck, so their rise must be that many times
+    larger.
     """
     times_s, values_ms = times_s[np.isfinite(values_ms)], values_ms[np.isfinite(values_ms)]
     if len(values_ms) < _PARTS * _FEWEST_IN_A_PART:
@@ -124,9 +126,10 @@ def steady_rise(times_s: Floats, values_ms: Floats, seconds: float) -> Drift | N
     line, late = fit_line(x, y), fit_line(x[_PARTS // 2 :], y[_PARTS // 2 :])
     if not (line and late) or late.slope < line.slope / 3:
         return None
+    least_ms = _RISE_SHARE * y.min() * max(each_s * _PARTS / seconds, 1)
     for fit, span_s, deviations in ((line, seconds, 1), (late, seconds / 2, 3)):
         stands_out = fit.slope > deviations * _RISE_DEVIATIONS * fit.slope_error
-        if stands_out and fit.slope * span_s > _RISE_SHARE * y.min() > 0:
+        if stands_out and fit.slope * span_s > least_ms > 0:
             end_ms = fit.intercept + fit.slope * seconds
             return Drift(start=float(y[0]), end=end_ms, per_hour=fit.slope * 3600, significant=True)
     return None

@@ -11,6 +11,8 @@ from loadtest.config.settings import Settings
 _WORST_FIRST = ("fail", "inconclusive", "pass")
 # Two lengths that passed the same load differ in capacity by chance, by up to this much.
 _SAME_CAPACITY = 1.05
+# A capacity known more roughly than this may buy a quarter more replicas than are needed.
+_NARROW = 1.25
 
 
 def sign_off(
@@ -120,8 +122,8 @@ def _passed(
     if stage.frames:
         cameras, fps = (stage.concurrency or 0) // tested, settings.fps or 0
         verdict.reason = (
-            f"One replica carries {cameras:,} camera(s), each sending "
-            f"{fps / settings.frame_stride:.4g} frames/s, within the SLO."
+            f"One replica carries {cameras:,} camera{'s' * (cameras != 1)} at "
+            f"{fps / settings.frame_stride:.4g} frames/s within the SLO."
         )
     if stage.whole_pattern:
         verdict.reason = (
@@ -130,10 +132,20 @@ def _passed(
             "limit."
         )
         verdict.next_step = "To find its limit, use --find-capacity with steady traffic."
+    elif found.broke and _far_apart(stage, found.broke) and not settings.find_capacity:
+        verdict.next_step = (
+            f"The limit lies between {_load(stage)} and {_load(found.broke)}, so this capacity may "
+            f"be too low and its cost too high. To narrow it, {_how_to_try_more(stages, settings)}."
+        )
     elif not found.broke:
         verdict.reason += " No stage was shown to fail, so it may carry more."
         verdict.next_step = f"To find its limit, {_how_to_try_more(stages, settings)}."
     return verdict
+
+
+def _far_apart(passed: StageFigures, failed: StageFigures) -> bool:
+    next_load = load_of(passed) + bool(passed.concurrency)
+    return load_of(failed) > max(_NARROW * load_of(passed), next_load)
 
 
 def _notes(
@@ -220,7 +232,7 @@ def _how_to_try_more(stages: list[StageFigures], settings: Settings) -> str:
     if heaviest.whole_pattern:
         return "test a pattern with that peak"
     if heaviest.frames:
-        return "try more cameras with --concurrency"
+        return "try other numbers of cameras with --concurrency"
     if not settings.find_capacity:
         return "try other loads, or use --find-capacity"
     if load_of(heaviest) >= settings.max_rate and not find_capacity(stages, True).broke:
@@ -230,7 +242,8 @@ def _how_to_try_more(stages: list[StageFigures], settings: Settings) -> str:
 
 def _load(stage: StageFigures) -> str:
     if not stage.rate:
-        return f"{stage.concurrency:,} {'cameras' if stage.frames else 'users'}"
+        who = "camera" if stage.frames else "user"
+        return f"{stage.concurrency:,} {who}{'s' * (stage.concurrency != 1)}"
     unit = "requests" if (stage.requests_per_visit or 1) == 1 else "visits"
     return f"{stage.rate:.4g} {unit}/s"
 

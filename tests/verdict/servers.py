@@ -1,7 +1,8 @@
 """Generated servers whose truth is known, run under every pattern in virtual time.
 
 Each is a queue for slots with a time to first token of 100 ms. A faulty one misses the SLO, or
-another need of the claim, by a tenth. A healthy one runs at 80% of its true capacity.
+another need of the claim, by a tenth. A healthy one runs at 80% of its true capacity. One that is
+"queueing" has a true TTFT a tenth over the limit, and an "overloaded" one a tenth too much load.
 """
 
 import functools
@@ -17,7 +18,7 @@ from loadtest.prediction.virtual import run_virtual
 from tests.prediction.models import Slots
 
 PATTERNS = ("steady", "closed", "soak", "spike", "replay", "conversation", "mix", "search")
-FAULTS = ("shedding", "stalling", "drifting", "truncating", "slow tokens", "overloaded")
+FAULTS = ("shedding", "stalling", "drifting", "truncating", "slow tokens", "queueing", "overloaded")
 TTFT_S, LIMIT_S, TOKENS, TURNS, WINDOW_S = 0.1, 0.5, 10, 3, 120
 STALL_EVERY_S = 20
 
@@ -90,23 +91,24 @@ SHAPES = (Shape(4, 0.3, 0.5), Shape(8, 0.5, 0.2), Shape(12, 0.8, 0.5))
 
 
 def sign_off(pattern, fault, seed, folder: Path):
-    """The run's summary, and the server's true capacity in requests a second."""
+    """The run's summary, and the server's shape."""
     rng = random.Random(f"{pattern} {fault} {seed}")
     shape = SHAPES[seed % len(SHAPES)]
     capacity = shape.rate_at(LIMIT_S)
     share = {None: 0.8, "overloaded": 1.1}.get(fault, 0.4 if fault == "slow tokens" else 0.6)
-    rate = round(share * capacity, 2)
+    rate = round(shape.rate_at(1.1 * LIMIT_S) if fault == "queueing" else share * capacity, 2)
+    too_busy = fault in ("queueing", "overloaded")
     flags = {"slo": shape.slo, "output-tokens": TOKENS, "stage-time": WINDOW_S, "rate": rate}
     options = {}
     if pattern == "closed":
         # A user beyond the slots waits, and with this many the wait is over the limit.
         crowd = shape.slots * (1 + 1.1 * LIMIT_S / shape.hold_s)
         del flags["rate"]
-        flags["concurrency"] = round(crowd if fault == "overloaded" else share * shape.slots)
+        flags["concurrency"] = round(crowd if too_busy else share * shape.slots)
     elif pattern == "soak":
         flags["stage-time"], options["pattern"] = 1.5 * WINDOW_S, "soak"
     elif pattern == "spike":
-        burst = 1.5 * rate if fault == "overloaded" else rate
+        burst = 1.5 * rate if too_busy else rate
         flags |= {"rate": rate / 2, "spike-rate": burst}
         options["pattern"] = "spike"
     elif pattern == "replay":
@@ -120,9 +122,9 @@ def sign_off(pattern, fault, seed, folder: Path):
         options["traffic"] = _two_classes
     elif pattern == "search":
         flags = {"slo": shape.slo, "output-tokens": TOKENS, "find-capacity": True}
-        flags |= {"time-budget": "8m"} | ({} if fault == "overloaded" else {"max-rate": rate})
+        flags |= {"time-budget": "8m"} | ({} if too_busy else {"max-rate": rate})
     server = Faulty(shape, fault, seed, closed=pattern == "closed")
-    return run_virtual(server, flags, seed=seed, **options).summary, capacity
+    return run_virtual(server, flags, seed=seed, **options).summary, shape
 
 
 def _two_classes(stage, rng, row):
@@ -130,9 +132,10 @@ def _two_classes(stage, rng, row):
     return [Turn(inputs, TOKENS, labels={"user": name})]
 
 
-def wrongly_passes(pattern, fault, summary, capacity):
-    """A search of a sound server should pass, and is wrong only if it signs a tenth too high."""
+def wrongly_passes(pattern, fault, summary, shape):
+    """A search of a sound server should pass, and is wrong only if it signs too high."""
     verdict = summary.verdict
-    if (pattern, fault) == ("search", "overloaded"):
-        return verdict.result == "pass" and verdict.capacity_rps >= 1.1 * capacity
+    if pattern == "search" and fault in ("queueing", "overloaded"):
+        too_high = shape.rate_at(1.1 * LIMIT_S)
+        return verdict.result == "pass" and verdict.capacity_rps >= too_high
     return verdict.result == "pass"

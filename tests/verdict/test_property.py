@@ -2,6 +2,9 @@
 
 import pytest
 
+from loadtest.prediction.replica import Replica
+from loadtest.prediction.virtual import run_virtual
+from servers.simulator.machine import Machine
 from tests.verdict.servers import FAULTS, PATTERNS, sign_off, wrongly_passes
 
 
@@ -18,17 +21,32 @@ def test_few_runs_that_miss_by_a_tenth_pass(tmp_path):
     cases = [(pattern, fault) for pattern in PATTERNS for fault in FAULTS]
     passed = []
     for seed, (pattern, fault) in enumerate(2 * cases):
-        summary, capacity = sign_off(pattern, fault, seed + seed // len(cases), tmp_path)
+        summary, shape = sign_off(pattern, fault, seed + seed // len(cases), tmp_path)
         assert_signs_no_more_than_it_delivered(summary)
         assert summary.verdict.result == "pass" or summary.verdict.next_step
-        passed += [(pattern, fault)] * wrongly_passes(pattern, fault, summary, capacity)
+        passed += [(pattern, fault)] * wrongly_passes(pattern, fault, summary, shape)
     assert len(passed) <= 0.05 * 2 * len(cases), passed
 
 
+@pytest.mark.slow
 def test_runs_at_four_fifths_of_capacity_pass_in_one_try(tmp_path):
     missed = []
-    for seed, pattern in enumerate(5 * PATTERNS):
+    for seed, pattern in enumerate(20 * PATTERNS):
         summary, _ = sign_off(pattern, None, seed, tmp_path)
         assert_signs_no_more_than_it_delivered(summary)
         missed += [(pattern, summary.verdict.reason)] * (summary.verdict.result != "pass")
-    assert len(missed) <= 0.05 * 5 * len(PATTERNS), missed
+    assert len(missed) <= 0.05 * 20 * len(PATTERNS), missed
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("rate", "passes"), [(32, True), (43, False)])
+def test_the_smooth_tpot_of_a_batching_server_is_judged_in_a_minute(rate, passes, seed):
+    """Its true TPOT p95 is 25 ms at 40 requests/s."""
+    machine = Machine(
+        step_ms=6.5, prefill_ms_per_token=0.02, decode_ms_per_sequence=0.05, max_sequences=512
+    )
+    flags = {"rate": rate, "input-tokens": 512, "stage-time": 60, "slo": "tpot_p95<25ms"}
+    verdict = run_virtual(
+        Replica(machine), flags | {"output-tokens": 128}, seed=seed
+    ).summary.verdict
+    assert (verdict.result == "pass") == passes, verdict.reason

@@ -47,6 +47,11 @@ def test_a_fleet_is_too_small_only_if_its_load_was_seen_to_fail(heavier, flags, 
     assert found.result == result and found.next_step
 
 
+@pytest.mark.parametrize(("failed", "rough"), [(12, False), (40, True)])
+def test_a_rough_capacity_says_how_to_narrow_it(failed, rough):
+    assert ("between 10 requests/s and" in verdict(stage(10), stage(failed, 2)).next_step) == rough
+
+
 def test_a_search_that_its_bound_stopped_names_the_bound():
     flags = {"find_capacity": "true", "max_rate": 10, "peak_rate": 100, "replicas": 2}
     found = verdict(stage(10), stage(10), **flags)

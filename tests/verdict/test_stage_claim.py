@@ -252,6 +252,12 @@ def test_latency_that_heads_for_a_limit_does_not_pass(plan, ttft_ms, lacks):
     assert needs(measured(requests, plan=plan | {"seconds": 60}, slo="ttft_p80<500ms")) == lacks
 
 
+def test_long_answers_that_swell_together_are_no_drift():
+    requests = [answer(i / 4, gaps_ms=(2000 + 2 * i,) * 9) for i in range(120)]
+    plan = {"concurrency": 80, "seconds": 30}
+    assert needs(measured(requests, plan=plan, slo="tpot_p95<5s")) == []
+
+
 def test_a_closed_loop_cannot_hide_a_freeze():
     frozen = [answer(4 + i / 100, ttft_ms=2000) for i in range(6)]
     requests = [request for request in evenly(400) if not 4 <= request.start_s < 6.1] + frozen
