@@ -20,7 +20,7 @@ from loadtest.analysis.tally import Mask, Tally
 from loadtest.analysis.visits import Visits
 from loadtest.config.slo import Limit
 
-# For `_run_length`: neighbours less alike than this are independent, and a stage that used this
+# For `_runs`: neighbours less alike than this are independent, and a stage that used this
 # share of the room under a limit is near it.
 _BLOCKS, _ALIKE, _NEAR = 10, 0.25, 0.45
 # In a queue, the wait that a fifth as many exceed is about this much longer. And between stages, a
@@ -54,6 +54,15 @@ class Samples:
 
     def miss_share(self) -> float:
         return float(self.misses.sum() / max(self.counts.sum(), 1))
+
+
+@dataclass(frozen=True)
+class _Runs:
+    length: float = 1  # this many requests count as one independent sample
+    enough: float = math.inf  # with this many, the margin under the limit would outweigh the doubt
+
+
+_NO_RUNS = _Runs()
 
 
 def samples_of(limit: Limit, tally: Tally, visits: Visits) -> Samples:
@@ -105,7 +114,7 @@ def weigh(
     found = _counted(limit, int(samples.counts.sum()), int(samples.misses.sum()))
     found.failed = int(samples.misses[samples.failed].sum())
     times_ms = samples.value_ms[np.isfinite(samples.value_ms)]
-    shared, run_length = 1.0, 1.0
+    shared, runs = 1.0, _NO_RUNS
     if limit.threshold_ms:
         values: Ranked = tally.gaps_under[limit] if limit.metric == "itl" else ranked(times_ms)
         if len(values):
@@ -114,10 +123,10 @@ def weigh(
         if limit.metric == "itl":
             shared = _gaps_worth_one(samples, limit, confidence)
         elif stage.rate and (not stage.whole_pattern or _just_under(found)):
-            run_length = _run_length(times_ms, limit, confidence)
+            runs = _runs(times_ms, limit, confidence)
     # In a search two stages must pass, so each needs only the square root of the risk.
     in_pairs = 1 - math.sqrt(1 - confidence) if stage.role != "load" else confidence
-    _decide(found, shared, confidence, run_length, in_pairs)
+    _decide(found, shared, confidence, runs, in_pairs)
     if limit.metric == "itl" and found.result == "inconclusive" and found.samples:
         found.reason += f" (the gaps come from only {len(samples.counts):,} answers)"
     found.reason += "."
@@ -166,10 +175,10 @@ def _decide(
     found: LimitResult,
     shared: float,
     confidence: float,
-    run_length: float = 1,
+    runs: _Runs = _NO_RUNS,
     in_pairs: float | None = None,
 ) -> None:
-    """`shared` samples count as one, and so do `run_length` of those, for a second test."""
+    """`shared` samples count as one, and so does a run of those, for a second test."""
     in_pairs = in_pairs or confidence
     share, allowed = found.misses / max(found.samples, 1), found.allowed
 
@@ -180,15 +189,16 @@ def _decide(
     found.result = test(shared, confidence)
     # A burst can fail a load that is fine.
     brief = share < max(min(_BURST_SHARE, _BURST_TIMES * allowed), 2 * allowed)
-    if run_length > 1 and (found.result == "pass" or brief):
-        again = test(run_length, in_pairs if found.result == "pass" else confidence)
+    if runs.length > 1 and (found.result == "pass" or brief):
+        again = test(runs.length, in_pairs if found.result == "pass" else confidence)
         found.result = found.result if again == found.result else "inconclusive"
     if found.result == "inconclusive" and (
         needed := binomial.samples_needed(share, allowed, confidence)
     ):
-        in_runs = (binomial.samples_needed(share, allowed, in_pairs) or 0) * run_length
+        in_runs = (binomial.samples_needed(share, allowed, in_pairs) or 0) * runs.length
+        in_runs = min(in_runs, runs.enough)
         found.samples_needed = math.ceil(max(needed * shared, in_runs, found.samples + 1))
-    found.reason = _sentence(found, in_runs=run_length > 1)
+    found.reason = _sentence(found, in_runs=runs.length > 1)
 
 
 def _sentence(found: LimitResult, in_runs: bool) -> str:
@@ -231,7 +241,7 @@ def _gaps_worth_one(answers: Samples, limit: Limit, confidence: float) -> float:
     return max(crowding, gaps / (count * each), 1.0)
 
 
-def _run_length(latencies_ms: Floats, limit: Limit, confidence: float) -> float:
+def _runs(latencies_ms: Floats, limit: Limit, confidence: float) -> _Runs:
     """How many requests count as one independent sample.
 
     The binomial test takes samples to be independent, but a queue delays whole runs of requests.
@@ -240,17 +250,17 @@ def _run_length(latencies_ms: Floats, limit: Limit, confidence: float) -> float:
     if the limit's percentile is under it by more than so few runs leave in doubt.
     """
     if len(latencies_ms) < 2 * _BLOCKS:
-        return 1.0
+        return _NO_RUNS
     threshold_ms = limit.threshold_ms or 0
     floor_ms = min(float(np.quantile(latencies_ms, 0.05)), threshold_ms)
     unclipped = (latencies_ms - floor_ms) / max(threshold_ms - floor_ms, 1e-9)
     used = unclipped.clip(0, 1)
     if not (variance := float(used.var())):
-        return 1.0
+        return _NO_RUNS
     centred = used - used.mean()
     likeness = min(float((centred[1:] * centred[:-1]).mean()) / variance, 0.999)
     if likeness < _ALIKE:
-        return 1.0
+        return _NO_RUNS
     blocks = np.array([block.mean() for block in np.array_split(used, _BLOCKS)])
     by_blocks = float(blocks.var(ddof=1)) * len(used) / _BLOCKS / variance
     # Neighbours that share a batch are almost the same, which alone would suggest an endless run.
@@ -258,11 +268,13 @@ def _run_length(latencies_ms: Floats, limit: Limit, confidence: float) -> float:
     length = max(by_blocks, by_neighbours)
     shares = [(1 - limit.allowed) / 2, 1 - limit.allowed, 1 - limit.allowed / 5]
     usual, at_limit, beyond = np.quantile(unclipped, shares)
-    doubt = _DOUBT * NormalDist().inv_cdf(confidence) * math.sqrt(length / len(used))
-    if usual + max(at_limit - usual, (beyond - usual) / _TAIL_RATIO) * (1 + doubt) < 1:
-        return 1.0
+    tail = max(at_limit - usual, (beyond - usual) / _TAIL_RATIO)
+    doubt, margin = _DOUBT * NormalDist().inv_cdf(confidence) * tail, 1 - usual - tail
+    enough = length * (doubt / margin) ** 2 if margin > 0 else math.inf
+    if len(used) > enough:
+        return _NO_RUNS
     nearness = min(float(np.quantile(used, 0.99)) / _NEAR, 1) ** 2
-    return 1 + (length - 1) * nearness
+    return _Runs(1 + (length - 1) * nearness, enough)
 
 
 def _correlation_length(centred: Floats) -> float:

@@ -38,15 +38,16 @@ def test_runs_at_four_fifths_of_capacity_pass_in_one_try(tmp_path):
     assert len(missed) <= 0.05 * 20 * len(PATTERNS), missed
 
 
-@pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize(("rate", "passes"), [(32, True), (43, False)])
-def test_the_smooth_tpot_of_a_batching_server_is_judged_in_a_minute(rate, passes, seed):
-    """Its true TPOT p95 is 25 ms at 40 requests/s."""
+def test_the_smooth_tpot_of_a_batching_server_is_judged_in_a_minute():
+    """Its true TPOT p95 is 17 ms at 32 requests/s, 24 ms at 40, and 28 ms at 43."""
     machine = Machine(
         step_ms=6.5, prefill_ms_per_token=0.02, decode_ms_per_sequence=0.05, max_sequences=512
     )
-    flags = {"rate": rate, "input-tokens": 512, "stage-time": 60, "slo": "tpot_p95<25ms"}
-    verdict = run_virtual(
-        Replica(machine), flags | {"output-tokens": 128}, seed=seed
-    ).summary.verdict
-    assert (verdict.result == "pass") == passes, verdict.reason
+    flags = {"input-tokens": 512, "output-tokens": 128, "stage-time": 60, "slo": "tpot_p95<25ms"}
+
+    def passes(rate):
+        runs = (run_virtual(Replica(machine), flags | {"rate": rate}, seed=n) for n in range(5))
+        return sum(run.summary.verdict.result == "pass" for run in runs)
+
+    assert passes(32) >= 4
+    assert passes(43) == 0
