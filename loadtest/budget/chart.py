@@ -13,7 +13,7 @@ _MOST_STEPS = 150
 # The chart reaches this far past the forecast, and past the first break-even.
 _PAST_FORECAST, _PAST_BREAK_EVEN = 2, 1.3
 # Nearer than this share of the axis, two labels would overlap.
-_LABEL_ROOM = 0.17
+_LABEL_ROOM = 0.2
 
 
 def break_even_chart(serving: Serving, title: str, currency: str | None) -> Chart:
@@ -24,8 +24,9 @@ def break_even_chart(serving: Serving, title: str, currency: str | None) -> Char
     # With a single way to pay, its fixed and its scaling fleet are what is left to compare.
     ways = _compared(serving) if len(_compared(serving)) > 1 else serving.ways
     uprights = [(serving.average_rate, "forecast")]
-    if changes and abs(changes[0] - serving.average_rate) > _LABEL_ROOM * reach:
-        uprights.append((changes[0], "break-even"))
+    if changes:
+        apart = abs(changes[0] - serving.average_rate) > _LABEL_ROOM * reach
+        uprights.append((changes[0], "break-even" if apart else ""))
     return Chart(
         f"{title}: a month with tax{f' ({currency})' if currency else ''}",
         "average requests/s",
@@ -34,27 +35,38 @@ def break_even_chart(serving: Serving, title: str, currency: str | None) -> Char
     )
 
 
-def break_even_words(serving: Serving, currency: str | None) -> str:
-    ways, leaders = _compared(serving), _leaders(serving)
+def break_even_words(serving: Serving, currency: str | None) -> list[str]:
+    """What the chart shows, a paragraph at a time."""
+    ways = _compared(serving)
     if len(ways) < 2:
-        return "Only one way to pay has a price, so there is no break-even."
+        return ["Only one way to pay has a price, so there is no break-even."]
     chosen = next(way for way in ways if way.chosen)
     best = min(ways, key=lambda way: (way.monthly_cost, not way.chosen))
-    saved = text.money(chosen.monthly_cost - best.monthly_cost, currency)
-    words = f"At the forecast, the cheapest is {way_name(best)}"
-    if best is chosen:
-        words += ", which is in the budget."
-    else:
-        words += f": {saved} a month less than {way_name(chosen)}, which is in the budget."
+    now = f"At the forecast, the cheapest line is {_quoted(best)}"
+    if best is not chosen:
+        saved = text.money(chosen.monthly_cost - best.monthly_cost, currency)
+        now += f", at {saved} a month less than {_quoted(chosen)}"
+    words = [f"{now}, which is in the budget.", _as_traffic_changes(serving)]
+    least = min(serving.ways, key=lambda way: way.monthly_cost)
+    if least.fleet == "scaling" and least.monthly_cost < best.monthly_cost:
+        words.append(f"{_quoted(least)} would cost less still, but the plan has no autoscaling.")
+    return words
+
+
+def _as_traffic_changes(serving: Serving) -> str:
+    leaders, up_to = _leaders(serving), text.number(serving.compared_up_to_rps)
     if len(leaders) == 1:
-        up_to = text.number(serving.compared_up_to_rps)
-        return f"{words} It stays so at every average compared, up to {up_to} requests/s."
-    (_, first), (even, _), (settled, last) = *leaders[:2], leaders[-1]
-    words += f" Under an average of {text.number(even)} requests/s it is {way_name(first)}."
-    if len(leaders) > 2:
-        words += " The lead then changes hands as replicas are added."
-    up_to = text.number(serving.compared_up_to_rps)
-    return f"{words} From {text.number(settled)} to {up_to} it is {way_name(last)}."
+        return f"It is the cheapest at every average compared, up to {up_to} requests/s."
+    (_, first), (even, _), (settled, last) = leaders[0], leaders[1], leaders[-1]
+    between = " The lead then changes hands as replicas are added." if len(leaders) > 2 else ""
+    return (
+        f"Under an average of {text.number(even)} requests/s, {_quoted(first)} is the cheapest."
+        f"{between} From {text.number(settled)} to {up_to}, it is {_quoted(last)}."
+    )
+
+
+def _quoted(way: Way) -> str:
+    return f"“{way_name(way)}”"
 
 
 def _compared(serving: Serving) -> list[Way]:

@@ -98,7 +98,7 @@ def test_the_page_shows_the_year_and_lines_that_cross_at_the_break_even(budget):
     plan = CHAT + "api = { per_million_input_tokens = 1, per_million_output_tokens = 1 }"
     page = budget(plan, "--html")
     assert budget(plan)["monthly"]["yearly_total"] == 12 * 2920
-    assert "35,040" in page and "Under an average of 1.39 requests/s it is hosted API" in page
+    assert "35,040" in page and "Under an average of 1.39 requests/s, “hosted API”" in page
     serving = make_budget(tomllib.loads(plan), Path("plan")).serving["chat"]
     for line in break_even_chart(serving, "chat", None).series:
         xs, ys = zip(*((point.x, point.y) for point in line.points), strict=True)

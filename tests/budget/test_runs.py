@@ -75,6 +75,7 @@ def test_a_predicted_run_is_flagged_in_every_form(budget, tmp_path, form):
     write_run(tmp_path / "run", SLO, predicted=True)
     out = budget(FROM_RUN + PRICE, form)
     assert out.count("PREDICTED") >= 2  # in the warnings, and beside the capacity
+    assert "Approved by" not in out
     assert budget(FROM_RUN + PRICE)["serving"]["chat"]["predicted"]
 
 
