@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Iterable
 
 from loadtest.files.problems import listed, shown
+from loadtest.files.table import column_key
 
 MAX_COUNT = 2**31 - 1
 
@@ -59,6 +60,11 @@ def label(value: object, name: str) -> str | None:
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def says_total(value: object) -> bool:
+    """As the first cell of the row that a spreadsheet adds below a table."""
+    return column_key(str(value)) in ("total", "totals", "grandtotal")
 
 
 def lookalike_labels(labels: Iterable[str | None]) -> str | None:

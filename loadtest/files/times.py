@@ -43,6 +43,9 @@ class TimeColumn:
         self._other: array[float] | None = array("d")
         self._first_doubt: tuple[int, object] | None = None
 
+    def __len__(self) -> int:
+        return len(self._usual or self._other or ())
+
     def add(self, value: object, line: int) -> None:
         kind, usual, other = self._read(value)
         if usual is None and other is None:

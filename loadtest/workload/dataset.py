@@ -12,7 +12,6 @@ import numpy as np
 from loadtest.files import Records, cells, read_records
 from loadtest.files.problems import at_line, lines_named, listed
 from loadtest.files.records import TABLES, no_rows
-from loadtest.files.table import column_key
 from loadtest.runs.records import RowCounts
 from loadtest.workload.dataset_row import COLUMN_KEYS, NEEDS, RowReader
 from loadtest.workload.rows import PackedRows, encode_row, pack_rows
@@ -120,7 +119,7 @@ def _encoded_rows(records: Records, reader: RowReader, tally: _Tally) -> Iterato
 
 
 def _is_total(row: Row) -> bool:
-    return column_key(str(row.messages[-1]["content"])) in ("total", "totals", "grandtotal")
+    return cells.says_total(row.messages[-1]["content"])
 
 
 def _warnings(reader: RowReader, tally: _Tally, rows: int) -> Iterator[str]:

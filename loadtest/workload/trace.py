@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loadtest.files import read_records
-from loadtest.files.cells import count
+from loadtest.files.cells import count, says_total
 from loadtest.files.problems import at_line, lines_named, shown
 from loadtest.files.records import TABLES, Record, no_rows
 from loadtest.files.text import Source
@@ -87,6 +87,10 @@ def read_trace(path: str) -> Trace:
                 _append_blocks(ids, blocks)
             ends.append(len(ids))
         except ValueError as error:
+            # A spreadsheet's totals have no time, so nothing of their row has been kept.
+            if len(times) == len(inputs) and any(map(says_total, record.values())):
+                file.warn(f"skipped line {line}, which holds a spreadsheet's totals")
+                continue
             raise at_line(path, line, str(error)) from None
     if not inputs:
         raise SetupError(f"{path}: no row has a count under {shown(prompt.name)}; {NEEDS}")

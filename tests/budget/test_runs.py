@@ -3,6 +3,10 @@
 import pytest
 
 from loadtest.analysis.summary import summarise
+from loadtest.budget.figures import Basis
+from loadtest.budget.plan import read_plan
+from loadtest.budget.replica import Replica
+from loadtest.budget.serving import cost_service
 from loadtest.runs import folder
 from servers.errors import SetupError
 from tests.budget.plans import CHAT, FROM_RUN, PRICE, ways, write_run
@@ -77,6 +81,21 @@ def test_a_predicted_run_is_flagged_in_every_form(budget, tmp_path, form):
     assert out.count("PREDICTED") >= 2  # in the warnings, and beside the capacity
     assert "Approved by" not in out
     assert budget(FROM_RUN + PRICE)["serving"]["chat"]["predicted"]
+
+
+@pytest.mark.parametrize(
+    ("forecast", "capacity"),
+    [
+        ({"peak_rate": 30, "average_rate": 10}, 12),
+        ({"peak_rate": 30, "average_rate": 20}, 6),
+        ({"hourly_rates": [30] + [1] * 23}, 4),
+    ],
+)
+def test_a_spikes_peak_counts_only_for_peaks_as_brief(tmp_path, forecast, capacity):
+    chat = {"run": "run", "on_demand": {"price_per_hour": 1}, **forecast}
+    service = read_plan({"serving": {"chat": chat}}, tmp_path).serving["chat"]
+    replica = Replica(capacity_rps=4, peak_rps=12, basis=Basis(), source="")
+    assert cost_service(service, replica, tax=0).capacity_rps == capacity
 
 
 def test_capacity_is_for_one_of_the_replicas_that_were_tested(budget, tmp_path):

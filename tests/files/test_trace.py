@@ -147,6 +147,11 @@ def test_a_gateways_log_gives_its_usage_and_counts_calls_without_any(save, call)
     assert any("left out lines 1, 3" in warning for warning in trace.warnings)
 
 
+def test_a_row_of_totals_is_no_request(save):
+    trace = read_trace(save("time_s,input_tokens,output_tokens\n0,5,2\n3,7,1\nTotal,12,3\n"))
+    assert trace.input_tokens.tolist() == [5, 7] and "skipped line 4" in trace.warnings[0]
+
+
 def test_an_unstated_unit_is_announced(save):
     assert "read as seconds" in read_trace(save(with_times([0, 1]))).warnings[0]
     assert read_trace(save(with_times([0, 1], "time_s"))).warnings == []
