@@ -21,7 +21,7 @@ from gevent.event import Event
 from loadtest.config.credentials import full_url
 from loadtest.config.settings import Settings
 from loadtest.transport.addresses import Addresses
-from loadtest.transport.clock import LoopClock, sleep_until
+from loadtest.transport.clock import LoopClock
 from loadtest.transport.connection import Connection, Timing
 from servers.errors import SetupError
 from servers.protocols.http import Response
@@ -218,7 +218,7 @@ class Client:
             for start in range(0, len(data), step):
                 piece = memoryview(data)[start : start + step]
                 if uplink:
-                    sleep_until(began + (start + len(piece)) * 8 / uplink)
+                    self._clock.sleep_until(began + (start + len(piece)) * 8 / uplink)
                 if response.settled or time.monotonic() > began + total_s:
                     return
                 if not connection.send(piece, stalled_s):

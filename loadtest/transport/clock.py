@@ -9,14 +9,13 @@ import time
 
 import gevent
 
+from loadtest.transport.alarms import Alarms
 from loadtest.transport.bulk import BulkReads
-from loadtest.transport.sockets import RUNS_LAST, Sockets, block
+from loadtest.transport.sockets import RUNS_LAST, Sockets
 
 _TICK_S = 0.002
 # The loop is late once it has looked away for the 5 ms by which a figure may err, and for a tick.
 LATE_S = 0.008
-# The loop's timers are rounded up to a millisecond.
-_TIMER_SLACK_S = 0.0013
 
 
 def ask_for_prompt_wakeups() -> None:
@@ -32,19 +31,12 @@ def ask_for_prompt_wakeups() -> None:
         ctypes.CDLL(None).syscall(sched_setattr, 0, struct.pack("IIQiIQQQ", *fields), 0)
 
 
-def sleep_until(moment: float) -> None:
-    """The last millisecond blocks the loop, which is harmless: the kernel stamps what arrives."""
-    if (ahead := moment - time.monotonic() - _TIMER_SLACK_S) > 0:
-        gevent.sleep(ahead)
-    if (rest := moment - time.monotonic()) > 0:
-        block(rest)
-
-
 class LoopClock:
     """A tick every 2 ms while requests may be in flight, which also looks at every socket."""
 
     def __init__(self) -> None:
         self.wall_offset = 0.0  # the kernel stamps with the wall clock; subtract this
+        self.sleep_until = Alarms().sleep_until
         self.sockets = Sockets()
         self.bulk = BulkReads(self.sockets)
         self._ticked = time.monotonic()

@@ -11,7 +11,7 @@ from loadtest.config.credentials import Credentials
 from loadtest.runs.records import Request
 from loadtest.tasks.task import Call
 from loadtest.transport.client import Client, NoConnection
-from loadtest.transport.clock import LoopClock, sleep_until
+from loadtest.transport.clock import LoopClock
 from loadtest.transport.connection import Connection, Timing
 from servers.protocols.http import Response
 
@@ -78,7 +78,7 @@ class Sender:
             finally:
                 record.send_lag_ms = _ms((timing.sent_at or ready) - ready + lag_s)
         except NoConnection as error:
-            sleep_until(due or entered)
+            self._clock.sleep_until(due or entered)
             call.response.at = time.monotonic()
             call.response.fail(error.kind, error.message)
             call.response.release()
@@ -103,7 +103,7 @@ class Sender:
                 # The wait for the server is not send lag, but time before and after it is.
                 waited_s = self._clock.sockets.watched_until - max(asked, due)
                 ready += max(waited_s, 0) if record.scheduled else connected - asked
-            sleep_until(due)
+            self._clock.sleep_until(due)
             if connection.open:
                 return connection, ready
             if record.connect_ms:
