@@ -98,3 +98,9 @@ def test_a_search_abandons_overloads_and_its_folder_reads_back_the_same(tmp_path
     assert 11 < summary.verdict.capacity_rps < 16
     assert any(stage.abandoned for stage in summary.stages)
     assert summarise(tmp_path).verdict == summary.verdict
+
+
+def test_a_camera_drops_the_frames_that_come_while_it_waits():
+    (stage,) = stages(Slots(9, 0.25), "cameras", concurrency=2, fps=10, output_tokens=2)
+    assert stage.frames.due == pytest.approx(2 * 10 * stage.seconds, rel=0.02)
+    assert stage.frames.answered == pytest.approx(stage.frames.due / 3, rel=0.02)
