@@ -81,8 +81,9 @@ class Experiment:
         if settings.fps:
             return users * settings.fps / settings.frame_stride
         # A visit is no quicker than on an idle server, or than the work of all the users' visits.
+        token_ms = self.costs.prefill_ms_per_token + self.costs.beyond_free_ms_per_token
         work_ms = sum(
-            self.costs.prefill_ms_per_token * (turn.input_tokens or turn.images)
+            token_ms * (turn.input_tokens or turn.images)
             + self.costs.decode_ms_per_sequence * turn.output_tokens
             for turn in turns
         )

@@ -4,7 +4,7 @@ import itertools
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 
 from loadtest.analysis.figures import StageFigures
 from loadtest.config.lengths import Length
@@ -37,6 +37,7 @@ class Measured:
         return (sum(self.inputs) - sum(self.cached)) / len(self.inputs)
 
 
+@cache
 def spread_of(length: Length) -> list[int]:
     """Lengths that stand for the distribution, in a fixed random order."""
     lengths = even_draws(length, random.Random(length.text))

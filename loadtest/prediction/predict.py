@@ -14,6 +14,7 @@ import numpy as np
 
 from loadtest.analysis.figures import Summary
 from loadtest.analysis.summary import conclude
+from loadtest.config.options import MOST_USERS
 from loadtest.config.settings import Flags, parse_settings
 from loadtest.prediction import commands, ranges, scope
 from loadtest.prediction.costs import NO_LIMIT
@@ -24,11 +25,12 @@ from loadtest.prediction.sources import Sources, read_sources
 from loadtest.prediction.virtual import describe, plan_for
 from loadtest.runs import folder, provenance
 from loadtest.runs.fit import Fit
-from loadtest.runs.records import Run, StageBegan
+from loadtest.runs.records import Run, Stage, StageBegan
 from servers.errors import SetupError
 
 # About two minutes of computing, and half a gigabyte of records.
 MOST_REQUESTS = 1_000_000
+_SEARCH_S = 300  # about how long a search keeps the server busy
 # Virtual time is cheap, so stages that the user has not timed share this many requests. A p95 from
 # a few hundred random arrivals is a tenth out by chance alone.
 _STEADY_REQUESTS = 8000
@@ -117,12 +119,24 @@ def _timed(experiment: Experiment) -> Experiment:
         flags.setdefault("warmup-time", f"{math.ceil(_VISITS_TO_SETTLE * plan.visit_s)}s")
         question = dataclasses.replace(question, settings=parse_settings(flags))
         stages = dataclasses.replace(plan, settings=question.settings).fixed_stages()
-    count = sum(r * (s.warmup_s + s.seconds) for r, s in zip(rates, stages, strict=True))
-    if count > MOST_REQUESTS:
-        raise SetupError(
-            f"That is about {count:,.0f} requests, and a prediction makes at most "
-            f"{MOST_REQUESTS:,}. Shorten --stage-time: a modelled server does not drift."
-        )
+    _refuse_too_many(experiment, stages, plan.visit_s)
     experiment.run.flags = flags
     experiment.run.resolved |= flags
     return dataclasses.replace(experiment, question=question)
+
+
+def _refuse_too_many(experiment: Experiment, stages: Sequence[Stage], visit_s: float) -> None:
+    count = sum(experiment.requests_a_second(s, visit_s) * (s.warmup_s + s.seconds) for s in stages)
+    cure = "Shorten --stage-time: a modelled server does not drift."
+    if not stages:
+        flat_out = Stage(concurrency=MOST_USERS, seconds=1, warmup_s=0)
+        most_rps = experiment.requests_a_second(flat_out, visit_s)
+        count = min(most_rps, experiment.question.settings.max_rate) * _SEARCH_S
+        cure = (
+            "Search a smaller fleet, which carries much the same on each replica, or give --rate."
+        )
+    if count > MOST_REQUESTS:
+        raise SetupError(
+            f"That is about {count:,.0f} requests, and a prediction makes at most "
+            f"{MOST_REQUESTS:,}. {cure}"
+        )

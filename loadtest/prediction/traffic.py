@@ -38,6 +38,8 @@ def even_draws(length: Length, rng: random.Random) -> Iterator[int]:
 
     The median of a hundred plain draws is 5% out by chance, and a prediction needs no such noise.
     """
+    if not length.spread:
+        yield from itertools.repeat(length.largest)
     while True:
         drawn = sorted(length.draw(rng) for _ in range(_ROUND * _ROUNDS * _THINNED))
         drawn = drawn[rng.randrange(_THINNED) :: _THINNED]

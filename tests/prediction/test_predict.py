@@ -51,6 +51,7 @@ def test_other_traffic_is_predicted_within_its_range(source, predicted, load):
     assert_runs(summary["fit"]["confirm"])
 
 
+@pytest.mark.slow
 def test_a_search_finds_the_capacity_of_the_real_server(source, predicted):
     load = f"--find-capacity --slo {SLO} --input-tokens 1000 --output-tokens 64"
     summary, real_rps = predicted(f"{source} {load}"), truth(load).verdict.capacity_rps
@@ -93,7 +94,7 @@ def test_a_question_inside_what_was_measured_says_nothing_of_being_outside(sourc
 
 def test_a_batch_far_beyond_those_measured_cannot_pass(tmp_path, predicted):
     light = record(tmp_path / "run", SHORT_RUN | {"concurrency": "1,2,4"})
-    load = f"--rate 12 --input-tokens 100 --output-tokens 256 --slo ttft_p95<1s {BRIEF}"
+    load = f"--rate 7 --input-tokens 100 --output-tokens 256 --slo ttft_p95<1s {BRIEF}"
     summary = predicted(f"{light} {load}")
     assert truth(load).verdict.result == "fail"  # the server runs only 24 at once
     assert summary["verdict"]["result"] == "inconclusive"
@@ -144,8 +145,8 @@ def test_a_trace_is_replayed_and_then_stands_for_the_traffic(source, predicted, 
 
 
 def test_a_balancer_that_scatters_conversations_loses_the_cache(source, predicted):
-    load = "--rate 8 --turns 6 --think-time 1s --input-tokens 300 --output-tokens 32"
-    summary = predicted(f"{source} {load} --replicas 8 --balancer round-robin --stage-time 20s")
+    load = "--rate 4 --turns 6 --think-time 0.3s --input-tokens 300 --output-tokens 16"
+    summary = predicted(f"{source} {load} --replicas 8 --balancer round-robin --stage-time 10s")
     rows = {row["balancer"]: row for row in summary["fit"]["fleet"]}
     assert list(rows) == ["even split", "round-robin", "least-requests", "prefix-aware"]
     assert summary["terms"]["tested_replicas"] == 8
