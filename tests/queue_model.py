@@ -40,11 +40,11 @@ class Queue:
         waits, _ = self.serve(rng.exponential(1 / rate, count).cumsum().tolist(), rng)
         return self.ttft_s + float(np.quantile(waits[count // 20 :], quantile))
 
-    def true_capacity(self, limit_s, quantile=0.95):
+    def true_capacity(self, limit_s, quantile=0.95, count=200_000):
         low, high = 0.0, self.flat_out
         for _ in range(9):
             middle = (low + high) / 2
-            meets = self.true_ttft_s(middle, quantile) < limit_s
+            meets = self.true_ttft_s(middle, quantile, count) < limit_s
             low, high = (middle, high) if meets else (low, middle)
         return (low + high) / 2
 

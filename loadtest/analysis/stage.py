@@ -20,7 +20,7 @@ from loadtest.analysis.tally import Tally
 from loadtest.analysis.validity import MORE_CORES, reasons_invalid
 from loadtest.analysis.visits import Visits
 from loadtest.config.settings import Settings
-from loadtest.runs.records import Burst, Health, Request, Run, Server, StageBegan, StageEnded, Visit
+from loadtest.runs.records import Burst, Health, Request, Run, StageBegan, StageEnded, Visit
 from loadtest.runs.sample import Sample
 from loadtest.telemetry.replicas import trusted
 
@@ -34,7 +34,7 @@ def measure_stage(
     requests: Iterable[Request],
     samples: Sequence[Sample],
     settings: Settings,
-    run: Run | str,
+    run: Run,
     visit_records: Iterable[Visit] = (),
     scored: Scored | None = None,
 ) -> StageFigures:
@@ -42,11 +42,6 @@ def measure_stage(
 
     `scored` is the run's pass over its labelled images, if it made one.
     """
-    if isinstance(run, str):
-        texts = dict.fromkeys(("name", "started_at", "scenario", "command"), "")
-        tables = {"flags": {}, "versions": {}, "hardware": {}, "pattern": run}
-        server = Server(adapter="", model="")
-        run = Run(format=1, seed=0, kind="llm", server=server, **texts, **tables)  # type: ignore
     plan, health = began.stage, ended.health if ended else []
     if from_first_release(run):
         requests = _counting_every_answer(requests)

@@ -10,6 +10,7 @@ from servers.errors import SetupError
 _VERBS = {
     "run": ("loadtest.cli.run", "run a scenario: chat, vision, ... or your own locustfile"),
     "resume": ("loadtest.cli.resume", "carry on a run or a tune that was cut short"),
+    "tune": ("loadtest.cli.tune", "find the cheapest settings of a server that pass the SLO"),
     "report": ("loadtest.cli.report", "rebuild a run's reports, or judge and price it anew"),
     "predict": ("loadtest.cli.predict", "predict other traffic, or a fleet, from a run or a table"),
     "compare": ("loadtest.cli.compare", "set runs side by side, or check for a regression"),

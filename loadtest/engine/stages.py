@@ -136,7 +136,7 @@ class StageLoop:
         for observer in self._observers:
             observer.planned(self._plan.outlook(self._counted(), self._elapsed_s()))
         began = StageBegan(stage, self._elapsed_s(), self._workers.count)
-        running = _Running(began, EarlyEnd(stage, self._settings))
+        running = _Running(began, EarlyEnd(stage, self._plan.timing, self._run))
         ended = self._apply_load(running)
 
         reader = folder.Reader(self._appender.path)

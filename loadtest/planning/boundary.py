@@ -19,8 +19,11 @@ from loadtest.analysis.capacity import load_of
 from loadtest.analysis.figures import LimitResult, StageFigures
 from loadtest.analysis.limits import share_used
 from loadtest.analysis.statistics import Floats
+from loadtest.analysis.sweep import flat_out, levelled_off, visits_a_second
+from loadtest.config.slo import Limit
+from loadtest.planning.signs import gave_way, load_limits, looks_missed, plainly_too_slow
 
-_STEEPNESS = np.geomspace(2, 100, 24)[None, :]
+_STEEPNESS = np.geomspace(2, 60, 20)[None, :]
 # The grid of boundaries is in steps of 1%, and reaches this far beyond the loads that were seen.
 _STEP, _BELOW, _ABOVE = 1.01, 10, 4
 # Beforehand: most servers hold their limits until near the ceiling, and few beyond it. What is
@@ -33,9 +36,14 @@ _QUEUE_STEEPNESS, _STEEPNESS_SPREAD = 3, 0.5
 _QUEUE_RUN = 2.5
 # Both formulas blow up toward a utilisation of 1, which no stage is long enough to show.
 _BUSIEST = 0.94
+# A queue builds up over about this many requests, divided by (1 - u) ** 2. A stage with very few is
+# one that was abandoned, and is not flattered any further.
+_BUILD_UP, _FEWEST_REQUESTS = 3, 200
+# A server that has shown no strain is taken to have this many times the room.
+_UNSTRAINED = 3
 # A stray miss, or a stray success, must not rule a boundary out.
 _FEWEST_MISSES, _MOST_MISSES = 1e-3, 0.9
-# A stage whose backlog grew would in time miss with at least this share.
+# A stage whose backlog grew, or that gave way otherwise, counts as missing with this share.
 _OVERLOADED = 0.5
 
 
@@ -55,9 +63,9 @@ class Boundary:
         return math.exp(float((self.belief * np.log(self.rates * used ** (1 / _STEEPNESS))).sum()))
 
 
-def find_boundary(stages: Sequence[StageFigures], ceiling: float) -> Boundary:
-    """`ceiling` is the flat-out rate, or the best guess at it."""
-    judged = [stage for stage in stages if stage.valid and stage.slo]
+def find_boundary(stages: Sequence[StageFigures], slo: Sequence[Limit]) -> Boundary:
+    judged = [stage for stage in stages if load_limits(stage)]
+    ceiling = _likely_ceiling(stages, slo)
     loads = [ceiling, *map(load_of, judged)]
     exponents = np.arange(math.log(min(loads) / _BELOW), math.log(max(loads) * _ABOVE), _STEP - 1)
     rates = np.exp(exponents)[:, None]
@@ -66,6 +74,15 @@ def find_boundary(stages: Sequence[StageFigures], ceiling: float) -> Boundary:
         fit = fit + _explains(stage, rates, ceiling)
     belief = np.exp(fit - fit.max())
     return Boundary(rates, belief / belief.sum())
+
+
+def _likely_ceiling(stages: Sequence[StageFigures], slo: Sequence[Limit]) -> float:
+    """The most that was delivered, or more where the server showed no strain at all."""
+    ramp = flat_out(stages)
+    strained = levelled_off(ramp) or any(plainly_too_slow(stage, slo) for stage in ramp)
+    most = max(map(visits_a_second, stages), default=0)
+    most = most or min((stage.rate for stage in stages if stage.rate), default=1)
+    return most if strained or any(map(looks_missed, stages)) else _UNSTRAINED * most
 
 
 def _beforehand(utilisation: Floats) -> Floats:
@@ -78,15 +95,25 @@ def _beforehand(utilisation: Floats) -> Floats:
 def _explains(stage: StageFigures, rates: Floats, ceiling: float) -> Floats:
     """The log-likelihood of the misses of the limit that fared worst."""
     assert stage.slo
-    worst = max(stage.slo.limits, key=_strain)
+    worst = max(load_limits(stage), key=_strain)
     share = worst.misses / max(worst.samples, 1)
-    if stage.slo.result == "fail" and (stage.slo.backlog_growing or share <= worst.allowed):
+    if gave_way(stage) and (stage.slo.backlog_growing or share <= worst.allowed):
         share = max(share, _OVERLOADED, (1 + worst.allowed) / 2)
-    odds = worst.allowed / (1 - worst.allowed) * (load_of(stage) / rates) ** _STEEPNESS.clip(0, 60)
+    odds = worst.allowed / (1 - worst.allowed) * (_as_if(stage, ceiling) / rates) ** _STEEPNESS
     expected = (odds / (1 + odds)).clip(_FEWEST_MISSES * worst.allowed, _MOST_MISSES)
     run = _QUEUE_RUN / (1 - min(load_of(stage) / ceiling, _BUSIEST))
     runs = max((stage.requests.ok + stage.requests.failed) / run, 1)
     return np.asarray(runs * (share * np.log(expected) + (1 - share) * np.log1p(-expected)))
+
+
+def _as_if(stage: StageFigures, ceiling: float) -> float:
+    """The load that would do as well for ever. A stage starts with no queue, and so is flattered.
+
+    At the ceiling, 300 requests wait about as long as they would for ever at 0.9 of it.
+    """
+    room = max(1 - load_of(stage) / ceiling, 0)
+    flattery = math.sqrt(room**2 + _BUILD_UP / max(stage.requests.started, _FEWEST_REQUESTS)) - room
+    return load_of(stage) * (1 - flattery)
 
 
 def _strain(limit: LimitResult) -> tuple[float, float]:

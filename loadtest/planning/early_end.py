@@ -6,17 +6,14 @@ A whole proof needs less than that, because a second one confirms it.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import msgspec
 
 from loadtest.analysis.binomial import decide
-from loadtest.analysis.claim import PROOF_S
 from loadtest.analysis.misses import MissCount, with_implied
 from loadtest.analysis.stage import measure_stage
-from loadtest.config.settings import Settings, parse_settings
-from loadtest.config.slo import Limit
-from loadtest.runs.records import Health, Request, Stage, StageBegan, StageEnded
+from loadtest.planning.timing import Timing
+from loadtest.runs.records import Health, Request, Run, Stage, StageBegan, StageEnded
 
 # Each look comes this much later than the last, so a proof of four minutes has six.
 _LOOKS_APART = 1.25
@@ -27,13 +24,12 @@ _FULL_RATE = 0.995
 class EarlyEnd:
     """Give it every record of the stage. It does nothing for a stage that is not a search's."""
 
-    def __init__(self, stage: Stage, settings: Settings) -> None:
-        self._stage, self._settings = stage, settings
-        slo = with_implied(settings.slo) if stage.role in ("scout", "proof") else ()
+    def __init__(self, stage: Stage, timing: Timing, run: Run) -> None:
+        self._stage, self._settings, self._run = stage, timing.settings, run
+        slo = with_implied(timing.settings.slo) if stage.role in ("scout", "proof") else ()
         self._counts = [MissCount(limit) for limit in slo]
         self._visits = 0
-        # A length that the user chose is kept to.
-        self._look_s = max(PROOF_S, settings.stage_time or 0)
+        self._look_s = timing.shortest_proof_s
         self._records: list[Request] = []
         self._slowest_s = 0.0
         # Once set, the stage may end, with a window of this many seconds.
@@ -84,12 +80,6 @@ class EarlyEnd:
         health = [Health(requests=len(self._records))]
         ended = StageEnded(alone.index, alone.warmup_s + seconds, seconds, health)
         figures = measure_stage(
-            StageBegan(alone, 0, 1), ended, seconds, self._records, [], self._settings, "steady"
+            StageBegan(alone, 0, 1), ended, seconds, self._records, [], self._settings, self._run
         )
         return bool(figures.slo and figures.slo.result == "pass")
-
-
-def Misses(stage: Stage, slo: Sequence[Limit], confidence: float) -> EarlyEnd:
-    """For the stage loop, until it makes an `EarlyEnd` itself."""
-    never = {"stage-time": "1h"}
-    return EarlyEnd(stage, replace(parse_settings(never), slo=tuple(slo), confidence=confidence))

@@ -37,14 +37,14 @@ class Plan:
 
     @property
     def stage_s(self) -> float:
-        return self._timing.window_s(_BUNDLED_WINDOW_S if self._bundled else _WINDOW_S)
+        return self.timing.window_s(_BUNDLED_WINDOW_S if self._bundled else _WINDOW_S)
 
     @property
     def warmup_s(self) -> float:
-        return self._timing.warmup_s(_BUNDLED_WARMUP_S if self._bundled else _WARMUP_S)
+        return self.timing.warmup_s(_BUNDLED_WARMUP_S if self._bundled else _WARMUP_S)
 
     @property
-    def _timing(self) -> Timing:
+    def timing(self) -> Timing:
         return Timing(self.settings, self.request_s, self.visit_s)
 
     @property
@@ -120,7 +120,7 @@ class Plan:
         self, done: Sequence[StageFigures], elapsed_s: float
     ) -> tuple[Stage, Outlook] | tuple[None, None]:
         """Several input lengths are taken in turn, each with an equal share of the time."""
-        lengths, timing = list(dict.fromkeys(self._lengths())), self._timing
+        lengths, timing = list(dict.fromkeys(self._lengths())), self.timing
         current = lengths.index(done[-1].input_length) if done else 0
         for turn, length in enumerate(lengths[current:], current + 1):
             stages = [stage for stage in done if stage.input_length == length]

@@ -22,14 +22,14 @@ import msgspec
 
 from loadtest.analysis.binomial import samples_needed
 from loadtest.analysis.capacity import find_capacity, load_of, with_result
-from loadtest.analysis.claim import PROOF_S
 from loadtest.analysis.figures import StageFigures
-from loadtest.analysis.limits import share_used
 from loadtest.analysis.misses import with_implied
 from loadtest.analysis.sweep import flat_out
+from loadtest.config.slo import Limit
 from loadtest.planning.boundary import Boundary, find_boundary
 from loadtest.planning.flat_out import ceiling, next_ramp_stage
 from loadtest.planning.outlook import Outlook
+from loadtest.planning.signs import dead_end, load_limits, looks_met, looks_missed, plainly_too_slow
 from loadtest.planning.timing import Timing, round_rate
 from loadtest.runs.records import Stage
 
@@ -49,24 +49,27 @@ _IDLE = 0.1
 
 # A proof aims at this share of the misses allowed. Nearer 1, too few proofs would pass.
 _AIM = 0.7
-# Each proof beyond these that leaves nothing signed lowers the aim, as does a lack of time.
-_PATIENT_PROOFS, _RETREAT, _HURRIED_AIM = 5, 0.7, 0.1
+# With no time for the usual number of proofs, it aims lower, so as to sign for something.
+_USUAL_PROOFS, _HURRIED_AIM = 4, 0.05
+# After this many proofs, a load that has passed once is repeated if the aim is this near above it.
+_EXPLORING, _NEAR, _NEAR_IN_A_HURRY = 3, 1.05, 1.3
+# Near the boundary, a few proofs look fine and yet cannot tell, by chance. Beyond this many, the next
+# is lower than all of them, by a share that doubles each time. It is also longer.
+_PATIENT_PROOFS, _FIRST_RETREAT, _LONGEST_RETREAT = 2, 0.02, 0.3
+_STRETCH, _MOST_STRETCH = 1.2, 4
 # A proof wants this many requests, if they take no more than this share of --time-budget.
 _PROOF_REQUESTS, _PROOF_SHARE = 500, 1 / 12
 # Arrivals are random, and a limit may see few of the requests, so a proof plans a tenth more.
 _SPARE_REQUESTS = 1.1
-# Near the boundary, a few proofs cannot tell by chance. Each further one lengthens the next ones.
-_UNLUCKY_PROOFS, _STRETCH, _MOST_STRETCH = 3, 1.4, 4
 # Once a load is signed for, a higher one is worth a proof if it gains this much, while there have
 # been few proofs; or if it gains that much, however many there have been.
-_SMALL_GAIN, _FEW_PROOFS, _LARGE_GAIN = 1.02, 4, 1.15
+_SMALL_GAIN, _SPENT, _POWER, _LARGE_GAIN = 0.025, 5, 4, 1.15
+_NO_STAGE = Stage(seconds=0, warmup_s=4)
 # How far to keep under a load that failed, and under one that the generator could not apply.
 _UNDER_FAILED, _UNDER_UNUSABLE = 0.98, 0.9
 
 # The upper end is tried this far above the signed load, then further.
 _UPPER_ENDS = (1.25, 1.5, 2, 3)
-# One or two slow requests in a short stage are as likely chance as overload.
-_CHANCE_MISSES = 2
 
 
 class Search:
@@ -80,11 +83,17 @@ class Search:
         self._found = find_capacity(self._tried, confirm=True)
         self._signed = load_of(self._found.carried) if self._found.carried else 0.0
         self._lowest = self._settings.min_rate or round_rate(_IDLE / timing.request_s)
-        self._missed = min((load_of(s) for s in self._tried if _looks_missed(s)), default=math.inf)
-        self._met = max((load_of(s) for s in self._tried if _looks_met(s)), default=0.0)
+        self._missed = min((load_of(s) for s in self._tried if looks_missed(s)), default=math.inf)
+        self._met = max((load_of(s) for s in self._tried if looks_met(s)), default=0.0)
+        self._passed = max(map(load_of, with_result(self._tried, "pass")), default=0.0)
+        unsure = with_result(self._proofs, "inconclusive")
+        self._fell_short = [s for s in unsure if looks_met(s) and load_of(s) > self._signed]
 
     def next_stage(self) -> Stage | None:
-        phases = self._repeat, self._start, self._flat_out, self._scout, self._prove, self._bound
+        if dead_end(self._tried):
+            return None
+        opening = self._repeat, self._start, self._flat_out, self._scout
+        phases = *opening, self._prove, self._confirm, self._bound
         wanted = (phase() for phase in phases)
         return next((stage for stage in wanted if stage and self._fits(stage)), None)
 
@@ -93,7 +102,7 @@ class Search:
         if not stage:
             return Outlook(left_s=0)
         low = self._signed or self._met
-        above = (load_of(s) for s in self._tried if _looks_missed(s) and load_of(s) > low)
+        above = (load_of(s) for s in self._tried if looks_missed(s) and load_of(s) > low)
         high = min(above, default=ceiling(self._stages) if stage.rate else 0)
         # About one proof in two passes.
         proofs = 0 if self._signed else 2 * self._passes_wanted(stage.rate or math.inf) - 1
@@ -103,8 +112,7 @@ class Search:
 
     @cached_property
     def boundary(self) -> Boundary:
-        guess = max(ceiling(self._stages), self._met) or self._lowest / _IDLE
-        return find_boundary(self._tried, guess)
+        return find_boundary(self._stages, self._settings.slo)
 
     # The phases
 
@@ -120,7 +128,8 @@ class Search:
     def _flat_out(self) -> Stage | None:
         ramp = flat_out(self._stages)
         scouting = len({stage.rate for stage in self._tried}) > bool(self._settings.min_rate)
-        if scouting or self._missed < math.inf or (ramp and self._plainly_too_slow(ramp[-1])):
+        too_slow = any(plainly_too_slow(stage, self._settings.slo) for stage in ramp)
+        if scouting or too_slow or self._missed < math.inf:
             return None
         return next_ramp_stage(self._stages, self._timing)
 
@@ -132,29 +141,36 @@ class Search:
         if any(stage.rate == rate for stage in self._tried):
             return None
         stage, proof = self._scout_at(rate), self._proof_at(rate)
-        if not self._met or not self._fits(proof):
+        if not self._met or not (self._proofs or self._fits(self._proof_that_fits(rate))):
             return stage
         known = self.boundary.quantile(0.75) / self.boundary.quantile(0.25) < _ROUGHLY_KNOWN
         enough = self._missed < math.inf and len(self._tried) >= _MOST_SCOUTS
-        return None if known or enough or not self._fits(stage, proof, proof) else stage
+        return None if known or enough or not self._fits(stage, *[proof] * 3) else stage
 
     def _prove(self) -> Stage | None:
         if any(load_of(stage) <= self._lowest for stage in with_result(self._tried, "fail")):
             return None
-        aim = _AIM
-        if not self._signed:
-            aim *= _RETREAT ** max(len(self._proofs) - _PATIENT_PROOFS, 0)
-            usual = self._proof_at(self._within_bounds(self.boundary.rate_with(aim)))
-            if not self._fits(*[usual] * _FEW_PROOFS):
-                aim = min(aim, _HURRIED_AIM)
-        rate = self._within_bounds(self.boundary.rate_with(aim))
-        gain = _SMALL_GAIN if len(self._proofs) < _FEW_PROOFS else _LARGE_GAIN
-        at_the_top = rate == self._settings.max_rate > self._signed
-        if rate < gain * self._signed and not (at_the_top and gain == _SMALL_GAIN):
-            return None
-        if sum(stage.rate == rate for stage in self._proofs) >= _FEW_PROOFS:
+        rate = self._within_bounds(min(self.boundary.rate_with(_AIM), self._retreat()))
+        hurried = not self._signed and not self._fits(*[self._proof_at(rate)] * _USUAL_PROOFS)
+        if hurried:
+            rate = self._within_bounds(min(rate, self.boundary.rate_with(_HURRIED_AIM)))
+        # A pass above a load that has passed once signs for no more than a pass at it does.
+        near = _NEAR_IN_A_HURRY if hurried else _NEAR if len(self._proofs) >= _EXPLORING else 1
+        if self._signed < self._passed < rate <= near * self._passed:
+            rate = self._passed
+        if not self._worth_proving(rate):
             return None
         return self._proof_that_fits(rate)
+
+    def _confirm(self) -> Stage | None:
+        """With no time for a second proof, a short stage may still confirm the first."""
+        unconfirmed = self._passed > self._signed * _LARGE_GAIN
+        tries = sum(s.role == "scout" and s.rate == self._passed for s in self._tried)
+        if not (unconfirmed and self._proofs) or tries > 1:
+            return None
+        stage = self._scout_at(self._passed)
+        to_pass_s = math.ceil(self._time_to_pass_s(self._passed, self._settings.slo))
+        return msgspec.structs.replace(stage, seconds=max(stage.seconds, to_pass_s))
 
     def _bound(self) -> Stage | None:
         if not self._signed or self._unusable < math.inf:
@@ -165,10 +181,29 @@ class Search:
         rate = next((rate for rate in rates if rate > heaviest), math.inf)
         return self._scout_at(rate) if rate * _LARGE_GAIN < failed else None
 
+    # Choosing a proof's rate
+
+    def _retreat(self) -> float:
+        """A proof can fall short though few requests miss, as when delays come in long runs."""
+        if (beyond := len(self._fell_short) - _PATIENT_PROOFS) <= 0:
+            return math.inf
+        step = min(_FIRST_RETREAT * 2 ** (beyond - 1), _LONGEST_RETREAT)
+        return min(map(load_of, self._fell_short)) * (1 - step)
+
+    def _worth_proving(self, rate: float) -> bool:
+        if sum(stage.rate == rate for stage in self._proofs) >= _USUAL_PROOFS:
+            return False
+        spent_s = sum(stage.seconds + self._timing.takes_s(_NO_STAGE) for stage in self._stages)
+        spent = spent_s / self._proof_at(rate).seconds + self._passes_wanted(rate)
+        gain = min(1 + _SMALL_GAIN * (spent / _SPENT) ** _POWER, _LARGE_GAIN)
+        at_the_top = rate == self._settings.max_rate > self._signed
+        return rate >= gain * self._signed or (at_the_top and spent < _SPENT)
+
     # Sizing stages
 
     def _scout_at(self, rate: float) -> Stage:
-        usual_s = min(max(self._time_to_pass_s(rate), _SCOUT_S[0]), _SCOUT_S[1])
+        to_pass_s = self._time_to_pass_s(rate, with_implied(self._settings.slo))
+        usual_s = min(max(to_pass_s, _SCOUT_S[0]), _SCOUT_S[1])
         least_s = min(_FEWEST_SCOUT_REQUESTS / self._requests_s(rate), _LONGEST_SCOUT_S)
         seconds = max(self._timing.window_s(math.ceil(usual_s)), math.ceil(least_s))
         warmup_s = self._timing.warmup_s(_SCOUT_WARMUP_S)
@@ -177,27 +212,28 @@ class Search:
     def _proof_at(self, rate: float) -> Stage:
         settings, requests_s = self._settings, self._requests_s(rate)
         wanted_s = min(_PROOF_REQUESTS / requests_s, settings.time_budget * _PROOF_SHARE)
-        seconds = max(self._shortest_proof_s(rate), wanted_s)
-        short = [s for s in with_result(self._proofs, "inconclusive") if _looks_met(s)]
-        seconds *= min(_STRETCH ** max(len(short) - _UNLUCKY_PROOFS, 0), _MOST_STRETCH)
+        telling_s = self._time_to_pass_s(rate, with_implied(settings.slo))
+        seconds = max(self._timing.shortest_proof_s, telling_s, wanted_s)
+        seconds *= min(_STRETCH ** max(len(self._fell_short) - _PATIENT_PROOFS, 0), _MOST_STRETCH)
         warmup_s = self._timing.warmup_s(_PROOF_WARMUP_S)
         return Stage(role="proof", rate=rate, seconds=math.ceil(seconds), warmup_s=warmup_s)
 
-    def _shortest_proof_s(self, rate: float) -> float:
-        return max(PROOF_S, self._timing.window_s(PROOF_S), self._time_to_pass_s(rate))
-
-    def _time_to_pass_s(self, rate: float) -> float:
-        """Long enough to pass the strictest limit, if no request misses."""
-        counted = (x.allowed for x in with_implied(self._settings.slo) if x.metric != "itl")
-        needed = samples_needed(0, min(counted), self._settings.confidence) or 0
-        return _SPARE_REQUESTS * needed / self._requests_s(rate)
+    def _time_to_pass_s(self, rate: float, limits: Sequence[Limit]) -> float:
+        """Long enough to pass each limit, if no request misses."""
+        requests = (
+            (samples_needed(0, limit.allowed, self._settings.confidence) or 0) / self._seen_by(limit)
+            for limit in limits
+            if limit.metric not in ("itl", "accuracy")
+        )
+        return _SPARE_REQUESTS * max(requests, default=0) / self._requests_s(rate)
 
     def _proof_that_fits(self, rate: float) -> Stage:
         """Shortened to the time left, with room for the second pass if that is still wanted."""
         proof = self._proof_at(rate)
         overhead_s = self._timing.takes_s(proof) - proof.seconds
         share_s = self._left_s / self._passes_wanted(rate) - overhead_s
-        seconds = min(proof.seconds, max(share_s, self._shortest_proof_s(rate)))
+        to_pass_s = self._time_to_pass_s(rate, self._settings.slo)
+        seconds = min(proof.seconds, max(share_s, to_pass_s, self._timing.shortest_proof_s))
         return msgspec.structs.replace(proof, seconds=math.ceil(seconds))
 
     def _fits(self, *stages: Stage) -> bool:
@@ -209,8 +245,15 @@ class Search:
         per_visit = [s.requests_per_visit for s in self._stages if s.requests_per_visit]
         return rate * (per_visit[-1] if per_visit else 1)
 
+    def _seen_by(self, limit: Limit) -> float:
+        """Its samples a request: under 1 for a limit on one group, or on whole visits."""
+        found = (x for stage in self._tried for x in load_limits(stage) if x.limit == limit.text)
+        samples = sum(result.samples for result in found)
+        requests = sum(stage.requests.started for stage in self._tried if stage.valid)
+        return min(samples / requests, 1) if samples and requests else 1
+
     def _passes_wanted(self, rate: float) -> int:
-        return 1 if any(load_of(s) >= rate for s in with_result(self._tried, "pass")) else 2
+        return 1 if self._passed >= rate else 2
 
     def _within_bounds(self, rate: float) -> float:
         failed = load_of(self._found.broke) if self._found.broke else math.inf
@@ -223,22 +266,3 @@ class Search:
         spoiled = [load_of(stage) for stage in self._tried if not stage.valid]
         applied = max((load_of(stage) for stage in self._tried if stage.valid), default=0)
         return min((x for x in spoiled if spoiled.count(x) > 1 and x > applied), default=math.inf)
-
-    def _plainly_too_slow(self, stage: StageFigures) -> bool:
-        """Is the median past a limit that most requests must meet?"""
-        medians = {"ttft": stage.ttft_ms, "tpot": stage.tpot_ms, "e2e": stage.e2e_ms}
-        return any(
-            (seen := medians.get(limit.metric)) and seen.p50 > (limit.threshold_ms or math.inf)
-            for limit in self._settings.slo
-        )
-
-
-def _looks_missed(stage: StageFigures) -> bool:
-    if not (stage.valid and stage.slo):
-        return False
-    over = any(share_used(x) > 1 and x.misses > _CHANCE_MISSES for x in stage.slo.limits)
-    return over or stage.slo.result == "fail"
-
-
-def _looks_met(stage: StageFigures) -> bool:
-    return stage.valid and not _looks_missed(stage)

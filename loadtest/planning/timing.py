@@ -6,6 +6,7 @@ ones. So a visit of 40 s gets a warm-up of 60 s and a window of 80 s, whatever i
 
 from dataclasses import dataclass
 
+from loadtest.analysis.claim import PROOF_S
 from loadtest.config.settings import Settings
 from loadtest.runs.records import Stage
 
@@ -31,6 +32,10 @@ class Timing:
 
     def window_s(self, usual_s: float) -> float:
         return self.settings.stage_time or round(max(usual_s, _VISITS_A_WINDOW * self.visit_s), 1)
+
+    @property
+    def shortest_proof_s(self) -> float:
+        return max(PROOF_S, self.window_s(PROOF_S))
 
     def takes_s(self, stage: Stage) -> float:
         """From its start to the next stage's."""

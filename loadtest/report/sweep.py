@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from loadtest.analysis.figures import StageFigures, Summary
-from loadtest.analysis.sweep import flat_out, not_saturated
+from loadtest.analysis.sweep import flat_out
 from loadtest.report import text
 from loadtest.report.table import Fact, Section
 
@@ -26,11 +26,8 @@ def headline(summary: Summary) -> list[Fact]:
 
 
 def section(summary: Summary) -> Section | None:
-    """For loads that the user chose, it only says if they left the server with room."""
     if not (sweep := summary.sweep):
-        steady = summary.pattern == "steady" and not summary.verdict
-        room = not_saturated(summary.counted_stages) if steady else None
-        return Section("Saturation", [room]) if room else None
+        return None
     commands = [sweep.next_command] if sweep.next_command else []
     return Section("The sweep", list(_findings(summary)), commands=commands)
 

@@ -64,7 +64,7 @@ class Watched:
     def summary(self, requests, problem=None):
         ended = StageEnded(0, 100, 100, [Health(requests=len(requests), mean_users=2)])
         began = StageBegan(STAGE, 0, 1)
-        stage = measure_stage(began, ended, 100, requests, [], self.settings, "steady")
+        stage = measure_stage(began, ended, 100, requests, [], self.settings, self.run)
         return conclude(self.run, self.settings, [stage], [], problem)
 
     def page(self, path="/metrics"):

@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from loadtest.config.settings import parse_settings
+from loadtest.planning.plan import Plan
 from loadtest.prediction.virtual import run_virtual
 from tests.prediction.models import Slots
 from tests.queue_model import Queue
@@ -59,3 +61,69 @@ def test_a_proof_is_made_long_enough_for_the_strictest_limit():
 def test_too_small_a_time_budget_gives_no_conclusion():
     run = search(Slots(2, 1.0), "e2e_p95<3s,errors<1%", time_budget=120)
     assert run.summary.verdict.result == "inconclusive" and run.seconds <= 120
+
+
+class Batching(Slots):
+    """Each stream slows every other: a gap is 10 ms, and 2 ms more for each one running."""
+
+    def timing(self, call):
+        gap_s = 0.010 + 0.002 * len(self._running)
+        return 0.05, 0.05 + gap_s * (call.output_tokens - 1), call.output_tokens
+
+
+class Truncating(Slots):
+    """With more than eight running, it cuts answers to a quarter."""
+
+    def timing(self, call):
+        share = 1 if len(self._running) < 8 else 0.25
+        return 0.05, self.hold_s * share, round(call.output_tokens * share)
+
+
+@pytest.mark.parametrize("limit", ["tpot_p95<30ms", "itl_p95<30ms"])
+def test_a_limit_on_the_pace_of_tokens_is_found_though_no_request_ever_waits(limit):
+    verdict = search(Batching(1000, 0), limit, output_tokens=16).summary.verdict
+    long_run = {"slo": limit, "output_tokens": 16, "stage_time": "5m"}
+    rates = [verdict.capacity_rps, 1.25 * verdict.capacity_rps]
+    stages = run_virtual(Batching(1000, 0), {"rate": rates, **long_run}, seed=1).summary.stages
+    assert stages[0].tpot_ms.p95 < 31 < stages[1].tpot_ms.p99 and stages[1].slo.result == "fail"
+    assert verdict.limiting == limit
+
+
+@pytest.mark.parametrize("slo", [SLO, "ttft_p50<500ms"])
+def test_a_server_that_sheds_load_is_signed_for_what_it_answers(slo):
+    # By Erlang's loss formula, 16 slots refuse 1% of 18.5/s, and 2% of 20.5/s.
+    verdict = search(Slots(16, 0.48, most_waiting=0), slo).summary.verdict
+    assert 13 < verdict.capacity_rps < 20.5
+
+
+def test_a_server_that_cuts_answers_when_busy_is_signed_for_where_it_does_not():
+    summary = search(Truncating(100, 0.5), output_tokens=20, max_rate=200).summary
+    assert summary.signed_stage.output_tokens.mean >= 18 and summary.verdict.capacity_rps > 8
+
+
+def test_it_starts_at_the_lowest_rate_and_ends_if_that_fails():
+    assert rates(search(Slots(4, 0.3), min_rate=5))[0] == 5
+    run = search(Slots(4, 0.3), min_rate=30)
+    assert rates(run) == [30] and run.summary.verdict.result == "fail"
+
+
+def test_a_long_proof_ends_as_soon_as_a_look_passes():
+    run = search(Slots(100, 0.2), "ttft_p50<1s", max_rate=2)
+    assert run.summary.verdict.result == "pass" and run.summary.signed_stage.seconds == 60
+
+
+def test_a_long_conversation_passes_with_no_flag_for_its_timing():
+    run = search(Slots(8, 0.5), turns=8, think_time="5s", time_budget="1h")
+    signed = run.summary.signed_stage
+    assert signed.seconds >= 2 * (8 * 0.5 + 7 * 5) and len(signed.by["turn"]) == 8
+    assert 10 < run.summary.verdict.capacity_rps < 16
+
+
+def test_the_outlook_brackets_the_capacity_and_counts_the_time_down():
+    stages = search(Slots(16, 0.48)).summary.stages
+    settings = parse_settings({"host": "h", "find-capacity": "true", "slo": SLO})
+    kinds = {"pattern": "steady", "synthetic": True, "generates": True}
+    plan = Plan(settings=settings, request_s=0.48, visit_s=0.48, **kinds)
+    first, last = plan.outlook([], 0), plan.outlook(stages[:-1], stages[-1].window_start_s)
+    assert first.text().endswith("min left") and last.left_s < first.left_s
+    assert 25 < last.low_rps < 31 and last.text().startswith("capacity")

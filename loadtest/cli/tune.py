@@ -1,0 +1,117 @@
+"""`loadtest tune SCENARIO FLAGS`, and carrying a tune on for `loadtest resume`."""
+
+import argparse
+import contextlib
+import signal
+from datetime import datetime
+from pathlib import Path
+
+from loadtest.analysis.summary import EXIT_MISSED, EXIT_NO_CONCLUSION, EXIT_OK
+from loadtest.config.argv import add_run_flags, flags_of
+from loadtest.config.settings import Flags, parse_settings
+from loadtest.report.screen import Screen
+from loadtest.tuning import outputs, state, wording
+from loadtest.tuning.costs import Costs
+from loadtest.tuning.launcher import RealLauncher
+from loadtest.tuning.loop import run_tune
+from loadtest.tuning.plan import Launch, TunePlan
+from loadtest.tuning.records import Trial, Tune
+from loadtest.tuning.space import Candidate, read_space
+from servers.errors import SetupError
+
+# A dozen launches of a large model, and two sign-offs, fit in this.
+_TIME_BUDGET = "2h"
+# The winner's sign-off alone takes most of this.
+_LEAST_BUDGET_S = 60
+_NOT_FOR_A_TUNE = ("sweep", "measure-cost-split")
+
+
+def main(argv: list[str]) -> int:
+    given = _parser().parse_args(argv)
+    flags = {"time-budget": _TIME_BUDGET} | flags_of(given)
+    out = flags.pop("out", None)
+    _check(flags)
+    space = read_space(flags, given.vary, given.candidates)
+    locust_flags = [f"--processes={given.processes}"] if given.processes else []
+    tune = state.new_tune(given.scenario, flags, given.vary, given.candidates, locust_flags)
+    return _carry_on(tune, flags, space, state.claim_folder(out))
+
+
+def resume(path: Path) -> int:
+    path = path.resolve()
+    tune = state.unfinished_tune(path)
+    tune.breaks.append(datetime.now().astimezone().isoformat(" ", timespec="minutes"))
+    request = tune.request
+    with contextlib.chdir(request.directory):
+        space = read_space(request.flags, request.vary, request.candidates_file)
+        return _carry_on(tune, request.flags, space, path)
+
+
+def _carry_on(tune: Tune, flags: Flags, space: list[Candidate], path: Path) -> int:
+    settings = parse_settings(flags)
+    costs, launcher, screen = Costs(settings, space), RealLauncher(tune, path), Screen()
+    tune.candidates = len(space)
+
+    def before(launch: Launch) -> None:
+        name = wording.name(space[launch.candidate], launch.candidate)
+        how_long = f", for up to {launch.search_s:.0f} s of load" if launch.search_s else ""
+        screen.say(f"{launch.role.capitalize()} of {name}{how_long}")
+
+    def after(trial: Trial) -> None:
+        if tune.best:
+            tune.launch_command = outputs.launch_command(space[tune.best.candidate])
+        outputs.write(tune, costs, path)
+        outputs.print_trial(trial)
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with state.held(path):
+        outputs.write(tune, costs, path)
+        screen.bullets(settings.notices)
+        screen.path(f"Tuning {len(space):,} candidates, into", path)
+        with contextlib.suppress(KeyboardInterrupt):
+            run_tune(tune, TunePlan(costs, settings.time_budget), launcher, before, after)
+        outputs.write(tune, costs, path)
+    outputs.print_result(tune, costs, path)
+    word, _ = wording.outcome(tune)
+    return {"pass": EXIT_OK, "fail": EXIT_MISSED}.get(word, EXIT_NO_CONCLUSION)
+
+
+def _check(flags: Flags) -> None:
+    settings = parse_settings(flags)
+    if not settings.slo:
+        raise SetupError("tune needs --slo, such as --slo 'ttft_p95<500ms,errors<1%'.")
+    for name in sorted(flags.keys() & _NOT_FOR_A_TUNE):
+        raise SetupError(f"--{name} does not apply to a tune. Drop it.")
+    if settings.time_budget < _LEAST_BUDGET_S:
+        raise SetupError("--time-budget covers the whole tune. Give it ten minutes or more.")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="loadtest tune",
+        usage="%(prog)s SCENARIO --launch NAME --slo LIMITS [--vary NAME=A,B,C ...] [FLAGS]",
+        description="Launch a server with different settings, and sign off the cheapest that "
+        "passes. Each is searched for its capacity, unless --rate, --concurrency or --trace gives "
+        "the load.",
+        conflict_handler="resolve",
+    )
+    add = parser.add_argument
+    add("scenario", metavar="SCENARIO", help="As for 'loadtest run'.")
+    add(
+        "--vary",
+        metavar="NAME=A,B,C",
+        action="extend",
+        nargs="+",
+        default=[],
+        help="A server's flag without its dashes, or one of ours, and the values to try; "
+        "repeatable. Left out, the adapter's usual settings are tried.",
+    )
+    add("--candidates", metavar="FILE", help="A TOML file of servers that compete.")
+    add("--processes", metavar="N", type=int, help="Worker processes for each run.")
+    add_run_flags(parser)
+    # These mean something else here, or nothing.
+    add("--time-budget", metavar="TIME", help=f"For the whole tune. Default: {_TIME_BUDGET}.")
+    add("--out", metavar="DIR", help="The tune's folder (a new one under runs/ if left out).")
+    for name in (*_NOT_FOR_A_TUNE, "find-capacity"):
+        add(f"--{name}", action="store_true", help=argparse.SUPPRESS)
+    return parser

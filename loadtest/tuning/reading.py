@@ -1,0 +1,82 @@
+"""What a launch's summary says of its candidate."""
+
+from collections.abc import Sequence
+
+from loadtest.analysis.capacity import by_input_length, load_of
+from loadtest.analysis.figures import LimitResult, StageFigures, Summary
+from loadtest.analysis.limits import share_used
+from loadtest.config.settings import Settings
+from loadtest.planning.boundary import find_boundary
+from loadtest.planning.signs import dead_end, looks_met
+from loadtest.tuning.records import Estimate, Trial
+
+# The estimate's range holds the truth four times in five, so two that do not overlap do differ.
+_QUANTILES = (0.1, 0.5, 0.9)
+_TIMED = ("ttft", "tpot", "itl", "e2e", "visit")
+
+
+def latency_figure(settings: Settings) -> str:
+    """The latency that candidates are charted by: the p95 of the SLO's first timed limit."""
+    return next((limit.metric for limit in settings.slo if limit.metric in _TIMED), "e2e")
+
+
+def read_summary(trial: Trial, summary: Summary, settings: Settings) -> None:
+    """Fills in the trial of a run that came to its end. `settings` are that run's."""
+    assert summary.verdict
+    verdict, stages = summary.verdict, summary.counted_stages
+    met = [stage for stage in stages if looks_met(stage)]
+    shown = summary.signed_stage or max(met, key=load_of, default=stages[-1] if stages else None)
+    trial.server_version = summary.server.version
+    trial.result, trial.reason = verdict.result, verdict.reason
+    if not shown:
+        return
+    proofs = [stage for stage in stages if stage.role == "proof"]
+    trial.scouting_s = round(proofs[0].window_start_s, 1) if proofs else None
+    trial.visits_a_request = 1 / (shown.requests_per_visit or 1)
+    trial.accuracy = shown.accuracy.share if shown.accuracy else None
+    if latency := getattr(shown, f"{latency_figure(settings)}_ms"):
+        trial.latency_ms = latency.p95
+    if obstacle := dead_end(stages):
+        trial.reason = f"{obstacle.reason} {obstacle.cure}"
+        return
+    if verdict.result != "pass" and (floor := _floor_missed(stages)):
+        trial.result, trial.reason = "inconclusive", floor.reason
+        return
+    # A trial that began at the load it needed to win says nothing of lighter ones.
+    if verdict.result == "fail" and (trial.role == "sign-off" or not settings.min_rate):
+        return
+    if settings.find_capacity:
+        trial.estimate = _estimate(stages, settings, trial.visits_a_request)
+    if trial.role == "sign-off":
+        if verdict.result == "pass":
+            trial.capacity_rps, trial.replicas = verdict.capacity_rps, verdict.replicas
+            trial.monthly_cost = verdict.monthly_cost
+            trial.cameras = verdict.cameras.per_replica if verdict.cameras else None
+            trial.limit_found = bool(verdict.capacity_upper_rps)
+    elif not trial.estimate:
+        trial.result = "inconclusive"
+    elif met or not shown.slo:
+        trial.result, trial.reason = "ranked", ""
+    else:
+        trial.result = "dropped"
+        trial.reason = f"It missed the SLO even at {shown.achieved_rate:.3g} requests/s."
+
+
+def _floor_missed(stages: Sequence[StageFigures]) -> LimitResult | None:
+    """A floor on accuracy that the stage with the most answers seems to miss."""
+    floors = [x for s in stages if s.slo for x in s.slo.limits if x.metric == "accuracy"]
+    most = max((floor.samples for floor in floors), default=0)
+    return next((x for x in floors if x.samples == most and share_used(x) > 1), None)
+
+
+def _estimate(stages: Sequence[StageFigures], settings: Settings, visits: float) -> Estimate | None:
+    """For the hardest input length. None without a valid stage that had an answer."""
+    estimates = []
+    for length in by_input_length(stages) or {stages[0].input_length}:
+        own = [stage for stage in stages if stage.input_length == length]
+        if not any(stage.valid and stage.requests.ok for stage in own):
+            return None
+        boundary = find_boundary(own, settings.slo)
+        rates = (min(boundary.quantile(share), settings.max_rate) for share in _QUANTILES)
+        estimates.append(Estimate(*(rate / visits / settings.tested_replicas for rate in rates)))
+    return min(estimates, key=lambda estimate: estimate.likely)

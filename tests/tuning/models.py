@@ -1,0 +1,47 @@
+"""Tunes in virtual time: the real plan, loop and searches, on servers made from their settings."""
+
+from loadtest.config.settings import parse_settings
+from loadtest.prediction.virtual import run_virtual
+from loadtest.tuning import state
+from loadtest.tuning.costs import Costs
+from loadtest.tuning.loop import run_tune
+from loadtest.tuning.plan import TunePlan
+from loadtest.tuning.reading import read_summary
+from loadtest.tuning.space import read_space
+
+START_S = 10
+
+
+class VirtualLauncher:
+    """`server(settings, seed)` makes a modelled server, or gives "broke" or "hung"."""
+
+    def __init__(self, server, seed):
+        self.server, self.seed = server, seed
+
+    def launch(self, trial, flags, limit_s):
+        self.seed += 1000
+        server = self.server(trial.settings, self.seed)
+        if isinstance(server, str):
+            trial.reason, trial.seconds = server, limit_s if server == "hung" else START_S
+            return
+        own = {name: text for name, text in flags.items() if name not in ("launch", "server-args")}
+        run = run_virtual(server, own, seed=self.seed)
+        read_summary(trial, run.summary, parse_settings(flags))
+        trial.start_s, trial.seconds = START_S, START_S + run.seconds
+
+
+def virtual_tune(server, vary, seed=0, candidates=None, pick=TunePlan.pick, **flags):
+    """The finished tune, and its costs."""
+    flags = {
+        "launch": "vllm",
+        "slo": "ttft_p95<500ms,errors<1%",
+        "output-tokens": "2",
+        "time-budget": "2h",
+        **{name.replace("_", "-"): str(value) for name, value in flags.items()},
+    }
+    settings = parse_settings(flags)
+    costs = Costs(settings, read_space(flags, vary, candidates))
+    tune = state.new_tune("chat", flags, vary, candidates, [])
+    tune.candidates = len(costs.space)
+    run_tune(tune, TunePlan(costs, settings.time_budget, pick), VirtualLauncher(server, seed))
+    return tune, costs

@@ -1,0 +1,64 @@
+"""`loadtest tune` as a user runs it, launching the simulator."""
+
+import json
+import signal
+import time
+
+import psutil
+import pytest
+
+from tests.running import Started, run
+
+TUNE = "loadtest tune chat --launch simulator --slo e2e_p50<5s --input-tokens 16 --output-tokens 4"
+QUICK = "--stage-time 1s --warmup-time 0.2s --concurrency 4"
+
+
+def servers_of(process):
+    """Waits until the tune has launched one, and gives all of its descendants."""
+    deadline = time.monotonic() + 60
+    while time.monotonic() < deadline:
+        family = psutil.Process(process.pid).children(recursive=True)
+        if len(family) >= 3:  # the run, the server's supervisor and the server
+            return family
+        time.sleep(0.05)
+    raise AssertionError("no server was launched")
+
+
+def alive(processes):
+    psutil.wait_procs(processes, timeout=15)
+    return [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+
+
+@pytest.mark.slow
+def test_a_killed_tune_leaves_no_server_and_resumes_past_a_setting_that_cannot_start(tmp_path):
+    flags = "--server-args=--step-ms=60 --vary step-ms=15,never --peak-rate 99 --price-per-hour 1"
+    started = Started(f"{TUNE} {QUICK} {flags}", tmp_path)
+    started.wait_for("Sign-off of step-ms=")
+    family = servers_of(started.process)
+    started.process.send_signal(signal.SIGKILL)
+    started.process.wait()
+    assert not alive(family)
+
+    resumed = run("loadtest resume run", tmp_path, out=None)
+    tune = json.loads((tmp_path / "run/tune.json").read_text())
+    assert resumed.code == 0 and "--step-ms 15" in resumed.text, resumed.text
+    assert tune["best"]["settings"] == {"step-ms": "15"} and tune["monthly_saving"] > 0
+    assert tune["launches"] == 3 and len(tune["breaks"]) == 1 and tune["simulated"]
+    (broken,) = (trial for trial in tune["trials"] if trial["result"] == "broke")
+    assert "'never' is not a number" in (tmp_path / broken["log"]).read_text()
+    assert (tmp_path / tune["best"]["run"] / "report.html").exists()
+    assert "is finished" in run("loadtest resume run", tmp_path, out=None).text
+
+
+@pytest.mark.slow
+def test_ctrl_c_stops_the_server_and_prints_the_command_to_carry_on(tmp_path):
+    started = Started(f"{TUNE} --vary step-ms=15,30", tmp_path)
+    family = servers_of(started.process)
+    started.process.send_signal(signal.SIGINT)
+    outcome = started.finish()
+    assert outcome.code == 4 and "loadtest resume" in outcome.text and not alive(family)
+
+
+def test_a_tune_without_limits_is_refused_before_any_folder_is_made(tmp_path):
+    outcome = run("loadtest tune chat --launch simulator --vary step-ms=1,2", tmp_path)
+    assert outcome.code == 2 and "needs --slo" in outcome.text and not outcome.folder.exists()
