@@ -1,4 +1,4 @@
-"""The three dashboards. Each row's widths add up to a multiple of Grafana's 24 columns."""
+"""The four dashboards. Each row's widths add up to a multiple of Grafana's 24 columns."""
 
 import json
 
@@ -7,20 +7,25 @@ from grafana_foundation_sdk.models.dashboard import Dashboard
 
 from dashboards import shared
 from dashboards.panels import Line, Panel, bars, board, figure, graph, latency_heatmap
-from dashboards.promql import cost, last, of_valid_stages, rate, ratio
+from dashboards.promql import cost, last, now, of_valid_stages, quantile, rate, ratio
 
 _RESULTS = {1: ("Pass", "green"), 0: ("Inconclusive", "yellow"), -1: ("Fail", "red")}
 _STAGE = "{{stage}}: {{load}}"
-_UNITS = 'per=~"million_tokens|thousand_images"'
+_UNITS = 'per=~"million_tokens|thousand_images|thousand_requests"'
 
 
 def files() -> dict[str, str]:
-    boards = {"llm.json": llm(), "vision.json": vision(), "capacity.json": capacity()}
+    boards = {f"{build.__name__}.json": build() for build in (llm, vision, service, capacity)}
     return {
         name: json.dumps(built, cls=JSONEncoder, indent=2, sort_keys=True, ensure_ascii=False)
         + "\n"
         for name, built in boards.items()
     }
+
+
+def _kinds(*names: str) -> str:
+    """A mixed scenario's kind is its tasks joined by "+". It appears wherever one of them does."""
+    return f"(.+[+])?({'|'.join(names)})([+].+)?"
 
 
 def llm() -> Dashboard:
@@ -34,7 +39,7 @@ def llm() -> Dashboard:
             "and misses.",
             "ttft",
         ),
-        shared.latency("End-to-end latency", "From the send to the end of the reply.", "e2e"),
+        shared.end_to_end(),
         shared.attainment(),
     ]
     tokens = graph(
@@ -43,6 +48,7 @@ def llm() -> Dashboard:
         "short",
         Line("output", rate("output_tokens_total")),
         Line("input", rate("input_tokens_total")),
+        Line("reasoning", rate("reasoning_tokens_total")),
         Line("output, by the server", rate("server_output_tokens_total")),
     )
     two_clocks = graph(
@@ -65,16 +71,44 @@ def llm() -> Dashboard:
         "Run": [shared.origin(16), shared.stage(8)],
         "Latency at the client": latency,
         "Load": [shared.requests(), shared.in_flight(), tokens],
+        "Answers": _answers(),
         "Server": [two_clocks, shared.queue(6), shared.kv_cache(6), preemptions],
         "GPU and memory": shared.hardware(),
         "Load generator": shared.generator(),
     }
-    return board("loadtest-llm", "Load test: LLM latency", "llm|embeddings", rows)
+    return board(
+        "loadtest-llm", "Load test: LLM latency", _kinds("llm", "embeddings", "rerank"), rows
+    )
+
+
+def _answers() -> list[Panel]:
+    return [
+        graph(
+            "Valid answers",
+            "Of the answers that were asked for a schema or a tool, the share that fitted it.",
+            "percentunit",
+            Line("valid", ratio("valid_answers_total", "checked_answers_total")),
+            top=1,
+        ),
+        graph(
+            "Replies from another model",
+            "A gateway's fallback answered in place of the model asked for. This blocks a pass.",
+            "reqps",
+            Line("replies", rate("other_model_replies_total")),
+        ),
+        graph(
+            "Prefix cache hits",
+            "The share of prompt tokens that the server found in its cache.",
+            "percentunit",
+            Line("hits", ratio("server_prefix_hits_total", "server_prefix_queries_total")),
+            top=1,
+        ),
+    ]
 
 
 def vision() -> Dashboard:
     latency = [
-        shared.latency("End-to-end latency", "From the send to the end of the reply.", "e2e"),
+        shared.end_to_end(),
         latency_heatmap(
             "End-to-end latency: spread",
             "Requests a second at each latency. Bands often mark batch sizes.",
@@ -114,12 +148,56 @@ def vision() -> Dashboard:
         "GPU and memory": shared.hardware(),
         "Load generator": shared.generator(),
     }
-    return board("loadtest-vision", "Load test: vision latency", "vision", rows)
+    return board("loadtest-vision", "Load test: vision latency", _kinds("vision"), rows)
+
+
+def service() -> Dashboard:
+    spread = latency_heatmap(
+        "End-to-end latency: spread", "Requests a second at each latency.", "e2e"
+    )
+    mixed = "For a scenario that mixes tasks, such as chat, embeddings and routes."
+    by_task = [
+        graph(
+            "End-to-end p95 by task",
+            f"{mixed} Successful requests, on a log scale.",
+            "s",
+            Line("{{task}}", quantile("task_e2e", 95, by="run, task")),
+            width=12,
+            log=True,
+        ),
+        graph(
+            "Requests a second by task",
+            mixed,
+            "reqps",
+            Line("{{task}} {{outcome}}", rate("task_requests_total", by="run, task, outcome")),
+            width=12,
+        ),
+    ]
+    rows = {
+        "Run": [shared.origin(16), shared.stage(8)],
+        "Latency at the client": [shared.end_to_end(), spread, shared.attainment()],
+        "Load": [shared.requests(), shared.in_flight(), _cost_of_requests(8)],
+        "Task by task": by_task,
+        "GPU and memory": shared.hardware(),
+        "Load generator": shared.generator(),
+    }
+    return board("loadtest-service", "Load test: any service", ".+", rows)
+
+
+def _cost_of_requests(width: int) -> Panel:
+    return graph(
+        "Cost per thousand requests",
+        "The hourly cost over recent successful requests. Needs --price-per-hour.",
+        "none",
+        Line("{{currency}}", cost(1000, rate("requests_total", 'outcome="ok"'))),
+        width=width,
+    )
 
 
 def capacity() -> Dashboard:
     rows = {
         "Sign-off so far": _sign_off(),
+        "Sweep and search": _sweep_and_search(),
         "Finished stages": _stages(),
         "Live, at the client": _live(),
         "Server and GPU": [shared.queue(), shared.kv_cache(), shared.gpu_utilisation()],
@@ -176,6 +254,32 @@ def _sign_off() -> list[Panel]:
     ]
 
 
+def _sweep_and_search() -> list[Panel]:
+    return [
+        figure(
+            "Flat out",
+            "The most that the server delivered, whatever the latency. Needs --sweep.",
+            "reqps",
+            Line("{{run}}", last("sweep_max_requests_per_second")),
+            6,
+        ),
+        figure(
+            "Knee",
+            "The load beyond which latency climbs. Needs --sweep.",
+            "reqps",
+            Line("{{run}}", last("sweep_knee_requests_per_second")),
+            6,
+        ),
+        figure(
+            "Search bracket",
+            "Where capacity seems to lie while a search runs. It is a guess, not a result.",
+            "reqps",
+            Line("{{end}} · {{run}}", now("search_bracket_arrivals_per_second")),
+            12,
+        ),
+    ]
+
+
 def _stages() -> list[Panel]:
     left_out = "Invalid stages are left out."
     # An invalid stage is -2, whether or not there is an SLO to judge it by.
@@ -213,6 +317,27 @@ def _stages() -> list[Panel]:
             ),
             8,
         ),
+        bars(
+            "Whole visit p95 by stage",
+            f"A visit's requests together, without its think time. {left_out}",
+            "s",
+            Line(_STAGE + " · {{run}}", of_valid_stages("stage_p95_seconds", 'metric="visit"')),
+            8,
+        ),
+        bars(
+            "Accuracy by stage",
+            f"Needs labelled images or expected answers. {left_out}",
+            "percentunit",
+            Line(_STAGE + " · {{run}}", of_valid_stages("stage_accuracy_ratio")),
+            8,
+        ),
+        bars(
+            "Frames dropped by stage",
+            f"In the cameras scenario, the share of the frames that fell due. {left_out}",
+            "percentunit",
+            Line(_STAGE + " · {{run}}", of_valid_stages("stage_frames_dropped_ratio")),
+            8,
+        ),
     ]
 
 
@@ -221,7 +346,7 @@ def _live() -> list[Panel]:
     outputs = f"({rate('output_tokens_total')} or {inputs} * 0)"  # embeddings have none
     return [
         shared.requests(),
-        shared.latency("End-to-end latency", "From the send to the end of the reply.", "e2e"),
+        shared.end_to_end(),
         shared.attainment(),
         latency_heatmap("End-to-end latency: spread", "Requests a second at each latency.", "e2e"),
         graph(

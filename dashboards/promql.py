@@ -15,8 +15,8 @@ def ratio(top: str, bottom: str, by: str = "run") -> str:
     return f"{rate(top, by=by)} / ({rate(bottom, by=by)} > 0)"
 
 
-def quantile(metric: str, percent: int) -> str:
-    buckets = rate(f"{metric}_seconds_bucket", by="run, le")
+def quantile(metric: str, percent: int, by: str = "run") -> str:
+    buckets = rate(f"{metric}_seconds_bucket", by=f"{by}, le")
     return f"histogram_quantile({percent / 100}, {buckets})"
 
 
@@ -33,7 +33,7 @@ def of_valid_stages(name: str, *matchers: str) -> str:
 def cost(units: int, *counters: str) -> str:
     """Of `units` of work, in measured windows only: as load starts or stops it has no bound."""
     per_second = " + ".join(counters)
-    price = now("replica_cost_per_hour")
+    price = f"{now('replica_cost_per_hour')} * on (run) group_left () {now('tested_replicas')}"
     window = now("stage_info", 'phase="window"')
     return (
         f"{price} / 3600 * {units} / on (run) group_left () ({per_second} > 0) "

@@ -107,12 +107,17 @@ def kv_cache(width: int = 8) -> Panel:
 def gpu_utilisation(width: int = 8) -> Panel:
     return graph(
         "GPU utilisation",
-        "The share of time in which a kernel ran, as a mean over GPUs. 100% does not mean full.",
+        "The share of time in which a kernel ran: the mean over the server's GPUs, or the busiest "
+        "one's where those are not known (--gpus). 100% does not mean full.",
         "percentunit",
         Line("busy", now("gpu_utilisation_ratio")),
         width=width,
         top=1,
     )
+
+
+def end_to_end() -> Panel:
+    return latency("End-to-end latency", "From the send to the end of the reply.", "e2e")
 
 
 def hardware() -> list[Panel]:
@@ -124,14 +129,23 @@ def hardware() -> list[Panel]:
         Line("GPU used", now("gpu_memory_used_bytes")),
         Line("resident", now("server_resident_memory_bytes")),
         Line("GPU size", now("gpu_memory_size_bytes"), dashed="text"),
+        width=6,
     )
     power = graph(
         "GPU power",
         "Drawn by all the server's GPUs.",
         "watt",
         Line("power", now("gpu_power_watts")),
+        width=6,
     )
-    return [gpu_utilisation(), memory, power]
+    cpu = graph(
+        "Server CPU",
+        "Cores that the server's processes keep busy. Needs a launched server or --server-pid.",
+        "short",
+        Line("cores", rate("server_cpu_seconds_total")),
+        width=6,
+    )
+    return [gpu_utilisation(6), memory, power, cpu]
 
 
 def generator() -> list[Panel]:

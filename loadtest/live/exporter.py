@@ -20,6 +20,7 @@ from loadtest.config.settings import Settings
 from loadtest.engine.observer import Observer, Pulse
 from loadtest.live.exposition import CONTENT_TYPE, pieces
 from loadtest.live.run_state import LiveRun
+from loadtest.planning.outlook import Outlook
 from loadtest.runs.records import Request, Run, Stage
 from loadtest.runs.sample import Sample
 from servers.errors import SetupError
@@ -46,6 +47,10 @@ class Exporter(Observer):
     def run_began(self, run: Run, settings: Settings, folder: Path) -> None:
         self._run, self._ended_at = LiveRun(run, settings), None
         self._end_scraped = threading.Event()
+
+    def planned(self, outlook: Outlook | None) -> None:
+        if self._run:
+            self._run.outlook = outlook
 
     def stage_began(self, stage: Stage) -> None:
         if self._run:

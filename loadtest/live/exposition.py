@@ -32,15 +32,18 @@ def pieces(run: LiveRun) -> Iterator[bytes]:
     families = defaultdict(list)
     for key, value in run.values():
         families[key.name].append((key.labels, value))
-    histograms = [(name, h.cumulative(), h.sum_s) for name, h in run.totals.histograms.items()]
+    histograms = defaultdict(list)
+    for key, histogram in run.totals.histograms():
+        labels = run.labels | dict(key.labels)
+        rows = _histogram_rows(PREFIX + key.name, labels, histogram.cumulative(), histogram.sum_s)
+        histograms[key.name].append(rows)
 
     for name, members in families.items():
         kind = "counter" if name.endswith("_total") else "gauge"
         rows = (Row(PREFIX + name, run.labels | dict(more), value) for more, value in members)
         yield from _family(name.removesuffix("_total"), VALUES[name], kind, rows)
-    for name, counts, sum_s in histograms:
-        buckets = _histogram_rows(PREFIX + name, run.labels, counts, sum_s)
-        yield from _family(name, HISTOGRAMS[name], "histogram", buckets)
+    for name, buckets in histograms.items():
+        yield from _family(name, HISTOGRAMS[name], "histogram", itertools.chain(*buckets))
 
 
 def _histogram_rows(

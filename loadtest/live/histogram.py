@@ -16,10 +16,11 @@ class Histogram:
         self._counts = np.zeros(len(BOUNDS_S) + 1, np.int64)
         self.sum_s = 0.0
 
-    def add(self, seconds: NDArray[np.float64]) -> None:
+    def add(self, seconds: NDArray[np.float64], weights: NDArray[np.int64] | None = None) -> None:
         if len(seconds):
-            self._counts += np.bincount(_BOUNDS.searchsorted(seconds), minlength=len(self._counts))
-            self.sum_s += float(seconds.sum())
+            buckets = _BOUNDS.searchsorted(seconds)
+            self._counts += np.bincount(buckets, weights, len(self._counts)).astype(np.int64)
+            self.sum_s += float(seconds.sum() if weights is None else (seconds * weights).sum())
 
     def cumulative(self) -> list[int]:
         """How many values are at or under each bound, and then how many there are."""

@@ -10,6 +10,9 @@ from pathlib import Path
 from loadtest.analysis.figures import Summary
 from loadtest.config.settings import Settings
 from loadtest.engine.observer import Observer, Pulse
+from loadtest.engine.resume import resume_command
+from loadtest.live.stage_names import load_name, phase_name, share_done
+from loadtest.planning.outlook import Outlook
 from loadtest.runs.records import Request, Run, Stage
 
 _BAR = 20
@@ -21,7 +24,8 @@ class Progress(Observer):
         self._live = sys.stderr.isatty()
         self._stage: Stage | None = None
         self._folder = Path()
-        self._name = self._simulated = ""
+        self._outlook: Outlook | None = None
+        self._name = self._simulated = self._pattern = ""
         self._ok = self._failed = 0
         self._drawn_at = 0.0
 
@@ -30,19 +34,23 @@ class Progress(Observer):
 
     def run_began(self, run: Run, settings: Settings, folder: Path) -> None:
         self._folder, self._simulated = folder, " (simulated)" if run.server.simulated else ""
+        self._pattern, self._outlook = run.pattern, None
         self._say(f"Testing {run.server.model} on {run.server.adapter}, into {folder}")
+        for notice in settings.notices:
+            self._say(f"Check the flags: {notice}")
         for warning in run.warnings:
             self._say(f"Warning: {warning}")
 
+    def planned(self, outlook: Outlook | None) -> None:
+        self._outlook = outlook
+
     def stage_began(self, stage: Stage) -> None:
         self._stage, self._ok, self._failed = stage, 0, 0
-        load = f"{stage.rate:.4g}/s" if stage.rate else f"concurrency {stage.concurrency}"
         role = "" if stage.role == "load" else f" {stage.role},"
-        self._name = f"Stage {stage.index + 1},{role} {load}"
+        self._name = f"Stage {stage.index + 1},{role} {load_name(stage, self._pattern)}"
         if not self._live:
-            self._say(
-                f"{self._name}: {stage.warmup_s:.3g} s of warm-up, {stage.seconds:.5g} s measured"
-            )
+            times = f"{stage.warmup_s:.3g} s of warm-up, {stage.seconds:.5g} s measured"
+            self._say(f"{self._name}: {times}{self._ahead(0)}")
 
     def requests_ended(self, requests: Sequence[Request]) -> None:
         self._ok += sum(request.outcome == "ok" for request in requests)
@@ -52,22 +60,24 @@ class Progress(Observer):
         if not (self._live and self._stage) or time.monotonic() < self._drawn_at + _REDRAW_S:
             return
         self._drawn_at = time.monotonic()
-        share = (pulse.elapsed_s - self._stage.warmup_s) / self._stage.seconds
-        filled = round(min(max(share, 0), 1) * _BAR)
-        phase = "warm-up" if share < 0 else "drain" if share > 1 else f"{share:.0%}"
+        filled = round(min(max(share_done(self._stage, pulse.elapsed_s), 0), 1) * _BAR)
+        # A search's outlook takes the bar's room, so that it fits a terminal of 80 columns.
+        bar = "" if self._outlook else f" [{'#' * filled:<{_BAR}}]"
         line = (
-            f"{self._name} [{'#' * filled:<{_BAR}}] {phase}  {self._ok:,} ok, "
-            f"{self._failed:,} failed, {pulse.in_flight:,} in flight"
+            f"{self._name}{bar} {phase_name(self._stage, pulse.elapsed_s)}"
+            f"{self._ahead(pulse.elapsed_s)}; {self._ok:,} ok, {self._failed:,} failed, "
+            f"{pulse.in_flight:,} in flight"
         )
         with suppress(OSError):
             width = os.get_terminal_size(sys.stderr.fileno()).columns or 80
             print(f"\r\x1b[K{line[: width - 1]}", end="", file=sys.stderr, flush=True)
 
     def stage_ended(self, so_far: Summary) -> None:
-        from loadtest.report.text import number
+        from loadtest.report.stages import result_of
+        from loadtest.report.text import MISSING, number
 
         stage = so_far.stages[-1]
-        result = "invalid" if not stage.valid else stage.slo.result if stage.slo else "done"
+        result = result_of(stage).replace(MISSING, "done")
         e2e = f", e2e p95 {number(stage.e2e_ms.p95)} ms" if stage.e2e_ms else ""
         figures = f"{number(stage.requests_per_s)} requests/s{e2e}{self._simulated}"
         self._say(f"{self._name}: {result}; {figures}")
@@ -81,6 +91,12 @@ class Progress(Observer):
             self._say("")
             with suppress(OSError):
                 print_summary(summary, self._folder)
+                sys.stdout.flush()
+            if not (summary.complete or summary.predicted):
+                self._say(f"To carry on: {resume_command(self._folder)}")
+
+    def _ahead(self, elapsed_s: float) -> str:
+        return f"; {self._outlook.text(elapsed_s)}" if self._outlook else ""
 
     def _say(self, line: str) -> None:
         text = "".join(c if c.isprintable() or c == "\n" else " " for c in line)

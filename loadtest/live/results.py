@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from loadtest.analysis.figures import Cost, StageFigures, Summary
 from loadtest.live.series import Series, series
+from loadtest.live.stage_names import load_name
 from loadtest.runs.records import Stage
 
 _CODES = {"pass": 1, "inconclusive": 0, "fail": -1}
@@ -11,8 +12,7 @@ _Figures = Iterator[tuple[Series, float | None]]
 
 
 def stage_labels(stage: Stage | StageFigures) -> dict[str, str]:
-    users = f"{stage.concurrency} user{'' if stage.concurrency == 1 else 's'}"
-    return {"stage": str(stage.index + 1), "load": f"{stage.rate:.4g}/s" if stage.rate else users}
+    return {"stage": str(stage.index + 1), "load": load_name(stage)}
 
 
 def results(summary: Summary) -> dict[Series, float]:
@@ -21,8 +21,11 @@ def results(summary: Summary) -> dict[Series, float]:
 
 def _figures(summary: Summary) -> _Figures:
     currency = (summary.pricing and summary.pricing.currency) or ""
-    for stage in summary.stages:
+    for stage in summary.counted_stages:
         yield from _stage(stage, currency)
+    if sweep := summary.sweep:
+        yield series("sweep_max_requests_per_second"), sweep.max_rps
+        yield series("sweep_knee_requests_per_second"), sweep.knee_rps
     if verdict := summary.verdict:
         yield series("verdict"), _CODES[verdict.result]
         yield series("capacity_requests_per_second"), verdict.capacity_rps
@@ -35,9 +38,13 @@ def _stage(stage: StageFigures, currency: str) -> _Figures:
     labels = stage_labels(stage)
     yield series("stage_valid", **labels), stage.valid
     yield series("stage_requests_per_second", **labels), stage.requests_per_s
-    for metric in ("ttft", "itl", "tpot", "e2e"):
+    for metric in ("ttft", "itl", "tpot", "e2e", "visit"):
         if spread := getattr(stage, f"{metric}_ms"):
             yield series("stage_p95_seconds", **labels, metric=metric), spread.p95 / 1000
+    if stage.accuracy:
+        yield series("stage_accuracy_ratio", **labels), stage.accuracy.share
+    if (frames := stage.frames) and frames.due:
+        yield series("stage_frames_dropped_ratio", **labels), frames.dropped / frames.due
     yield from _costs("stage_cost", stage.cost, **labels, currency=currency)
     if stage.slo:
         yield series("stage_result", **labels), _CODES[stage.slo.result]

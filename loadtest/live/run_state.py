@@ -12,6 +12,7 @@ from loadtest.engine.observer import Pulse
 from loadtest.live.results import results, stage_labels
 from loadtest.live.series import READINGS, Series, series
 from loadtest.live.totals import Totals
+from loadtest.planning.outlook import Outlook
 from loadtest.runs.records import Run, Stage
 from loadtest.runs.sample import Sample
 
@@ -23,7 +24,8 @@ _Values = Iterator[tuple[Series, float]]
 class LiveRun:
     def __init__(self, run: Run, settings: Settings) -> None:
         self.labels = {"run": run.name, "scenario": run.scenario, "model": run.server.model}
-        self.totals = Totals(run.kind, settings.slo)
+        self.totals = Totals(run, settings.slo)
+        self.outlook: Outlook | None = None
         self._fixed = dict(_fixed(run, settings))
         self._stage: Stage | None = None
         self._pulses: deque[Pulse] = deque()
@@ -58,6 +60,10 @@ class LiveRun:
         yield series("requests_started_total"), self._started
         if self._stage:
             yield from _load(self._stage, list(self._pulses))
+        if self._stage and self.outlook:
+            for end, rate in {"low": self.outlook.low_rps, "high": self.outlook.high_rps}.items():
+                if rate:
+                    yield series("search_bracket_arrivals_per_second", end=end), rate
         if time.monotonic() - self._sampled_at < _FRESH_S:
             for key, value in self._readings.items():
                 if key in READINGS:
@@ -68,6 +74,7 @@ class LiveRun:
 def _fixed(run: Run, settings: Settings) -> _Values:
     yield series("run_info", kind=run.kind, server=run.server.adapter), 1
     yield series("simulated"), run.server.simulated
+    yield series("tested_replicas"), settings.tested_replicas
     if settings.price_per_hour is not None:
         cost = hourly_cost(settings.price_per_hour, settings.exchange_rate, settings.tax)
         yield series("replica_cost_per_hour", currency=settings.currency or ""), cost

@@ -1,95 +1,93 @@
 """Running totals of a run's requests: histograms, counts and misses of the SLO."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
+from loadtest import tasks
+from loadtest.analysis.misses import MissCount, usual_groups, with_implied
 from loadtest.config.slo import Limit
 from loadtest.live.histogram import Histogram
-from loadtest.live.series import HISTOGRAMS, Series, series
-from loadtest.runs.records import Request
+from loadtest.live.series import Series, series
+from loadtest.runs.records import Request, Run
 
-_WORK = {
-    "llm": ("input_tokens", "output_tokens"),
-    "embeddings": ("input_tokens",),
-    "vision": ("images",),
-}
+_OUTCOMES = ("ok", "failed", "cancelled")
+_WORK = ("input_tokens", "output_tokens", "reasoning_tokens", "images")
 
 
 class Totals:
-    """Whatever this kind of run can count starts at 0, so that `rate()` sees its first rise."""
+    """Whatever this task can count starts at 0, so that `rate()` sees its first rise."""
 
-    def __init__(self, kind: str, slo: Sequence[Limit]) -> None:
-        names = HISTOGRAMS if kind == "llm" else ["e2e_seconds"]
-        self.histograms = {name: Histogram() for name in names}
-        self._outcomes = dict.fromkeys(("ok", "failed", "cancelled"), 0)
-        self._work = dict.fromkeys(_WORK[kind], 0)
-        self._samples, self._misses = dict.fromkeys(slo, 0), dict.fromkeys(slo, 0)
-        self._gaps = 0
+    def __init__(self, run: Run, slo: Sequence[Limit]) -> None:
+        task, usual = tasks.find(run.kind), usual_groups(run)
+        self._latencies = {metric: Histogram() for metric in task.latencies}
+        # Only a mixed scenario is also counted task by task. Its first is the one left unnamed.
+        names = task.name.split("+")
+        self._by_task = {name: Histogram() for name in names if len(names) > 1}
+        self._first_task = usual["task"]
+        self._counts: Counter[Series] = Counter()
+        for outcome in _OUTCOMES:
+            self._counts[series("requests_total", outcome=outcome)] = 0
+            for name in self._by_task:
+                self._counts[series("task_requests_total", task=name, outcome=outcome)] = 0
+        for name in (*(work for work in _WORK if work in task.work), "other_model_replies"):
+            self._counts[series(f"{name}_total")] = 0
+        self._misses = [MissCount(limit, usual=usual) for limit in with_implied(slo)]
         self._estimated = False
 
     def add(self, requests: Sequence[Request]) -> None:
-        for request in requests:
-            self._outcomes[request.outcome] += 1
+        for outcome, count in Counter(request.outcome for request in requests).items():
+            self._counts[series("requests_total", outcome=outcome)] += count
         ok = [request for request in requests if request.outcome == "ok"]
-        for name in ("input_tokens", "output_tokens", "images"):
-            if amount := sum(getattr(request, name) or 0 for request in ok):
-                self._work[name] = self._work.get(name, 0) + amount
+        self._add_answers(ok)
+        for metric, histogram in self._latencies.items():
+            (_add_gaps if metric == "itl" else _add_times)(histogram, ok, metric)
+        for name, histogram in self._by_task.items():
+            own = [request for request in requests if (request.task or self._first_task) == name]
+            for outcome, count in Counter(request.outcome for request in own).items():
+                self._counts[series("task_requests_total", task=name, outcome=outcome)] += count
+            _add_times(histogram, [request for request in own if request.outcome == "ok"], "e2e")
+        for misses in self._misses:
+            misses.add(requests)
+
+    def _add_answers(self, ok: Sequence[Request]) -> None:
+        amounts = {name: sum(getattr(request, name) or 0 for request in ok) for name in _WORK}
+        amounts["other_model_replies"] = sum(bool(request.other_model) for request in ok)
+        self._counts.update({series(f"{name}_total"): n for name, n in amounts.items() if n})
+        if checked := [request.valid for request in ok if request.valid is not None]:
+            self._counts[series("checked_answers_total")] += len(checked)
+            self._counts[series("valid_answers_total")] += sum(checked)
         self._estimated |= any(request.estimated for request in ok)
 
-        count = sum(len(request.gaps_us) for request in ok)
-        self._gaps += count
-        gaps_us = itertools.chain.from_iterable(request.gaps_us for request in ok)
-        times_s = {name: _times_s(ok, name) for name in ("ttft", "tpot", "e2e")}
-        times_s["itl"] = np.fromiter(gaps_us, np.int64, count) / 1e6
-        for name, histogram in self.histograms.items():
-            histogram.add(times_s[name.removesuffix("_seconds")])
-        for limit in self._samples:
-            self._judge(limit, requests, times_s)
-
-    def _judge(
-        self, limit: Limit, requests: Sequence[Request], ok_s: dict[str, NDArray[np.float64]]
-    ) -> None:
-        """Counted as `analysis.slo` counts a stage."""
-        failed = sum(request.outcome == "failed" for request in requests)
-        if limit.threshold_ms is None:
-            self._samples[limit] += len(requests)
-            self._misses[limit] += failed
-            return
-        times_s = ok_s[limit.metric]
-        if limit.metric == "itl":
-            failed *= max(round(self._gaps / max(self._outcomes["ok"], 1)), 1)
-        elif cancelled := [request for request in requests if request.outcome == "cancelled"]:
-            times_s = np.append(times_s, _times_s(cancelled, limit.metric))
-        self._samples[limit] += len(times_s) + failed
-        self._misses[limit] += int((times_s > limit.threshold_ms / 1000).sum()) + failed
+    def histograms(self) -> Iterator[tuple[Series, Histogram]]:
+        for metric, histogram in self._latencies.items():
+            yield series(f"{metric}_seconds"), histogram
+        for name, histogram in self._by_task.items():
+            yield series("task_e2e_seconds", task=name), histogram
 
     def values(self) -> Iterator[tuple[Series, float]]:
-        for outcome, count in self._outcomes.items():
-            yield series("requests_total", outcome=outcome), count
-        for name, amount in self._work.items():
-            yield series(f"{name}_total"), amount
-        if "input_tokens" in self._work:
+        yield from self._counts.items()
+        if series("input_tokens_total") in self._counts:
             yield series("tokens_estimated"), self._estimated
-        for limit, samples in self._samples.items():
-            labels = {"limit": limit.text, "metric": limit.metric}
-            yield series("slo_objective_ratio", **labels), 1 - limit.allowed
-            yield series("slo_samples_total", **labels), samples
-            yield series("slo_misses_total", **labels), self._misses[limit]
-            if limit.threshold_ms:
-                yield series("slo_limit_seconds", **labels), limit.threshold_ms / 1000
+        for count in self._misses:
+            labels = {"limit": count.limit.text, "metric": count.limit.metric}
+            yield series("slo_objective_ratio", **labels), 1 - count.limit.allowed
+            yield series("slo_samples_total", **labels), count.samples
+            yield series("slo_misses_total", **labels), count.misses
+            if count.limit.threshold_ms:
+                yield series("slo_limit_seconds", **labels), count.limit.threshold_ms / 1000
 
 
-def _times_s(requests: Sequence[Request], metric: str) -> NDArray[np.float64]:
-    """A request with no first token has waited for it all its life."""
-    times_ms: Iterator[float | None]
-    if metric == "ttft":
-        times_ms = (
-            r.e2e_ms if r.ttft_ms is None and r.outcome == "cancelled" else r.ttft_ms
-            for r in requests
-        )
-    else:
-        times_ms = (r.tpot_ms if metric == "tpot" else r.e2e_ms for r in requests)
-    return np.array([time_ms / 1000 for time_ms in times_ms if time_ms is not None], float)
+def _add_times(histogram: Histogram, ok: Sequence[Request], metric: str) -> None:
+    times_ms = (getattr(request, f"{metric}_ms") for request in ok)
+    histogram.add(np.array([ms for ms in times_ms if ms is not None], float) / 1000)
+
+
+def _add_gaps(histogram: Histogram, ok: Sequence[Request], _: str) -> None:
+    """Where only a sample of the streams keeps its gaps, each stands for several."""
+    counts = [len(request.gaps_us) for request in ok]
+    gaps_us = itertools.chain.from_iterable(request.gaps_us for request in ok)
+    weights = np.repeat([request.gaps_weight for request in ok], counts)
+    histogram.add(np.fromiter(gaps_us, np.int64, sum(counts)) / 1e6, weights)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from graphlib import TopologicalSorter
 from typing import Any
 from urllib.parse import quote
 
@@ -27,34 +28,58 @@ def _describe_triton(get: Get, model: str) -> Facts:
         return page if isinstance(page, dict) else {}
 
     own = config(model)
-    listed = (own.get("ensemble_scheduling") or {}).get("step") or []
-    steps = {name: config(name) for step in listed if (name := step.get("model_name"))}
-    # Pre- and post-processing are written in Python or DALI; the model is the step that is not.
-    models = [name for name, step in steps.items() if step.get("backend") not in ("python", "dali")]
-    main = next(iter(models or list(steps)[len(steps) // 2 :]), None)  # or else the middle one
-    max_batch = (steps[main] if main else own).get("max_batch_size")
+    steps = {name: config(name) for name in _steps_in_order(own)}
+    models = _models_among(steps)
+    settings = {"model in the ensemble": models[0]} if models else {}
+    if max_batch := (steps[models[0]] if models else own).get("max_batch_size"):
+        settings["batch limit"] = str(max_batch)
     return Facts(
         version=_describe(get, model).version,
-        settings={"batch limit": str(max_batch)} if max_batch else {},
+        settings=settings,
         caches_replies=any(
             (one.get("response_cache") or {}).get("enable") for one in (own, *steps.values())
         ),
-        metrics=_ensemble_metrics(list(steps), main) if main else {},
+        metrics=_ensemble_metrics(list(steps), models) if steps else {},
     )
 
 
-def _ensemble_metrics(steps: list[str], main: str) -> dict[str, Metric]:
-    """An ensemble itself shows one execution a request and no queue. Its steps have the truth."""
-    at = steps.index(main)
-    computing = {"decode": steps[:at], "inference": [main], "postprocess": steps[at + 1 :]}
-    metrics = {
-        f"{phase}_seconds": replace(_TRITON["inference_seconds"], models=models)
-        if models
-        else replace(_TRITON[f"{phase}_seconds"], models=[main])
-        for phase, models in computing.items()
+def _steps_in_order(config: dict[str, Any]) -> list[str]:
+    """An ensemble may list its steps in any order, so follow the tensors that they pass on."""
+    steps = (config.get("ensemble_scheduling") or {}).get("step") or []
+    makers = {out: at for at, step in enumerate(steps) for out in step["output_map"].values()}
+    needs = {
+        at: [makers[tensor] for tensor in step["input_map"].values() if tensor in makers]
+        for at, step in enumerate(steps)
     }
-    metrics |= {key: replace(_TRITON[key], models=steps) for key in ("waiting", "queue_seconds")}
-    return metrics | {key: replace(_TRITON[key], models=[main]) for key in ("images", "batches")}
+    return [steps[at]["model_name"] for at in TopologicalSorter(needs).static_order()]
+
+
+def _models_among(steps: dict[str, dict[str, Any]]) -> list[str]:
+    """The steps that are not in Python or DALI, as pre-processing is, or the one that batches."""
+    models = [name for name, step in steps.items() if step.get("backend") not in ("python", "dali")]
+    batching = [name for name, step in steps.items() if "dynamic_batching" in step]
+    return models or (batching if len(batching) == 1 else [])
+
+
+def _ensemble_metrics(steps: list[str], models: list[str]) -> dict[str, Metric]:
+    """An ensemble itself shows one execution a request and no queue. Its steps have the truth.
+
+    Where the model cannot be told from the other steps, all count as inference, and no batch size
+    is given.
+    """
+    first, last = (steps.index(models[0]), steps.index(models[-1])) if models else (0, len(steps))
+    phases = {
+        "decode_seconds": steps[:first],
+        "inference_seconds": steps[first : last + 1],
+        "postprocess_seconds": steps[last + 1 :],
+    }
+    sources = {key: (_TRITON["inference_seconds"], some) for key, some in phases.items()}
+    sources |= {key: (_TRITON[key], steps) for key in ("waiting", "queue_seconds")}
+    sources |= {key: (_TRITON[key], models[:1]) for key in ("images", "batches")}
+    return {
+        key: replace(metric, models=some) if some else Metric([])
+        for key, (metric, some) in sources.items()
+    }
 
 
 def _named(

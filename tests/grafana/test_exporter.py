@@ -5,80 +5,25 @@ import math
 import socket
 import threading
 import urllib.error
-from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from prometheus_client.parser import text_string_to_metric_families
 
-from loadtest.analysis.stage import measure_stage
-from loadtest.analysis.summary import conclude
-from loadtest.config.settings import parse_settings
 from loadtest.engine.observer import Pulse
 from loadtest.live import exporter as exporter_module
 from loadtest.live import run_state as live
-from loadtest.live.exporter import Exporter
 from loadtest.live.histogram import BOUNDS_S, Histogram
 from loadtest.live.series import READINGS
-from loadtest.runs.records import Burst, Health, Request, Run, Server, Stage, StageBegan, StageEnded
+from loadtest.runs.records import Burst, Stage
 from loadtest.runs.sample import Sample
 from servers.adapter import COUNTERS, GAUGES
 from servers.errors import SetupError
-from tests.grafana.tools import debian, get, succeeds
-from tests.support import free_port
+from tests.grafana.tools import debian, succeeds
+from tests.grafana.watched import STAGE, Watched, reply
 
-STAGE = Stage(concurrency=2, seconds=100, warmup_s=0)
 SLO = "ttft_p50<100ms,itl_p50<15ms,tpot_p50<15ms,e2e_p50<1s,errors<50%"
-
-
-class Watched:
-    def __init__(self):
-        self.exporter, self.port = Exporter(), free_port()
-
-    def configure(self, **flags):
-        flags = {name.replace("_", "-"): text for name, text in flags.items()}
-        self.settings = parse_settings({"metrics-port": str(self.port), **flags})
-        self.exporter.configured(self.settings)
-
-    def begin(self, kind="llm", name="first", model="m", **flags):
-        self.configure(**flags)
-        self.run = Run(
-            format=1,
-            name=name,
-            started_at="",
-            scenario="chat",
-            kind=kind,
-            pattern="steady",
-            flags={},
-            seed=0,
-            command="",
-            server=Server(adapter="vllm", model=model),
-            versions={},
-            hardware={},
-        )
-        self.exporter.run_began(self.run, self.settings, Path())
-        return self.exporter
-
-    def summary(self, requests, problem=None):
-        ended = StageEnded(0, 100, 100, [Health(requests=len(requests), mean_users=2)])
-        began = StageBegan(STAGE, 0, 1)
-        stage = measure_stage(began, ended, 100, requests, [], self.settings, self.run)
-        return conclude(self.run, self.settings, [stage], [], problem)
-
-    def page(self, path="/metrics"):
-        with get(f"http://127.0.0.1:{self.port}{path}") as reply:
-            return reply.read().decode()
-
-    def rows(self):
-        return [r for family in text_string_to_metric_families(self.page()) for r in family.samples]
-
-    def value(self, name, **labels):
-        rows = [row for row in self.rows() if row.name == f"loadtest_{name}"]
-        values = [row.value for row in rows if labels.items() <= row.labels.items()]
-        assert len(values) <= 1
-        return values[0] if values else None
 
 
 @pytest.fixture
@@ -87,11 +32,6 @@ def watched(monkeypatch):
     yield (watched := Watched())
     monkeypatch.setattr(exporter_module, "LINGER_S", 0)
     watched.exporter.close()
-
-
-def reply(outcome="ok", start_s=1.0, **fields):
-    usual = {"e2e_ms": 80, "ttft_ms": 50, "gaps_us": [10_000] * 3}
-    return Request(0, start_s, outcome, **usual | {"input_tokens": 9, "output_tokens": 4} | fields)
 
 
 def pulse(elapsed_s, started=0, loop_lag_ms=1):
@@ -171,6 +111,25 @@ def test_misses_are_counted_as_the_report_counts_them(watched):
         shown = [watched.value(f"slo_{n}_total", limit=limit.limit) for n in ("samples", "misses")]
         assert shown == [limit.samples, limit.misses], limit.limit
     assert watched.value("slo_limit_seconds", metric="ttft") == 0.1
+
+
+def test_a_mixed_scenario_is_counted_and_limited_task_by_task(watched):
+    exporter = watched.begin("llm+route", slo="e2e_p95[task=llm]<1s")
+    route = {"ttft_ms": None, "gaps_us": [], "input_tokens": None, "output_tokens": None}
+    exporter.requests_ended([reply(valid=False), reply(task="route", e2e_ms=3000, **route)])
+    assert [watched.value("task_e2e_seconds_sum", task=t) for t in ("llm", "route")] == [0.08, 3]
+    assert [watched.value(f"slo_{n}_total", metric="e2e") for n in ("samples", "misses")] == [1, 0]
+    assert [watched.value(f"{n}_answers_total") for n in ("checked", "valid")] == [1, 0]
+
+
+def test_quick_answers_from_another_model_are_no_pass(watched):
+    exporter = watched.begin(slo=SLO)
+    requests = [reply(start_s=n / 2, other_model="small") for n in range(200)]
+    exporter.requests_ended(requests)
+    exporter.stage_ended(watched.summary(requests))
+    assert watched.value("other_model_replies_total") == 200
+    assert [watched.value(n) for n in ("verdict", "stage_result")] == [0, 0]
+    assert watched.value("capacity_requests_per_second") is None
 
 
 def test_a_failed_or_old_sample_is_a_gap(watched, monkeypatch):

@@ -1,5 +1,6 @@
 """Real runs, scraped by a real Prometheus, and read through the dashboards' own queries."""
 
+import contextlib
 import functools
 import json
 import math
@@ -13,14 +14,26 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from loadtest.analysis.figures import Frames, Sweep
+from loadtest.planning.outlook import Outlook
 from loadtest.runs.folder import Reader
 from tests.grafana.tools import BOARDS, PAGES, filled, panel_query, panels, prometheus
+from tests.grafana.watched import STAGE, Watched, reply
 from tests.support import free_port
 
-pytestmark = pytest.mark.xdist_group("prometheus")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("prometheus")]
 
 WINDOW_S = 6
 PRICED = ["--price-per-hour=2", "--currency=INR", "--exchange-rate=80", "--tax=18%"]
+MIXED = """
+from loadtest.swarm import LlmUser
+
+
+class Mixed(LlmUser):
+    def visit(self):
+        self.chat(self.prompt(), body={"response_format": {"type": "json_object"}})
+        self.request("GET", "/health")
+"""
 RUNS = {
     # Evenly spaced, so that windows which differ by a scrape hold the same load.
     "chat": [
@@ -33,19 +46,35 @@ RUNS = {
         *["--slo=e2e_p50<20s,errors<50%", f"--stage-time={WINDOW_S}s", "--warmup-time=1s"],
     ],
     "workers": [
-        *["chat", "--concurrency=4", "--processes=2", "--output-tokens=16"],
+        *["mixed.py", "--concurrency=4", "--processes=2", "--output-tokens=16"],
         *["--stage-time=2s", "--warmup-time=0s", "--server-metrics-url=PAGES/vllm-0.32.0.prom"],
     ],
 }
 
 
+def made_up_run():
+    """Has the figures of a sweep, a search and cameras, which would take minutes to measure."""
+    watched = Watched()
+    exporter = watched.begin("route", name="made-up")
+    summary = watched.summary([reply(start_s=n / 2) for n in range(200)])
+    summary.sweep = Sweep(max_rps=30, knee_rps=24)
+    summary.stages[0].frames = Frames(due=100, answered=90, dropped=10)
+    exporter.stage_ended(summary)
+    exporter.planned(Outlook(left_s=60, low_rps=20, high_rps=25))
+    exporter.stage_began(STAGE)
+    return watched
+
+
 @pytest.fixture(scope="module")
 def scraped(tmp_path_factory):
     folder, port = tmp_path_factory.mktemp("scraped"), free_port()
+    (folder / "mixed.py").write_text(MIXED)
+    made_up = made_up_run()
     handler = functools.partial(SimpleHTTPRequestHandler, directory=PAGES)
     with (
         ThreadingHTTPServer(("127.0.0.1", 0), handler) as pages,
-        prometheus(folder / "prometheus", [port]) as server,
+        prometheus(folder / "prometheus", [port, made_up.port]) as server,
+        contextlib.closing(made_up.exporter),
     ):
         threading.Thread(target=pages.serve_forever, daemon=True).start()
         summaries = {}
@@ -54,7 +83,7 @@ def scraped(tmp_path_factory):
             flags = [f.replace("PAGES", f"http://127.0.0.1:{pages.server_port}") for f in flags]
             argv = [sys.executable, "-m", "loadtest", "run", *flags, f"--metrics-port={port}"]
             done = subprocess.run(
-                [*argv, f"--out={folder / name}"], capture_output=True, text=True, timeout=200
+                [*argv, f"--out={name}"], cwd=folder, capture_output=True, text=True, timeout=200
             )
             assert done.returncode in (0, 4), done.stdout + done.stderr  # 4: a busy machine
             assert "Traceback" not in done.stderr
@@ -69,13 +98,19 @@ def last(scraped, run, name, matchers=""):
 
 def over_the_window(scraped, run, *panel):
     """A panel's value at the end of the measured window, with a rate window of its length."""
-    ((_, points),) = scraped.server.over_time(f'loadtest_stage_info{{run="{run}",phase="window"}}')
-    return scraped.server.one(filled(panel_query(*panel), run, WINDOW_S), points[-1][0])
+    windows = scraped.server.over_time(f'loadtest_stage_info{{run="{run}",phase="window"}}')
+    end = max(points[-1][0] for _, points in windows)  # on a busy machine, a stage is run again
+    return scraped.server.one(filled(panel_query(*panel), run, WINDOW_S), end)
 
 
 @pytest.mark.parametrize(
     ("board", "runs"),
-    [("llm", "chat|workers"), ("vision", "vision"), ("capacity", "chat|vision")],
+    [
+        ("llm", "chat|workers"),
+        ("vision", "vision"),
+        ("service", "chat|workers"),
+        ("capacity", "chat|vision|workers|made-up"),
+    ],
 )
 def test_every_query_of_every_panel_returns_data(scraped, board, runs):
     queries = [(p["title"], t["expr"]) for p in panels(board) for t in p["targets"]]
@@ -97,7 +132,11 @@ def test_every_query_of_every_panel_returns_data(scraped, board, runs):
 
 @pytest.mark.parametrize(
     ("board", "runs"),
-    [("llm", ["chat", "workers"]), ("vision", ["vision"]), ("capacity", sorted(RUNS))],
+    [
+        ("llm", ["chat", "workers"]),
+        ("vision", ["vision"]),
+        ("capacity", sorted([*RUNS, "made-up"])),
+    ],
 )
 def test_each_dashboard_offers_its_own_kind_of_run(scraped, board, runs):
     offered = {}
@@ -106,14 +145,15 @@ def test_each_dashboard_offers_its_own_kind_of_run(scraped, board, runs):
         match = {"match[]": filled(selector, ".+")}
         offered[label] = scraped.server.ask(f"label/{label}/values", **match)
     assert offered["run"] == runs
-    assert set(offered["model"]) == {scraped.summaries[run]["server"]["model"] for run in runs}
+    models = {scraped.summaries[run]["server"]["model"] for run in runs if run in RUNS}
+    assert set(offered["model"]) - {"m"} == models
 
 
 def test_p95_ttft_agrees_with_the_summary(scraped):
     shown = over_the_window(scraped, "chat", "llm", "Time to first token", "p95")
     # The panel's window is out by a scrape and a request's length. Where a stall has thinned the
     # tail, that moves the percentile by a few ranks, which the summary's own interval allows for.
-    low, high = scraped.summaries["chat"]["stages"][0]["ttft_ms"]["intervals"]["p95"]
+    low, high = scraped.summaries["chat"]["stages"][-1]["ttft_ms"]["intervals"]["p95"]
     assert 0.9 * low <= shown * 1000 <= 1.1 * high
 
 
@@ -139,12 +179,13 @@ def test_percentiles_are_within_a_tenth_of_the_same_requests_raw(scraped, metric
         ("chat", ("llm", "Tokens a second", "output ·"), "output_tokens_per_s"),
         ("chat", ("llm", "Tokens a second", "input"), "input_tokens_per_s"),
         ("chat", ("capacity", "Cost per million tokens"), "per_million_tokens"),
+        ("chat", ("service", "Cost per thousand requests"), "per_thousand_requests"),
         ("vision", ("vision", "Images a second", "client"), "images_per_s"),
         ("vision", ("capacity", "Cost per thousand images"), "per_thousand_images"),
     ],
 )
 def test_throughput_and_cost_agree_with_the_summary(scraped, run, panel, figure):
-    stage = scraped.summaries[run]["stages"][0]
+    stage = scraped.summaries[run]["stages"][-1]
     expected = (stage | stage["cost"])[figure]
     assert over_the_window(scraped, run, *panel) == pytest.approx(expected, rel=0.1)
 
@@ -171,14 +212,14 @@ def test_the_last_scrape_holds_every_request_of_every_worker(scraped):
     assert {record.worker for record in ok} == {0, 1}
     assert last(scraped, "workers", "requests_total", 'outcome="ok"') == len(ok)
     assert last(scraped, "workers", "requests_started_total") == len(records)
-    assert last(scraped, "workers", "output_tokens_total") == sum(r.output_tokens for r in ok)
+    assert last(scraped, "workers", "output_tokens_total") == sum(r.output_tokens or 0 for r in ok)
     assert last(scraped, "workers", "itl_seconds_count") == sum(len(r.gaps_us) for r in ok)
 
 
 def test_recorded_vllm_and_documented_gpu_pages_arrive_in_base_units(scraped):
     assert last(scraped, "workers", "server_output_tokens_total") == 181
     assert last(scraped, "workers", "server_kv_cache_ratio") == 0
-    assert last(scraped, "workers", "gpu_utilisation_ratio") == pytest.approx(0.7)
+    assert last(scraped, "workers", "gpu_utilisation_ratio") == pytest.approx(0.9)  # the busiest
     assert last(scraped, "workers", "gpu_memory_used_bytes") == 30_000 * 2**20
     assert last(scraped, "workers", "gpu_power_watts") == 501
 

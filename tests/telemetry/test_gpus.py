@@ -15,6 +15,7 @@ from loadtest.telemetry.memory import Tree
 from tests.servers.tools import sample_where
 
 FAKE = Path(__file__).with_name("fake_nvml")
+ROOT = Path(__file__).parents[2]
 OURS, THEIRS = os.getpid(), os.getppid()
 THREE_GPUS = [
     {"processes": [[OURS, 1000], [THEIRS, 8000]]},
@@ -137,11 +138,30 @@ def test_a_monitor_with_nothing_to_read_exits_2(gpus, capsys, args, text):
     assert text in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("mib", "agrees"), [(1024, True), (1100, False)])
+def test_gpu_check_holds_our_readings_against_nvidia_smis(gpus, mib, agrees):
+    gpus([{"processes": [[OURS, 2**30]]}])
+    answers = {
+        "--query-gpu": [["GPU-0", "8000", f"{10**10 / 2**20:.0f}", "[N/A]", "150.00"]],
+        "--query-compute-apps": [[str(THEIRS), "5"], [str(OURS), str(mib)]],
+    }
+    check = runpy.run_path(ROOT / "benchmarks" / "gpu_check.py")
+    check["looks"].__globals__.update(
+        smi=lambda query: answers[query.partition("=")[0]], LOOKS=4, INTERVAL_S=0.01
+    )
+    seen = list(check["looks"]("0", OURS))
+    for sample, _ in seen:
+        sample.values["gpu_energy_joules"] = 150 * sample.at_s
+    lines, agreed = check["compare"](seen)
+    assert agreed == agrees and "not checked" in lines[2]
+
+
+@pytest.mark.gpu
 def test_a_real_gpu_agrees_with_nvidia_smi():
-    sample = look(None)
+    sample = look(None, named=["0"])
     if not sample.gpus:
         pytest.skip("needs an NVIDIA GPU")
-    query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+    query = ["nvidia-smi", "-i", "0", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
     total_mib = sum(map(float, subprocess.check_output(query, text=True).split()))
     assert sample.values["gpu_memory_total_bytes"] == pytest.approx(total_mib * 2**20, rel=0.01)
     assert 0 <= sample.values["gpu_utilisation"] <= 1

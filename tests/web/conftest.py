@@ -10,7 +10,7 @@ import time
 import urllib.error
 import urllib.parse
 import urllib.request
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -18,7 +18,7 @@ import pytest
 
 from tests.support import free_port, need
 
-CHAT = Path(__file__).parents[2] / "scenarios" / "chat.py"
+SCENARIOS = Path(__file__).parents[2] / "scenarios"
 QUICK = ("--warmup-time", "0.2s", "--input-tokens", "16", "--output-tokens", "8")
 
 
@@ -28,7 +28,7 @@ class Locust:
         self.url = f"http://127.0.0.1:{self.port}{base}/"
         port = str(free_port())
         command = [sys.executable, "-m", "locust", "-f", str(file), "--web-port", str(self.port)]
-        command += ["--master-bind-port", port, "--master-port", port, "--out", "run", *QUICK]
+        command += ["--master-bind-port", port, "--master-port", port, "--out", "run"]
         command += ["--web-base-path", base] if base else []
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
@@ -81,32 +81,55 @@ class Locust:
         return code
 
 
-@pytest.fixture
-def locust(tmp_path):
+@contextmanager
+def locusts(tmp_path):
     started = []
 
-    def start(*flags, file=CHAT, base="", environment=None, wait=True):
-        started.append(one := Locust(tmp_path, flags, file, base, environment or {}))
+    def start(*more, file=SCENARIOS / "chat.py", flags=QUICK, base="", environment=None, wait=True):
+        started.append(one := Locust(tmp_path, [*flags, *more], file, base, environment or {}))
         if wait:
             one.until(lambda: one.ask("worker-count"))
         return one
 
-    yield start
-    for one in started:
-        if one.process.poll() is None:
-            os.killpg(one.process.pid, signal.SIGKILL)
-            one.process.wait()
+    try:
+        yield start
+    finally:
+        for one in started:
+            if one.process.poll() is None:
+                os.killpg(one.process.pid, signal.SIGKILL)
+                one.process.wait()
 
 
 @pytest.fixture
-def page():
+def locust(tmp_path):
+    with locusts(tmp_path) as start:
+        yield start
+
+
+@pytest.fixture(scope="module")
+def idle_locust(tmp_path_factory):
+    """For the tests in which no run ever begins."""
+    with locusts(tmp_path_factory.mktemp("idle")) as start:
+        yield start()
+
+
+@pytest.fixture(scope="module")
+def browser():
     from playwright.sync_api import sync_playwright
 
     program = shutil.which("chromium") or shutil.which("chromium-browser")
     need(program, "Chromium is not installed")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=program)
-        page = browser.new_page(viewport={"width": 1400, "height": 1000})
-        page.set_default_timeout(60_000)
-        yield page
+        yield browser
         browser.close()
+
+
+@pytest.fixture
+def page(browser):
+    page, errors = browser.new_page(viewport={"width": 1400, "height": 1000}), []
+    page.set_default_timeout(30_000)
+    page.on("pageerror", lambda error: errors.append(error))
+    yield page
+    page.close()
+    assert errors == []

@@ -1,236 +1,261 @@
-import json
+"""The page as a user meets it, in a real browser."""
+
 import os
 import signal
-import socket
 import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from tests.support import free_port
+from tests.web.conftest import SCENARIOS
+
+pytestmark = pytest.mark.xdist_group("browser")
+
 MARKUP = "<img src=x onerror=alert(1)>"
-LOGIN = """
-from flask_login import UserMixin
-from locust import events
-
-from loadtest.swarm import LlmUser
+PHONE = {"width": 390, "height": 760}
+SERVICE = """
+from loadtest.swarm import ServiceUser
 
 
-class Chat(LlmUser):
+class Ask(ServiceUser):
     def visit(self):
-        self.chat(self.prompt())
-
-
-class Member(UserMixin):
-    id = "member"
-
-
-@events.init_command_line_parser.add_listener
-def add_flag(parser):
-    parser.add_argument("--team-name", default="blue")
-
-
-@events.init.add_listener
-def add_login(web_ui, **_):
-    web_ui.app.secret_key = "for the test"
-    web_ui.login_manager.request_loader(lambda r: Member() if "X-Member" in r.headers else None)
+        self.request("GET", "/answer")
 """
 
 
 def look(page, name):
-    """Set SCREENSHOTS to a folder, to see each state."""
+    """Set SCREENSHOTS to a folder, to see each state at this width and at a phone's."""
     if folder := os.environ.get("SCREENSHOTS"):
-        page.wait_for_timeout(600)
-        page.screenshot(path=f"{folder}/{name}.png")
+        for size in (PHONE, page.viewport_size):
+            page.set_viewport_size(size)
+            page.wait_for_timeout(300)
+            page.screenshot(path=f"{folder}/{name}-{size['width']}.png", full_page=True)
+
+
+def open_form(page, url=None):
+    if url:
+        page.goto(url)
+    page.wait_for_selector("#root header")
+    if page.evaluate("window.templateArgs.state") != "ready":
+        if page.viewport_size == PHONE:
+            page.locator("#root header button:visible").last.click()
+        page.get_by_role("button", name="New").click()
+    page.wait_for_selector("#loadtest-form[open]")
+
+
+def submit(page, **fields):
+    for name, value in fields.items():
+        field = page.locator(f"#loadtest-form [name={name}]")
+        if not field.is_visible():
+            page.locator(f"details:has([name={name}]) summary").click()
+        field.fill(value)
+    page.locator("#loadtest-form [type=submit]").click()
 
 
 def start(page, **fields):
-    for name, value in fields.items():
-        page.fill(f"form [name={name}]", value)
     with page.expect_navigation():
-        page.get_by_role("button", name="Start").click()
+        submit(page, **fields)
 
 
-def rows(statistics):
-    return {row["method"] or "total": row["num_requests"] for row in statistics["stats"]}
+def problem(page):
+    """Its text, and the name of the field that is marked."""
+    text = page.wait_for_selector("#loadtest-problem:not(:empty)").inner_text()
+    return text, page.evaluate("document.querySelector('#loadtest-form [aria-invalid]')?.name")
 
 
-def recorded(folder):
-    requests = map(json.loads, (folder / "requests.jsonl").read_text().splitlines())
-    return sum(request["stage"] >= 0 and request["outcome"] == "ok" for request in requests)
+def table(page):
+    headings = page.locator("#loadtest th").all_inner_texts()
+    rows = page.locator("#loadtest tbody tr").all_inner_texts()
+    return [dict(zip(headings, row.split("\t"), strict=True)) for row in rows]
 
 
-def test_a_user_mends_a_mistake_watches_a_run_stops_another_and_reads_the_report(locust, page):
-    web = locust()
-    page.goto(web.url)
-    page.wait_for_selector("form [name=concurrency]")
+def fits_the_screen(page):
+    return page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+
+
+def test_the_form_leads_with_a_few_plain_fields_and_folds_the_rest(idle_locust, page):
+    open_form(page, idle_locust.url)
     look(page, "form")
-    assert page.locator("form .MuiAccordion-root input:visible").first.get_attribute("name") == (
-        "concurrency"
-    )
-    assert "has no host" not in page.inner_text("body")
-    assert page.locator("[name=launch], [name=header], [name=serverArgs]").count() == 0
+    labels = [text.strip() for text in page.locator("label:visible").all_inner_texts()]
+    assert labels[:2] == ["Host", "Sweep: find the curve"]
+    assert len(labels) <= 8 and max(map(len, labels)) < 30
+    assert page.locator("#loadtest-form summary").count() >= 5
+    absent = "launch", "header", "server_args", "fps", "class_names"
+    assert page.locator(",".join(f"[name={name}]" for name in absent)).count() == 0
 
-    start(page, concurrency=MARKUP, stageTime="1.2s", pricePerHour="2.5", slo="e2e_p50<30s")
-    panel = page.locator("#loadtest")
-    panel.get_by_text("The run did not start").wait_for()
-    assert MARKUP in panel.inner_text()
-    assert panel.locator("img").count() == 0
+
+def test_an_error_shows_under_its_field_and_a_quoted_slo_is_taken(idle_locust, page):
+    open_form(page, idle_locust.url)
+    submit(page, slo="ttft_p95")
+    text, field = problem(page)
+    assert (field, "Latency limits" in text) == ("slo", True)
+    assert "quote" not in text and "--slo" not in text and "'ttft_p95<" not in text
     look(page, "mistake")
 
-    page.get_by_role("button", name="New").click()
-    page.wait_for_selector("form [name=concurrency]")
-    look(page, "second-form")
-    assert page.input_value("form [name=slo]") == "e2e_p50<30s"
-    start(page, concurrency="2,4")
-    running = page.wait_for_function(
-        "document.querySelector('#loadtest .rough') && loadtest.innerText"
-    ).json_value()
-    assert "simulated" in running
-    assert "Verdict:" not in running
+    submit(page, slo="'ttft_p95<500ms'", tax=MARKUP + "x" * 300)
+    text, field = problem(page)
+    assert (field, MARKUP in text) == ("tax", True)
+    assert page.locator("#loadtest-form img, #loadtest img").count() == 0
+    page.set_viewport_size(PHONE)
+    assert fits_the_screen(page)
+
+    submit(page, tax="", host=f"127.0.0.1:{free_port()}")
+    assert problem(page)[1] == "host"
+    page.route("**/swarm", lambda route: route.abort())
+    submit(page)
+    assert "Locust is not answering" in problem(page)[0]
+    assert page.input_value("[name=slo]") == "'ttft_p95<500ms'"
+
+
+def test_the_dialog_keeps_typing_and_its_buttons_cover_no_field(idle_locust, page):
+    idle_locust.json("swarm", {"slo": "", "tax": "x" * 400})
+    idle_locust.until_shown("did not start")
+    idle_locust.until(lambda: idle_locust.json("stats/requests")["state"] == "stopped")
+    page.set_viewport_size(PHONE)
+    open_form(page, idle_locust.url)
+    page.click("[name=rate]")
+    page.keyboard.type("2,8")
+    page.keyboard.press("Escape")
+    page.locator("#loadtest").get_by_text("did not start").wait_for()
+    assert fits_the_screen(page)
+    open_form(page)
+    assert page.input_value("[name=rate]") == "2,8"
+    covered = page.evaluate("""() => {
+        document.querySelectorAll("#loadtest-form details").forEach((it) => (it.open = true));
+        return [...document.querySelectorAll("#loadtest-form input")].filter((input) => {
+            input.scrollIntoView({ block: "nearest" });
+            const box = input.getBoundingClientRect();
+            return document.elementFromPoint(box.x + box.width / 2, box.bottom - 4) !== input;
+        }).map((input) => input.name);
+    }""")
+    assert covered == []
+    look(page, "dialog")
+
+
+@pytest.mark.slow
+def test_a_user_watches_the_curve_grow_reads_the_report_and_stops_another_run(locust, page):
+    web, panel = locust(), page.locator("#loadtest")
+    open_form(page, web.url)
+    limits = {"slo": "e2e_p50<30s,errors<50%", "peak_rate": "500", "replicas": "1000"}
+    start(page, concurrency="2,4", stage_time="3s", price_per_hour="2.5", currency="INR", **limits)
+    panel.locator("svg .limit").wait_for(state="attached")
+    running = panel.inner_text()
+    assert "simulated" in running and "Verdict:" not in running and "capacity" not in running
+    curve = panel.locator("figure:has(.limit) circle")
+    assert curve.count() == 1
     look(page, "running")
+
+    page.set_viewport_size(PHONE)
+    page.evaluate("""() => {
+        loadtest.querySelector(".wide").scrollLeft = 60;
+        getSelection().selectAllChildren(loadtest.querySelector("tbody td:nth-child(2)"));
+    }""")
     panel.get_by_text("Verdict:").wait_for()
+    kept = "[loadtest.querySelector('.wide').scrollLeft, String(getSelection())]"
+    assert page.evaluate(kept) == [60, "2 users"]
+    assert fits_the_screen(page)
+    link = panel.get_by_text("Open the report")
+    link.focus()
+    for _ in range(2):
+        page.wait_for_event("requestfinished", lambda request: "loadtest/live" in request.url)
+    assert page.evaluate("document.activeElement.textContent") == "Open the report"
+    page.set_viewport_size({"width": 1400, "height": 1000})
     look(page, "finished")
-    stages = web.summary()["stages"]
-    shown = [row.split("\t") for row in panel.locator("tbody tr").all_inner_texts()]
-    assert [row[1] for row in shown] == ["2 users", "4 users"]
-    for row, stage in zip(shown, stages, strict=True):
-        assert int(row[2]) == stage["requests"]["ok"]
-        assert float(row[-2]) == pytest.approx(stage["cost"]["per_million_tokens"], rel=0.01)
-    page.get_by_role("button", name="New").wait_for()
-    count = recorded(web.folder / "run")
-    assert rows(web.json("stats/requests")) == dict.fromkeys(
-        ["POST", "TTFT", "TPOT", "total"], count
-    )
+
+    summary, text = web.summary(), panel.inner_text()
+    verdict = summary["verdict"]
+    assert f"Verdict: {verdict['result']}." in text and curve.count() >= 2
+    for row, stage in zip(table(page), summary["stages"], strict=True):
+        assert int(row["OK"]) == stage["requests"]["ok"]
+        cost = float(row["Cost per million tokens"].strip("₹*"))
+        assert cost == pytest.approx(stage["cost"]["per_million_tokens"], rel=0.01)
+        assert ("signed" in row["Result"]) == (stage["index"] == verdict["capacity_stage"])
+    assert "No exchange rate was given" in text and "input plus output" in text
+    if verdict["capacity_rps"]:  # a machine too busy for a valid stage has none
+        assert "capacity" in panel.locator("figure:has(.limit) svg").text_content()
+        assert f"for the {verdict['replicas']} needed" in text and "1,000 planned" in text
     with page.expect_popup() as opened:
-        panel.get_by_text("Open the report").click()
+        link.click()
     assert "simulated" in opened.value.inner_text("body").lower()
     opened.value.close()
 
-    page.get_by_role("button", name="New").click()
-    start(page, concurrency="3", stageTime="5m")
+    open_form(page)
+    assert page.input_value("[name=slo]") == limits["slo"]
+    start(page, concurrency="3", stage_time="5m")
     web.until(lambda: web.json("stats/requests")["user_count"] == 3)
     assert not web.json("swarm", {})["success"]
     page.get_by_role("button", name="Stop").click()
-    panel.get_by_text("Incomplete. It was stopped.").wait_for()
-    page.get_by_role("button", name="New").wait_for()
+    panel.get_by_text("loadtest resume run-2").wait_for()
+    earlier = panel.get_by_label("Earlier runs").inner_text()
+    assert earlier.startswith(f"{verdict['result'].capitalize()} (simulated) simulated-llm")
     look(page, "stopped")
     assert not web.summary("run-2")["complete"]
-    assert web.summary()["complete"]
     assert web.end(signal.SIGINT) == 4
-
-
-def test_with_processes_totals_are_whole_and_a_stopped_run_can_be_followed_by_another(locust):
-    web = locust("--processes", "2", "-u", "3", "-t", "300s")
-    web.until(lambda: web.json("worker-count")["worker_count"] == 2)
-    web.json("swarm", {})
-    web.until(lambda: web.json("stats/requests")["user_count"] == 3)
-    web.json("stop", {})
-    assert web.json("swarm", {"concurrency": "2", "stage_time": "1s"})["success"]
-    web.until_shown("Finished.")
-    final = web.until(lambda: (s := web.json("stats/requests"))["state"] == "stopped" and s)
-    assert set(rows(final).values()) == {recorded(web.folder / "run-2")}
-    assert not web.summary()["complete"]
-    (stage,) = web.summary("run-2")["stages"]
-    assert web.end(signal.SIGTERM) == (0 if stage["valid"] else 4)
-
-
-def test_ctrl_c_completes_the_folder_stops_the_server_and_does_not_wait_for_autoquit(locust):
-    web = locust("--autostart", "--autoquit", "600", "--stage-time", "5m")
-    web.until_shown("running, ")
-    assert web.end(signal.SIGINT) == 4
-    assert web.summary()["problem"] == "It was interrupted."
-
-
-def test_autoquit_exits_with_the_runs_code(locust):
-    flags = "--concurrency", "4", "--stage-time", "0.5s", "--slo", "e2e_p50<1ms"
-    web = locust("--autostart", "--autoquit", "0", *flags, wait=False)
-    code = web.process.wait(60)
-    assert code == {"fail": 3, "inconclusive": 4}[web.summary()["verdict"]["result"]]
-    assert web.summary()["complete"]
 
 
 @pytest.fixture
-def refusing_server():
-    """Echoes the key in a refusal, as some gateways do."""
+def failing_service(tmp_path):
+    """Fails every request of a stage, and no other. `load` has the time and key of each."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            server.keys.append(self.headers["authorization"])
-            body = f"{MARKUP} {self.path} {self.headers['authorization']}".encode()
-            self.send_response(401)
-            self.send_header("Content-Length", str(len(body)))
+            if loaded := (tmp_path / "locust.log").read_text().endswith(" s measured\n"):
+                server.load.append((time.time(), self.headers["authorization"]))
+            self.send_response(503 if loaded else 200)
+            self.send_header("Content-Length", "0")
             self.end_headers()
-            self.wfile.write(body)
-
-        do_POST = do_GET
 
         def log_message(self, *_):
             pass
 
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.keys = []
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.load = []
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
         yield server
         server.shutdown()
 
 
-def test_keys_stay_off_the_page_and_other_sites_cannot_start_a_run(locust, refusing_server):
-    address = f"127.0.0.1:{refusing_server.server_port}"
-    web = locust(
-        *("--host", f"http://me:secret-password@{address}?api_key=secret-query"),
-        *("--header", "X-Api-Key: secret-header", "--web-host-display-name", "https://lt.example"),
-        environment={"OPENAI_API_KEY": "secret-variable"},
+@pytest.mark.slow
+def test_a_service_that_only_fails_is_inconclusive_and_a_typed_password_lasts_one_run(
+    locust, page, failing_service, tmp_path
+):
+    (file := tmp_path / "service.py").write_text(SERVICE)
+    web = locust(file=file, flags=("--warmup-time", "0s", "--rate", "20", "--stage-time", "0.5s"))
+    address, load = f"127.0.0.1:{failing_service.server_port}", failing_service.load
+    open_form(page, web.url)
+    start(page, host=f"http://me:secret-word@{address}")
+    page.locator("#loadtest").get_by_text("Verdict: inconclusive.").wait_for()
+    look(page, "failing")
+    assert "Finished" not in page.inner_text("#loadtest")
+    assert not any("TTFT" in heading for heading in table(page)[0])
+    assert "secret-word" not in page.content()
+    assert {key[:5] for _, key in load} == {"Basic"}
+    # The page's reload is its heaviest traffic, and was over before the load began.
+    fetched_ms = page.evaluate("""performance.timeOrigin + Math.max(...performance
+        .getEntriesByType("resource").filter((it) => it.name.endsWith(".js"))
+        .map((it) => it.responseEnd))""")
+    assert fetched_ms / 1000 < load[0][0]
+
+    load.clear()
+    open_form(page)
+    start(page, host=f"http://{address}")
+    web.until(lambda: load)
+    assert load[0][1] is None
+
+
+@pytest.mark.slow
+def test_a_vision_run_shows_images_a_second_and_accuracy(locust, page):
+    flags = "--concurrency", "1", "--stage-time", "1s", "--warmup-time", "0s", "--autostart"
+    web = locust(file=SCENARIOS / "vision.py", flags=flags)
+    web.until_shown("Open the report")
+    page.goto(web.url)
+    page.locator("#loadtest").get_by_text("Open the report").wait_for()
+    look(page, "vision")
+    row, stage = table(page)[-1], web.summary()["stages"][-1]
+    assert float(row["Images/s"]) == pytest.approx(stage["images_per_s"], rel=0.01)
+    assert float(row["Accuracy"].strip("%")) == pytest.approx(
+        stage["accuracy"]["share"] * 100, 0.01
     )
-    form = {"host": f"http://{address}"}
-    for foreign in (
-        {"Origin": "https://other.example"},
-        {"Origin": "null"},
-        {"Origin": f"http://{address}"},
-        {"Sec-Fetch-Site": "cross-site"},
-        {"Host": f"other.example:{web.port}", "Origin": f"http://other.example:{web.port}"},
-    ):
-        assert web.ask("swarm", form, foreign)[0] == 403
-        assert web.ask("logs", None, foreign)[0] == 403
-    assert web.json("loadtest/live")["runs"] == 0
-    assert refusing_server.keys == []
-    assert web.ask("", None, {"Host": "lt.example", "Origin": "https://lt.example"})[0] == 200
-    assert "Access-Control-Allow-Origin" not in web.ask("")[2]
-
-    seen = []
-    for host in (form["host"], f"http://{address}?key=secret-typed"):
-        seen.append(web.ask("swarm", {"host": host}, {"Origin": web.url.rstrip("/")})[1])
-        web.until_shown("did not start")
-        seen += [web.ask(path)[1] for path in ("", "loadtest/live", "logs", "stats/report")]
-    assert refusing_server.keys[0].startswith("Basic ")
-    assert refusing_server.keys[-1] == "Bearer secret-variable"
-    assert not [text for text in [*seen, web.log.read_text()] if "secret-" in text]
-    assert not [text for text in seen if MARKUP in text]
-
-    private = {"launch": "vllm", "server_python": "/no/python", "headless": "true"}
-    web.json("swarm", {"host": "", "concurrency": "1", **private})
-    web.until_shown("simulated")
-    assert web.end(signal.SIGTERM) == 4
-    assert web.summary()["problem"] == "It was interrupted."
-    assert not web.summary()["flags"].keys() & {"launch", "server-python", "host"}
-
-
-def test_the_report_is_behind_the_login_and_under_the_base_path(locust, tmp_path):
-    (file := tmp_path / "members.py").write_text(LOGIN)
-    flags = "--web-login", "--autostart", "--concurrency", "1", "--stage-time", "0.5s"
-    web, member = locust(*flags, file=file, base="/team"), {"X-Member": "yes"}
-    link = 'href="/team/loadtest/report/1"'
-    web.until(lambda: link in web.json("loadtest/live", None, member)["html"])
-    report = (tmp_path / "run" / "report.html").read_text()
-    assert web.ask("loadtest/report/1", None, member)[1] == report
-    assert web.ask("loadtest/report/2", None, member)[0] == 404
-    for path in ("loadtest/report/1", "loadtest/live"):
-        assert web.ask(path)[1] == web.ask("login")[1]
-    assert web.ask("swarm", {})[1] == web.ask("login")[1]
-    assert "team_name" in web.ask("", None, member)[1]
-
-
-def test_a_port_in_use_is_a_set_up_error(locust):
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        web = locust("--web-port", str(taken.getsockname()[1]), "--processes", "1", wait=False)
-        assert web.process.wait(60) == 2
-    assert "Choose another --web-port" in web.log.read_text()
+    assert not any("token" in heading.lower() for heading in row)

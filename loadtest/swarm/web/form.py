@@ -1,61 +1,177 @@
-"""The start form: which of our flags it shows, in what order, and what it may change."""
+"""The start form: its fields, what it may change, and which field a problem is about.
+
+It checks nothing itself. A run refuses bad flags in the same words as on the command line, and
+`explained` turns those words towards the form.
+"""
 
 import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from locust.env import Environment
 from werkzeug.datastructures import ImmutableMultiDict, MultiDict
 
+from loadtest import tasks
 from loadtest.config.credentials import public_url
-from loadtest.config.options import OPTIONS
-from loadtest.swarm.users import BaseUser, tasks_of
-from loadtest.tasks import combined
+from loadtest.config.options import GROUPS, OPTIONS, Option
+from loadtest.swarm.users import our_classes, tasks_of
 from loadtest.tasks.flags import applies
 
-_FIRST = (
-    *("concurrency", "rate", "find-capacity", "slo", "stage-time", "warmup-time"),
-    *("input-tokens", "output-tokens", "dataset", "model", "price-per-hour", "currency"),
-    *("exchange-rate", "tax", "peak-rate", "average-rate", "headroom", "spares", "replicas"),
+# The fields that set the load lead the form, and differ by the scenario's pattern.
+_LOADS = {
+    "steady": ("sweep", "find-capacity", "concurrency", "rate"),
+    "soak": ("concurrency", "rate"),
+    "spike": ("rate", "spike-rate"),
+    "replay": ("trace", "speed-up"),
+    "cameras": ("concurrency", "fps"),
+}
+_THEN = ("slo", "stage-time", "price-per-hour")
+_TOPICS = {
+    "workload": "What is sent",
+    "load": "How the load arrives",
+    "sign-off": "Fleet and cost",
+    "server": "The server",
+    "connection": "Timeouts and route",
+    "output": "Output",
+}
+# Where a flag's own name would not do as a label.
+_LABELS = {
+    "sweep": "Sweep: find the curve",
+    "find-capacity": "Find the capacity",
+    "concurrency": "Users at once",
+    "rate": "Arrivals a second",
+    "slo": "Latency limits (SLO)",
+    "stage-time": "Time for each stage",
+    "warmup-time": "Warm-up",
+    "server": "Kind of server",
+    "server-pid": "The server's process id",
+    "gpus": "The server's GPUs",
+    "min-rate": "Lowest rate to try",
+    "max-rate": "Highest rate to try",
+    "max-in-flight": "Most visits in flight",
+    "fps": "Frames a second",
+    "spike-rate": "Arrivals a second in the burst",
+    "replicas": "Replicas planned",
+    "out": "Run folder",
+}
+_HOST_HELP = (
+    "Such as http://127.0.0.1:8000. Left blank, a server is started: the bundled one, or the one "
+    "named by --launch. A password typed here is used for one run."
 )
-_SPIKE = {"spike-rate", "spike-time"}
+_FLAG = re.compile(r"--([a-z][a-z-]*[a-z])")
 
 
-def template_args(environment: Environment, offered: dict[str, Any]) -> dict[str, Any]:
-    """Fields hold what the last run was given, so that a mistake can be put right in place.
+@dataclass(frozen=True, kw_only=True)
+class Field:
+    name: str  # as Locust's options and POST /swarm have it
+    label: str
+    help: str
+    value: str | bool  # a switch has a bool
+    default: str = ""
+    choices: Sequence[str] = ()
+    secret: bool = False
+
+
+def topics(environment: Environment, offered: Mapping[str, Any]) -> dict[str, list[Field]]:
+    """The fields by topic, holding what the last run was given. Those under "" lead the form.
 
     `offered` is Locust's own list of fields, which includes any that the locustfile adds.
     """
-    classes = [c for c in environment.user_classes if issubclass(c, BaseUser)]
-    task = combined(task for c in classes for task in tasks_of(c))
-    useless = {name for name in OPTIONS if not applies(name, task)}
-    useless |= set() if classes[0].pattern == "spike" else _SPIKE
-    defaults = {name: value for c in classes for name, value in c.defaults.items()}
-    fields = {}
-    for name in dict.fromkeys([*_FIRST, *OPTIONS]):
-        option = OPTIONS[name]
-        value = getattr(environment.parsed_options, option.field)
-        if option.private or (name in useless and not value):
-            continue
-        default = defaults.get(name, option.default if option.metavar else None)
-        help_text = f"{option.help} Default: {default}." if default else option.help
-        help_text = re.sub(r"'(\S+)'", r"\1", help_text).rstrip(".")  # the quotes are for a shell
-        fields[option.field] = {
-            "default_value": "" if value is None else value,
-            "help_text": help_text,
-        }
+    classes, given = our_classes(environment), vars(environment.parsed_options)
+    task = tasks.combined(task for kind in classes for task in tasks_of(kind))
+    defaults = {name: value for kind in classes for name, value in kind.defaults.items()}
+
+    first = (*_LOADS[classes[0].pattern], *_THEN)
+    other_loads = {name for names in _LOADS.values() for name in names} - set(first)
+
+    def fields(options: Sequence[Option]) -> list[Field]:
+        """Without those that this scenario cannot use, unless one is set and must be cleared."""
+        return [
+            _field(option, given[option.field], defaults.get(option.name))
+            for option in options
+            if not option.private
+            and (
+                given[option.field]
+                or (applies(option.name, task) and option.name not in other_loads)
+            )
+        ]
+
+    host = Field(name="host", label="Host", help=_HOST_HELP, value=shown_host(environment))
+    found = {"": [host, *fields([OPTIONS[name] for name in first])]}
+    for group in dict.fromkeys([*_TOPICS, *GROUPS]):
+        rest = [option for option in GROUPS.get(group, ()) if option.name not in first]
+        found[_TOPICS.get(group, group.capitalize())] = fields(rest)
     ours = {option.field for option in OPTIONS.values()}
-    fields |= {name: field for name, field in offered.items() if name not in ours}
-    host = environment.host if environment.host is not None else classes[0].host
-    return {
-        "extra_options": fields,
-        "host": public_url(host or ""),
-        "missing_host_warning": False,
-        "override_host_warning": False,
-        "users": None,  # only the class picker reads it, and a class's host may hold a key
-    }
+    found["This scenario's own"] = [
+        _own_field(name, about, given[name]) for name, about in offered.items() if name not in ours
+    ]
+    return {title: some for title, some in found.items() if some}
 
 
-def accepted(form: MultiDict[str, str], offered: dict[str, Any]) -> ImmutableMultiDict[str, str]:
+def shown_host(environment: Environment) -> str:
+    host = environment.host if environment.host is not None else our_classes(environment)[0].host
+    return public_url(host or "")
+
+
+def _label(flag: str) -> str:
+    return _LABELS.get(flag, flag.replace("-", " ").capitalize())
+
+
+def _field(option: Option, value: Any, scenarios_default: object) -> Field:
+    return Field(
+        name=option.field,
+        label=_label(option.name),
+        help=_in_the_forms_words(option.help),
+        value=(value or "") if option.metavar else bool(value),
+        default=str(scenarios_default or option.default or ""),
+    )
+
+
+def _own_field(name: str, about: Mapping[str, Any], value: Any) -> Field:
+    if isinstance(value, list):
+        value = ",".join(map(str, value))
+    secret = about["is_secret"]
+    return Field(
+        name=name,
+        label=name.replace("_", " ").capitalize(),
+        help=about["help_text"] or "",
+        value=value if isinstance(value, bool) else "" if secret or value is None else str(value),
+        choices=[str(choice) for choice in about["choices"] or ()],
+        secret=secret,
+    )
+
+
+def _in_the_forms_words(text: str) -> str:
+    """Fields for flags, and none of the quotes that only a shell needs."""
+
+    def named(match: re.Match[str]) -> str:
+        in_form = match[1] == "host" or (match[1] in OPTIONS and not OPTIONS[match[1]].private)
+        return f"“{_label(match[1])}”" if in_form else match[0]
+
+    text = re.sub(r"(?<=[Ss]uch as )(?:--\S+ )?'(\S+)'", r"\1", text.replace(", in quotes", ""))
+    return _FLAG.sub(named, text)
+
+
+def explained(problem: str) -> dict[str, str | None]:
+    """Why a run did not start, and the first field that it names."""
+    flags = (flag for flag in _FLAG.findall(problem) if flag == "host" or flag in OPTIONS)
+    flag = next((flag for flag in flags if flag == "host" or not OPTIONS[flag].private), None)
+    return {"field": flag and flag.replace("-", "_"), "message": _in_the_forms_words(problem)}
+
+
+def accepted(form: MultiDict[str, str], offered: Mapping[str, Any]) -> ImmutableMultiDict[str, str]:
     """Locust would let a form set any option at all, its own included."""
-    pairs = form.items(multi=True)
-    return ImmutableMultiDict([pair for pair in pairs if pair[0] == "host" or pair[0] in offered])
+    ours = {"host", *(option.field for option in OPTIONS.values())}
+    return ImmutableMultiDict(
+        [
+            (name, _unquoted(value) if name in ours else value)
+            for name, value in form.items(multi=True)
+            if name == "host" or name in offered
+        ]
+    )
+
+
+def _unquoted(text: str) -> str:
+    """People paste a value from a command line, with the shell's quotes around it."""
+    return re.sub(r"""^(['"])([^'"]*)\1$""", r"\2", text.strip())

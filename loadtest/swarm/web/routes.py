@@ -1,48 +1,125 @@
-"""Locust's web page, with our start form and a panel that shows the run."""
+"""Locust's web page, with our start form and a panel that shows the run.
 
-import functools
+In one process the page and the streams share an event loop, so whatever is slow here is done before
+the load begins: compiling templates, and the page's own reload.
+"""
+
 import logging
+import math
 import os
 import socket
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import gevent
+import jinja2
 import psutil
 from flask import Response, jsonify, request, send_file, url_for
-from locust import argument_parser
 from locust.env import Environment
-from locust.runners import STATE_STOPPING, WORKER_REPORT_INTERVAL, MasterRunner
+from locust.runners import WORKER_REPORT_INTERVAL, MasterRunner
+from markupsafe import Markup
 
+import loadtest.report
+from loadtest.analysis.figures import Summary
 from loadtest.analysis.summary import EXIT_SETUP
+from loadtest.config.settings import Settings
 from loadtest.engine.observer import Observer
+from loadtest.live.panel import Panel
+from loadtest.report import notices, plot, sign_off, text
+from loadtest.runs.records import Run
+from loadtest.swarm import patches
 from loadtest.swarm.web import form
 from loadtest.swarm.web.guard import guard
-from loadtest.swarm.web.panel import Panel, render
+
+_PAGE_IS_OPEN_S = 2.5  # an open page asks every second
+_RELOAD_S = 8.0  # the longest that a run waits for a page to reload
+_SETTLE_S = 10.0  # the longest that Start waits for Locust to finish the run before
+# The chart's two are the report's own.
+_TEMPLATES = (
+    *("page.html", "page.css", "page.js", "form.html", "panel.html"),
+    *("chart.html", "chart.css"),
+)
+_JINJA = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(
+        [Path(file).with_name("templates") for file in (__file__, loadtest.report.__file__)]
+    ),
+    autoescape=True,
+    auto_reload=False,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_JINJA.globals.update(plot=plot, text=text, notices=notices, subject=sign_off.subject)
+
+
+class _WatchedPanel(Panel):
+    """Locust's page learns of a new run only by reloading. The load waits until it has."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._page_knows, self._page_heard_at = 0, -math.inf
+        self.charts = Markup()  # of the latest run: drawn as a stage ends, not on each poll
+
+    def stage_ended(self, so_far: Summary) -> None:
+        super().stage_ended(so_far)
+        self._draw()
+
+    def run_ended(self, summary: Summary | None, problem: str | None) -> None:
+        super().run_ended(summary, problem)
+        self._draw()
+
+    def _draw(self) -> None:
+        draw = vars(_JINJA.get_template("chart.html").module)["chart"]
+        self.charts = Markup().join(map(draw, self.runs[-1].charts))
+
+    def heard_from_page(self, runs_known: int) -> None:
+        self._page_knows, self._page_heard_at = runs_known, time.monotonic()
+
+    def run_began(self, run: Run, settings: Settings, folder: Path) -> None:
+        super().run_began(run, settings, folder)
+        if time.monotonic() < self._page_heard_at + _PAGE_IS_OPEN_S:
+            _wait_until(lambda: self._page_knows == len(self.runs), _RELOAD_S)
 
 
 def attach(environment: Environment) -> Observer:
     ui: Any = environment.web_ui
     options: Any = environment.parsed_options
     _check_port(ui.host, ui.port)
-    if ui.userclass_picker_is_active:  # it would replace our shape, and workers never hear of it
-        ui.userclass_picker_is_active = False
+    if patches.turn_off_class_picker(ui):  # it would replace our shape, unknown to the workers
         logging.getLogger(__name__).warning("--class-picker is off: name classes after the flags.")
     ui.app.wsgi_app = guard(ui.app.wsgi_app, ui.host, options.web_host_display_name)
-    panel = Panel()
+    for name in _TEMPLATES:
+        _JINJA.get_template(name)
+    ui.app.jinja_env.get_template("index.html")
+    panel, offered = _WatchedPanel(), patches.web_form_options()
     _add_routes(ui, options.web_base_path.rstrip("/"), panel)
-    _adapt_locusts_routes(environment, ui, panel)
+    _amend_start(environment, ui, panel, offered)
+    _amend_page(environment, ui, panel, offered)
     if isinstance(environment.runner, MasterRunner):
         _wait_for_last_statistics(environment, environment.runner)
     return panel
 
 
-def _add_routes(ui: Any, base: str, panel: Panel) -> None:
+def _add_routes(ui: Any, base: str, panel: _WatchedPanel) -> None:
     def live() -> Response:
-        html = panel.html(lambda number: url_for("loadtest_report", number=number))
-        return jsonify(runs=len(panel.runs), html=html)
+        if (runs_known := request.args.get("runs", type=int)) is not None:
+            panel.heard_from_page(runs_known)
+        if not panel.runs:
+            return jsonify(runs=0, html="")
+        view = panel.runs[-1]
+        problem = form.explained(view.problem) if view.problem else None
+        html = _JINJA.get_template("panel.html").render(
+            runs=panel.runs,
+            problem=problem,
+            charts=panel.charts if view.charts else "",
+            report_url=lambda number: url_for("loadtest_report", number=number),
+        )
+        step = None if view.run or view.ended else f"{view.step}… {view.waited_s} s"
+        return jsonify(
+            runs=len(panel.runs), html=html, began=bool(view.run), step=step, problem=problem
+        )
 
     def report(number: int) -> Response:
         path: Path | None = panel.runs[number - 1].report if 0 < number <= len(panel.runs) else None
@@ -55,52 +132,43 @@ def _add_routes(ui: Any, base: str, panel: Panel) -> None:
     )
 
 
-def _adapt_locusts_routes(environment: Environment, ui: Any, panel: Panel) -> None:
+def _amend_start(environment: Environment, ui: Any, panel: Panel, offered: dict[str, Any]) -> None:
     runner: Any = environment.runner
-    views = ui.app.view_functions
-    locusts_arguments, locusts_start = ui.update_template_args, views["locust.swarm"]
-    # Locust parses its whole command line for each page, which would stall a stage's streams.
-    parsed_once = argument_parser.ui_extra_args_dict = functools.cache(
-        argument_parser.ui_extra_args_dict
-    )
-    offered = parsed_once()
-    ui.app.jinja_env.policies["json.dumps_kwargs"] = {"sort_keys": False}  # the form's order
-    ui.app.jinja_env.get_template("index.html")
 
-    def update_template_args() -> None:
-        locusts_arguments()
-        ui.template_args |= form.template_args(environment, offered)
-
-    def unsettled() -> bool:
-        """After a run, workers leave and rejoin, which would stop a run started meanwhile."""
-        return bool(runner.shape_greenlet) or runner.state == STATE_STOPPING
-
-    def start() -> Any:
-        deadline = time.monotonic() + 10
-        while not panel.busy and unsettled() and time.monotonic() < deadline:
-            gevent.sleep(0.2)
-        if panel.busy or unsettled():
+    def start(locusts_own: Callable[[], Any]) -> Any:
+        _wait_until(lambda: panel.busy or not patches.is_settling(runner), _SETTLE_S)
+        if panel.busy or patches.is_settling(runner):
             return jsonify(success=False, message="A run is in progress. Stop it first.")
         request.form = form.accepted(request.form, offered)
-        answer = locusts_start()
+        number = len(panel.runs) + 1
+        answer = locusts_own()
         gevent.sleep(0.05)  # the run takes its flags, and the state leaves "ready"
         # A cached "stopped" would make the page give up asking for statistics.
-        views["locust.request_stats"].clear_cache()
-        return jsonify(answer.get_json() | {"host": environment.host})
+        patches.forget_cached_statistics(ui)
+        return jsonify(answer.get_json() | {"host": environment.host, "run": number})
+
+    patches.wrap_start_route(ui, start)
+
+
+def _amend_page(environment: Environment, ui: Any, panel: Panel, offered: dict[str, Any]) -> None:
+    def arguments() -> dict[str, Any]:
+        # Locust's own form is hidden, and what it would be given may hold a key.
+        return {"host": form.shown_host(environment), "extra_options": {}, "users": None}
 
     def amend(response: Response) -> Response:
         if response.status_code != 200:
             return response
         if request.endpoint == "locust.index":
-            ours = render("extras.html", live=url_for("loadtest_live"), runs=len(panel.runs))
+            ours = _JINJA.get_template("page.html").render(
+                topics=form.topics(environment, offered), runs=len(panel.runs), url_for=url_for
+            )
             response.set_data(response.get_data(as_text=True).replace("</body>", f"{ours}</body>"))
         elif request.endpoint == "locust.request_stats" and response.is_json:
             # Locust's count is seconds old from workers, and includes visits not yet arrived.
             response.set_data(jsonify(response.get_json() | {"user_count": panel.users}).data)
         return response
 
-    ui.update_template_args = update_template_args
-    views["locust.swarm"] = ui.auth_required_if_enabled(start)
+    patches.amend_page_arguments(ui, arguments)
     ui.app.after_request(amend)
 
 
@@ -109,16 +177,20 @@ def _wait_for_last_statistics(environment: Environment, runner: MasterRunner) ->
     silent: set[str] = set()
 
     def wait(**_: object) -> None:
-        silent.update(worker.id for worker in runner.clients.running)
-        deadline = time.monotonic() + WORKER_REPORT_INTERVAL + 1
-        while silent and time.monotonic() < deadline:
-            gevent.sleep(0.05)
+        silent.update(patches.running_workers(runner))
+        _wait_until(lambda: not silent, WORKER_REPORT_INTERVAL + 1)
         silent.clear()
 
     events: Any = environment.events
     events.worker_report.add_listener(lambda client_id, **_: silent.discard(client_id))
     events.test_stopping.add_listener(wait)
     events.quitting.add_listener(lambda **_: events.test_stopping.remove_listener(wait))
+
+
+def _wait_until(holds: Callable[[], bool], most_s: float) -> None:
+    deadline = time.monotonic() + most_s
+    while not holds() and time.monotonic() < deadline:
+        gevent.sleep(0.05)
 
 
 def _check_port(host: str, port: int) -> None:
