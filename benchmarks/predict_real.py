@@ -2,8 +2,9 @@
 
     python benchmarks/predict_real.py FOLDER [URL]
 
-URL is of a running server. The loads suit a small model on a CPU. Each workload is measured before and after the run that is
-fitted, and the two show how well a measurement repeats. Runs already in FOLDER are used again.
+URL is of a running server. The loads suit a small model on a CPU. Each workload is measured before
+and after the run that is fitted, and the two show how well a measurement repeats. Runs already in
+FOLDER are used again.
 """
 
 import statistics

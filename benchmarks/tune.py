@@ -36,7 +36,7 @@ def llm(settings):
 
 
 def vision(settings):
-    """Threads contend beyond a point, large batches wait to fill, and one mode runs out of memory."""
+    """Threads contend beyond a point, large batches wait to fill, and one mode exhausts memory."""
     batch, threads = int(settings.get("max-batch", 1)), int(settings.get("threads", 1))
     mode = settings.get("mode", "plain")
     if mode == "graph" and batch >= 16:

@@ -114,9 +114,8 @@ def _longest_outage(tally: Tally, times_s: Floats, ok: Mask) -> tuple[float, flo
 def steady_rise(times_s: Floats, values_ms: Floats, seconds: float, each_s: float) -> Drift | None:
     """A rise through the window that is still going at its end, as settling in is not.
 
-    It is fitted to each part's lower quartile, which a passing queue moves least. Samples
-    that last `each_s` and span several parts share their luck, so their rise must be that many times
-    larger.
+    It is fitted to each part's lower quartile, which a passing queue moves least. Samples that last
+    `each_s` and span several parts share their luck, so their rise must be that many times larger.
     """
     times_s, values_ms = times_s[np.isfinite(values_ms)], values_ms[np.isfinite(values_ms)]
     if len(values_ms) < _PARTS * _FEWEST_IN_A_PART:

@@ -86,7 +86,7 @@ def estimate(model: Model, serving: Serving) -> Estimate:
 
 def fewest_gpus(model: Model, serving: Serving) -> int | None:
     """The least tensor parallelism at which it fits. Machines come with powers of two."""
-    for gpus in (2**power for power in range(_MOST_GPUS.bit_length())):
+    for gpus in (1 << power for power in range(_MOST_GPUS.bit_length())):
         if (
             model.architecture.splits_over(gpus)
             and estimate(model, replace(serving, gpus=gpus)).fits

@@ -53,8 +53,8 @@ _AIM = 0.7
 _USUAL_PROOFS, _HURRIED_AIM = 4, 0.05
 # After this many proofs, a load that has passed once is repeated if the aim is this near above it.
 _EXPLORING, _NEAR, _NEAR_IN_A_HURRY = 3, 1.05, 1.3
-# Near the boundary, a few proofs look fine and yet cannot tell, by chance. Beyond this many, the next
-# is lower than all of them, by a share that doubles each time. It is also longer.
+# Near the boundary, a few proofs look fine and yet cannot tell, by chance. Beyond this many, the
+# next is lower than all of them, by a share that doubles each time. It is also longer.
 _PATIENT_PROOFS, _FIRST_RETREAT, _LONGEST_RETREAT = 2, 0.02, 0.3
 _STRETCH, _MOST_STRETCH = 1.2, 4
 # A proof wants this many requests, if they take no more than this share of --time-budget.
@@ -221,7 +221,8 @@ class Search:
     def _time_to_pass_s(self, rate: float, limits: Sequence[Limit]) -> float:
         """Long enough to pass each limit, if no request misses."""
         requests = (
-            (samples_needed(0, limit.allowed, self._settings.confidence) or 0) / self._seen_by(limit)
+            (samples_needed(0, limit.allowed, self._settings.confidence) or 0)
+            / self._seen_by(limit)
             for limit in limits
             if limit.metric not in ("itl", "accuracy")
         )

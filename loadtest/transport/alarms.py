@@ -49,7 +49,7 @@ class Alarms:
     def _watch_for_the_next(self) -> None:
         ahead_s = self._alarms[0][0] - time.monotonic() - _TIMER_SLACK_S if self._alarms else None
         if ahead_s is not None and ahead_s <= 0:
-            if not self._each_turn.active:
+            if not self._each_turn.active:  # type: ignore[attr-defined]
                 self._each_turn.start(self._ring)
                 self._idle_turn.start(self._sleep_out_the_rest)
             return
