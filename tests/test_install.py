@@ -20,6 +20,7 @@ def size_mb(folder):
     )
 
 
+@pytest.mark.slow
 def test_the_wheel_works_in_a_clean_environment(tmp_path):
     pip = [sys.executable, "-m", "pip", "--quiet"]
     subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT], check=True)

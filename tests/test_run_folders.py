@@ -85,6 +85,7 @@ JUNK = [
 ]
 
 
+@pytest.mark.slow
 @settings(
     max_examples=int(os.environ.get("FUZZ_EXAMPLES", 100)),
     suppress_health_check=[HealthCheck.function_scoped_fixture],

@@ -67,7 +67,7 @@ def test_our_own_stages_csv_can_be_fitted(tmp_path):
     (table := tmp_path / "stages.csv").write_text(stages_csv(summary))
     model = fitted(table)
     assert (model.method, read_sources([str(table)]).server.simulated) == ("stages", True)
-    assert model.error < 0.05
+    assert model.error < 0.07  # the target for a table, in benchmarks/predict_table.py
     assert model.costs.cost_ms(500, 125_000, 10, 5000) == pytest.approx(
         TRUTH.cost_ms(500, 125_000, 10, 5000), rel=0.08
     )

@@ -51,3 +51,8 @@ def test_no_batch_size_is_given_where_the_model_cannot_be_told(pages):
 def test_a_steps_response_cache_is_noticed(pages):
     pages["/v2/models/net/config"]["response_cache"] = {"enable": True}
     assert read(pages)[0].caches_replies
+
+
+def test_a_plain_model_keeps_the_usual_metrics(pages):
+    facts = TRITON.describe(pages.get, "net")
+    assert not facts.metrics and not facts.caches_replies
