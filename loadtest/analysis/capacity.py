@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from loadtest.analysis import binomial, claim, traffic
 from loadtest.analysis.figures import Shortfall, StageFigures
+from loadtest.analysis.validity import too_many_failures
 
 # Stages within this share of a load are attempts at the same thing. Counting them all keeps a
 # search from trying again until it is lucky.
@@ -60,6 +61,9 @@ def _objections(
     load = load_of(stage)
     if broke and load_of(broke) <= load:
         yield claim.NO_FAILURE_BELOW.unmet(number=broke.index + 1)
+    for other in stages:
+        if not other.valid and load_of(other) <= load and (failed := too_many_failures(other)):
+            yield claim.NO_OUTAGE_BELOW.unmet(number=other.index + 1, failed=failed)
     if evidence := traffic.cache_evidence(stage, stages):
         yield claim.NO_CACHE.unmet(evidence=evidence)
     no_heavier = [other for other in stages if other.valid and load_of(other) <= load]

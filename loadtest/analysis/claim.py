@@ -281,6 +281,12 @@ NO_FAILURE_BELOW = Need(
     "A load no heavier, in stage {number}, failed.",
     "The server is uneven, so lengthen --stage-time to measure its bad spells too.",
 )
+NO_OUTAGE_BELOW = Need(
+    "not contradicted",
+    "The server failed {failed:,} requests at a load no heavier, in stage {number}. That stage is "
+    "invalid, but its failures were real.",
+    "Look at the server's log, mend what made that stage invalid, and run it again.",
+)
 NOT_CONTRADICTED = Need(
     "not contradicted",
     "Taken together with the stages at that load and under it, {misses:,} of {samples:,} missed "

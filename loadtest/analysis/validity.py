@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from loadtest.analysis.figures import StageFigures
+from loadtest.analysis.misses import IMPLIED_ERRORS
 from loadtest.analysis.statistics import QUANTILES, Floats, quantile, ranked
 from loadtest.analysis.tally import Tally
 from loadtest.runs.records import StageBegan, StageEnded
@@ -46,6 +47,18 @@ def reasons_invalid(
                 f"the load was not reached: users spent {idle:.0%} of the time waiting for the "
                 f"generator. {MORE_CORES}"
             )
+
+
+def too_many_failures(stage: StageFigures) -> int:
+    """The requests that the server failed, if they are more than the SLO allows, and otherwise 0.
+
+    Lag spoils a stage's times, but a refused or broken request is a fact whatever the clock said.
+    """
+    failed = sum(count for kind, count in stage.errors.items() if kind not in GENERATOR_ERRORS)
+    limits = (*stage.slo.limits, *stage.slo.implied) if stage.slo else ()
+    allowed = [x.allowed for x in limits if x.metric == "errors" and not x.group]
+    share = min(allowed, default=IMPLIED_ERRORS.allowed)
+    return failed if failed > share * stage.requests.started else 0
 
 
 def lag_that_shows(tally: Tally) -> str | None:

@@ -15,6 +15,7 @@ from loadtest.analysis.accuracy import read_scored
 from loadtest.analysis.figures import StageFigures
 from loadtest.analysis.stage import measure_stage
 from loadtest.analysis.summary import conclude
+from loadtest.analysis.validity import too_many_failures
 from loadtest.engine.observer import Observer, Pulse
 from loadtest.engine.row_ledger import RowLedger
 from loadtest.engine.workers import Batch, ServerWatch, Workers
@@ -148,7 +149,7 @@ class StageLoop:
         )
         self.stages.append(figures)
         self._last = figures
-        if first_try and figures.generator.lagged:
+        if first_try and figures.generator.lagged and not too_many_failures(figures):
             figures.set_aside = _LAGGED
             self._append(folder.EVENTS, StageSetAside(stage.index, _LAGGED))
         if self._observers:

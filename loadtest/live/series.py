@@ -22,7 +22,7 @@ HISTOGRAMS = {
     "itl_seconds": "Gaps between the chunks of successful requests.",
     "tpot_seconds": "Time per output token, one value for each successful request.",
     "e2e_seconds": "Whole time of successful requests.",
-    "task_e2e_seconds": "In a mixed scenario, the whole time of each task's successful requests.",
+    "task_e2e_seconds": "The whole time of each task's successful requests.",
 }
 
 # By the reading's key in a `Sample`: its name here, and its help.
@@ -59,7 +59,7 @@ VALUES = {
     "run_info": "The kind of scenario and the server's adapter.",
     "simulated": "1 if the server is a simulator, so that no figure is a measurement.",
     "requests_total": "Requests that have ended, by outcome.",
-    "task_requests_total": "In a mixed scenario, each task's requests that have ended.",
+    "task_requests_total": "Each task's requests that have ended.",
     "requests_started_total": "Requests sent.",
     "input_tokens_total": "Input tokens of successful requests.",
     "output_tokens_total": "Output tokens of successful requests.",

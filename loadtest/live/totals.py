@@ -23,16 +23,16 @@ class Totals:
     def __init__(self, run: Run, slo: Sequence[Limit]) -> None:
         task, usual = tasks.find(run.kind), usual_groups(run)
         self._latencies = {metric: Histogram() for metric in task.latencies}
-        # Only a mixed scenario is also counted task by task. Its first is the one left unnamed.
-        names = task.name.split("+")
-        self._by_task = {name: Histogram() for name in names if len(names) > 1}
+        # Any user class may also call a plain route, so more tasks can turn up later.
+        self._by_task = {name: Histogram() for name in task.name.split("+")}
         self._first_task = usual["task"]
         self._counts: Counter[Series] = Counter()
         for outcome in _OUTCOMES:
             self._counts[series("requests_total", outcome=outcome)] = 0
             for name in self._by_task:
                 self._counts[series("task_requests_total", task=name, outcome=outcome)] = 0
-        for name in (*(work for work in _WORK if work in task.work), "other_model_replies"):
+        countable = {*task.work, *["reasoning_tokens"] * ("output_tokens" in task.work)}
+        for name in (*(work for work in _WORK if work in countable), "other_model_replies"):
             self._counts[series(f"{name}_total")] = 0
         self._misses = [MissCount(limit, usual=usual) for limit in with_implied(slo)]
         self._estimated = False
@@ -44,6 +44,8 @@ class Totals:
         self._add_answers(ok)
         for metric, histogram in self._latencies.items():
             (_add_gaps if metric == "itl" else _add_times)(histogram, ok, metric)
+        for name in {request.task for request in requests if request.task} - self._by_task.keys():
+            self._by_task[name] = Histogram()
         for name, histogram in self._by_task.items():
             own = [request for request in requests if (request.task or self._first_task) == name]
             for outcome, count in Counter(request.outcome for request in own).items():

@@ -42,17 +42,19 @@ _FEWEST_SCOUT_REQUESTS, _LONGEST_SCOUT_S = 20, 90
 # Proofs tell far more than scouts do, so scouting ends once the boundary's quartiles are this
 # close, or after this many scouts.
 _ROUGHLY_KNOWN, _MOST_SCOUTS = 1.08, 3
+# No scout may take the time of one of the first so many proofs.
+_PROOFS_KEPT = 2
 # While every load has missed, each scout is at most this share of the last, then its square, ...
 _STEP_DOWN = 0.7
 # With a request in flight only this share of the time, a lighter load cannot be any faster.
 _IDLE = 0.1
 
 # A proof aims at this share of the misses allowed. Nearer 1, too few proofs would pass.
-_AIM = 0.7
+_AIM = 0.8
 # With no time for the usual number of proofs, it aims lower, so as to sign for something.
-_USUAL_PROOFS, _HURRIED_AIM = 4, 0.05
+_USUAL_PROOFS, _HURRIED_AIM = 4, 0.15
 # After this many proofs, a load that has passed once is repeated if the aim is this near above it.
-_EXPLORING, _NEAR, _NEAR_IN_A_HURRY = 3, 1.05, 1.3
+_EXPLORING, _NEAR, _NEAR_IN_A_HURRY = 3, 1.05, 1.1
 # Near the boundary, a few proofs look fine and yet cannot tell, by chance. Beyond this many, the
 # next is lower than all of them, by a share that doubles each time. It is also longer.
 _PATIENT_PROOFS, _FIRST_RETREAT, _LONGEST_RETREAT = 2, 0.02, 0.3
@@ -145,7 +147,8 @@ class Search:
             return stage
         known = self.boundary.quantile(0.75) / self.boundary.quantile(0.25) < _ROUGHLY_KNOWN
         enough = self._missed < math.inf and len(self._tried) >= _MOST_SCOUTS
-        return None if known or enough or not self._fits(stage, *[proof] * 3) else stage
+        proofs = [proof] * min(int(self._left_s // self._timing.takes_s(proof)), _PROOFS_KEPT)
+        return None if known or enough or not self._fits(stage, *proofs) else stage
 
     def _prove(self) -> Stage | None:
         if any(load_of(stage) <= self._lowest for stage in with_result(self._tried, "fail")):

@@ -88,7 +88,10 @@ def test_counters_start_at_zero_and_what_is_unknown_is_absent(watched):
 def test_replies_that_do_not_stream_have_no_token_timings(watched, kind, counted):
     watched.begin(kind)
     names = {row.name.removeprefix("loadtest_") for row in watched.rows()}
-    assert {name for name in names if name.endswith("_count")} == {"e2e_seconds_count"}
+    assert {name for name in names if name.endswith("_count")} == {
+        "e2e_seconds_count",
+        "task_e2e_seconds_count",
+    }
     assert names & {"images_total", "input_tokens_total", "output_tokens_total"} == {counted}
 
 

@@ -23,7 +23,7 @@ from tests.support import free_port
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("prometheus")]
 
-WINDOW_S = 6
+WINDOW_S = 10
 PRICED = ["--price-per-hour=2", "--currency=INR", "--exchange-rate=80", "--tax=18%"]
 MIXED = """
 from loadtest.swarm import LlmUser

@@ -90,3 +90,19 @@ def test_it_is_tried_again_only_once_and_processes_that_were_asked_for_stay(scri
     stages = result.summary["stages"]
     assert [(s["generator"]["workers"], s["valid"]) for s in stages] == [(1, False), (1, False)]
     assert result.code == 4
+
+
+@pytest.mark.slow
+def test_a_second_try_does_not_hide_the_servers_failures(scripted, tmp_path):
+    def shedding(self, seen):
+        if len(self.server.seen) > 10 and len(self.server.seen) % 4 == 0:
+            return self.error(503, "Busy.")
+        self.chat(seen)
+
+    (tmp_path / "heavy.py").write_text(HEAVY)
+    url = scripted(shedding).url
+    flags = f"--host {url} --rate 45 --hold 0.03 --output-tokens 1 {SHORT} --slo 'errors<5%'"
+    result = run(f"loadtest run heavy.py {flags}", tmp_path)
+    (only,) = result.summary["stages"]
+    assert only["generator"]["lagged"] and only["errors"] and not only["set_aside"]
+    assert result.code == 4

@@ -27,7 +27,7 @@ def on_llama(command, tmp_path, out="run"):
 def test_llama_cpp_is_load_tested_and_priced(tmp_path):
     result = on_llama(
         "loadtest run chat --concurrency 1,3 --input-tokens 96 --output-tokens 12 "
-        "--stage-time 5s --warmup-time 1s --price-per-hour 1",
+        "--stage-time 12s --warmup-time 1s --price-per-hour 1",
         tmp_path,
     )
     assert result.summary["complete"] and not result.summary["server"]["simulated"]

@@ -1,9 +1,11 @@
 """Figures against the reference server's own log, and against the simulator's known costs."""
 
+import contextlib
 import signal
 import time
 
 import numpy as np
+import psutil
 import pytest
 
 from tests.queue_model import Queue
@@ -80,7 +82,7 @@ def test_the_exit_code_is_the_verdict(slo, code, verdict, refserver, tmp_path):
     )
     result = run(
         f"locust -f {ROOT}/scenarios/chat.py --headless --host {refserver(ttft_ms=400).url} "
-        "--config flags.toml --output-tokens 2 --stage-time 2s --warmup-time 0.5s",
+        "--config flags.toml --arrivals constant --output-tokens 2 --stage-time 2s --warmup-time 0.5s",
         tmp_path,
     )
     found = result.summary["verdict"]
@@ -113,11 +115,13 @@ def test_a_generator_that_stalls_makes_the_stage_invalid(refserver, tmp_path):
         tmp_path,
     )
     started.wait_for("Stage 1")
-    for _ in range(8):
-        time.sleep(0.15)
-        started.process.send_signal(signal.SIGSTOP)
-        time.sleep(0.25)
-        started.process.send_signal(signal.SIGCONT)
+    ours = psutil.Process(started.process.pid)
+    while started.process.poll() is None:  # through its second try, on any added workers
+        for pause_s, number in ((0.15, signal.SIGSTOP), (0.25, signal.SIGCONT)):
+            time.sleep(pause_s)
+            with contextlib.suppress(psutil.NoSuchProcess):
+                for process in [ours, *ours.children(recursive=True)]:
+                    process.send_signal(number)
     result = started.finish()
     warnings = str(result.stage["warnings"])
     assert not result.stage["valid"] and "event-loop lag merged" in warnings

@@ -47,6 +47,16 @@ def test_a_fleet_is_too_small_only_if_its_load_was_seen_to_fail(heavier, flags, 
     assert found.result == result and found.next_step
 
 
+@pytest.mark.parametrize(
+    ("error", "result"), [("connect", "inconclusive"), ("http_503", "inconclusive"), (None, "pass")]
+)
+def test_the_servers_failures_in_an_invalid_stage_still_count(error, result):
+    requests = [failure(n / 5, error) if error and n < 30 else answer(n / 5) for n in range(150)]
+    requests[-1] = failure(29.9, "not_sent")
+    spoiled = measured(requests, plan={"rate": 5, "seconds": 30}, slo=SLO)
+    assert not spoiled.valid and verdict(spoiled, stage(10)).result == result
+
+
 @pytest.mark.parametrize(("failed", "rough"), [(12, False), (40, True)])
 def test_a_rough_capacity_says_how_to_narrow_it(failed, rough):
     assert ("between 10 requests/s and" in verdict(stage(10), stage(failed, 2)).next_step) == rough
