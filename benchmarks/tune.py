@@ -1,6 +1,6 @@
 """How near the best of a whole grid `loadtest tune` comes, beside Optuna's sampler.
 
-    python benchmarks/tune.py [SEEDS]
+    python benchmarks/tune.py [SEEDS [SPACE ...]]
 
 Each setting makes a queue whose true capacity is known, and the real tune runs on those in virtual
 time. Optuna (pip install optuna) replaces only the choice of the next trial, so it has the same
@@ -122,13 +122,15 @@ def optuna_pick(seed):
     return pick
 
 
-def main(seeds):
+def main(seeds, names):
     pickers = {"tune": lambda seed: most_promising}
     if importlib.util.find_spec("optuna"):
         pickers["Optuna"] = optuna_pick
     print("| space | settings | sampler | within 5% | and in a quarter | worst | most launches |")
     missed = {}
     for model, axes in SPACES.items():
+        if names and model.__name__ not in names:
+            continue
         grid = [dict(zip(axes, each, strict=True)) for each in itertools.product(*axes.values())]
         vary = [f"{name}={','.join(map(str, values))}" for name, values in axes.items()]
         best = best_worth(model, grid)
@@ -153,4 +155,4 @@ def main(seeds):
 
 
 if __name__ == "__main__":
-    sys.exit(main(int(sys.argv[1]) if sys.argv[1:] else 10))
+    sys.exit(main(int(sys.argv[1]) if sys.argv[1:] else 10, sys.argv[2:]))

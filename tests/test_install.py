@@ -1,9 +1,5 @@
-"""A clean install outside the checkout, and the commands that the README shows."""
+"""A clean install outside the checkout."""
 
-import json
-import re
-import shlex
-import shutil
 import subprocess
 import sys
 
@@ -53,44 +49,3 @@ def test_init_replaces_nothing(tmp_path):
     assert run("loadtest init", tmp_path, out=None).code == 0
     assert (tmp_path / "scenarios/chat.py").read_text() == "mine"
     assert (tmp_path / "scenarios/rag.py").exists()
-
-
-def readme_commands():
-    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
-    lines = "".join(blocks).replace("\\\n", " ").splitlines()
-    return [shlex.split(line, comments=True) for line in lines if line.strip()]
-
-
-def test_the_readmes_commands_work(simulator, tmp_path):
-    """As written, but for the address, and with flags added that make the stages short."""
-    url, ran = simulator().url, 0
-    shutil.copytree(ROOT / "scenarios", tmp_path / "scenarios")
-    for words in readme_commands():
-        if words == ["make", "demo"]:
-            recipe = subprocess.check_output(
-                ["make", "-sn", "--no-print-directory", "demo"], cwd=ROOT, text=True
-            )
-            words = ["loadtest", *recipe.replace("\\\n", "").partition("bin/loadtest")[2].split()]
-        if words[0] not in ("loadtest", "locust"):
-            assert words[0] in ("make", "pip", "source")
-            continue
-        command = shlex.join(words).replace("http://127.0.0.1:8000", url)
-        if words[1] in ("run", "-f"):
-            command += " --stage-time 1s --warmup-time 0.2s --time-budget 12s"
-            command += " --headless" * (words[0] == "locust")
-        result = run(command, tmp_path, out=None)
-        assert result.code in (0, 4), result.text  # stages this short may be inconclusive
-        ran += 1
-    summaries = [json.loads(path.read_text()) for path in tmp_path.rglob("summary.json")]
-    assert ran >= 6 and len(summaries) >= 4
-    assert all(summary["complete"] and summary["stages"] for summary in summaries)
-
-
-def test_every_link_in_the_docs_leads_somewhere():
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
-        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            target = page.parent / path if path else page
-            assert target.exists(), f"{page.name}: {path}"
-            if anchor:
-                headings = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
-                assert anchor in {re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings}

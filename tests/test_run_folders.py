@@ -19,12 +19,13 @@ from tests.running import ROOT, run
 SAMPLES = sorted((ROOT / "tests/data/runs").iterdir())
 CHAT = ROOT / "tests/data/runs/format-1-chat"
 RECORDS = ("run.json", "stages.jsonl", "requests.jsonl", "telemetry.jsonl")
+SENTENCES = {"warnings", "assumptions", "reason", "hints", "next_step", "notes", "cure", "concerns"}
 
 
 def assert_keeps(new, old, where="summary"):
     """Later releases may add fields and reword sentences."""
     if isinstance(old, dict):
-        for key in old.keys() - {"warnings", "assumptions", "reason", "hints"}:
+        for key in old.keys() - SENTENCES:
             assert_keeps(new[key], old[key], f"{where}.{key}")
     elif isinstance(old, list):
         for index, (one, other) in enumerate(zip(new, old, strict=True)):

@@ -20,8 +20,8 @@ from loadtest.tuning.costs import Costs
 from loadtest.tuning.records import Trial
 from loadtest.tuning.surrogate import Place, most_promising
 
-# A small space is tried whole. Of a large one, a quarter is launched, the two sign-offs included.
-_ALL_TRIED, _SHARE_LAUNCHED, _SIGN_OFFS, _MOST_TRIALS = 10, 0.25, 2, 40
+# A small space is tried whole. Of a large one, a quarter is launched, the sign-offs included.
+_ALL_TRIED, _SHARE_LAUNCHED, _MOST_TRIALS = 10, 0.25, 40
 # A sign-off gets this share of --time-budget. Under four minutes it seldom concludes, so the
 # winner's gets that much, up to the larger share; and over half an hour it gains nothing.
 _SIGN_OFF_SHARE, _WINNERS_SHARE, _SIGN_OFF_S = 0.3, 0.55, (240, 1800)
@@ -65,7 +65,7 @@ class TunePlan:
     @property
     def trials_wanted(self) -> int:
         space = self.costs.space
-        quarter = math.floor(_SHARE_LAUNCHED * len(space)) - _SIGN_OFFS
+        quarter = math.floor(_SHARE_LAUNCHED * len(space)) - 1 - _MOST_FINALISTS
         servers = len({candidate.settings.get("name") for candidate in space})
         return min(max(_ALL_TRIED, servers, min(quarter, _MOST_TRIALS)), len(space) - 1)
 

@@ -1,0 +1,87 @@
+"""The commands that the README and the walk-through show, and the links between pages."""
+
+import json
+import re
+import shlex
+import shutil
+import subprocess
+
+import pytest
+
+from tests.running import ROOT, run
+
+# Added to each command that sends load, so that a test of the commands takes no sign-off's time.
+QUICK = "--stage-time 1s --warmup-time 0.2s"
+
+
+def commands(text):
+    lines = "".join(re.findall(r"```sh\n(.*?)```", text, re.S)).replace("\\\n", " ").splitlines()
+    return [shlex.split(line, comments=True) for line in lines if line.strip()]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_the_readmes_commands_work(simulator, tmp_path):
+    """As written, but for the address, and with flags added that make the stages short."""
+    url, ran = simulator().url, 0
+    shutil.copytree(ROOT / "scenarios", tmp_path / "scenarios")
+    for words in commands((ROOT / "README.md").read_text()):
+        if words == ["make", "demo"]:
+            recipe = subprocess.check_output(
+                ["make", "-sn", "--no-print-directory", "demo"], cwd=ROOT, text=True
+            )
+            words = ["loadtest", *recipe.replace("\\\n", "").partition("bin/loadtest")[2].split()]
+        if words[0] not in ("loadtest", "locust"):
+            assert words[0] in ("make", "source")
+            continue
+        command = shlex.join(words).replace("http://127.0.0.1:8000", url)
+        if words[1] in ("run", "-f"):
+            command += f" {QUICK} --time-budget 20s" + " --headless" * (words[0] == "locust")
+        result = run(command, tmp_path, out=None)
+        assert result.code in (0, 4), result.text  # stages this short may be inconclusive
+        ran += 1
+    summaries = [json.loads(path.read_text()) for path in tmp_path.rglob("summary.json")]
+    assert ran >= 6 and len(summaries) >= 4
+    assert all(summary["complete"] and summary["stages"] for summary in summaries)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_the_walk_throughs_commands_work_on_the_simulator(tmp_path):
+    text = (ROOT / "docs/walkthrough.md").read_text()
+    for ours, simulated in {
+        'launch = "llama.cpp"': 'launch = "simulator"',
+        'model = "smollm2.gguf"': "",
+        "--ctx-size 4096 --threads 1 --parallel 1": "--step-ms 40 --max-sequences 4",
+        "--vary parallel=": "--vary max-sequences=",
+    }.items():
+        assert ours in text
+        text = text.replace(ours, simulated)
+    for name, content in re.findall(r"```toml\n# (\S+)\n(.*?)```", text, re.S):
+        (tmp_path / name).write_text(content)
+
+    shorter = {"sweep": f"{QUICK} --time-budget 30s", "tune": f"{QUICK} --time-budget 60s"}
+    shorter["signoff"] = "--stage-time 5s --time-budget 110s"
+    for words in commands(text):
+        folder = words[-1].removeprefix("runs/")
+        result = run(f"{shlex.join(words)} {shorter.get(folder, '')}", tmp_path, out=None)
+        assert result.code in ((0, 4) if folder in ("sweep", "tune") else (0,)), result.text
+
+    def read(path):
+        return json.loads((tmp_path / "runs" / path).read_text())
+
+    assert read("sweep/summary.json")["sweep"]["max_rps"] == pytest.approx(12, rel=0.3)
+    assert read("signoff/summary.json")["verdict"]["replicas"]
+    assert read("tune/tune.json")["launches"] >= 1
+    assert read("longer/summary.json")["predicted"]
+    assert "Total for a year" in result.text
+
+
+def test_every_link_in_the_docs_leads_somewhere():
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name}: {path}"
+            if anchor:
+                headings = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
+                assert anchor in {re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings}
