@@ -1,18 +1,20 @@
 """How true and how cheap the load generator is on one core, beside its peers.
 
-    python benchmarks/generator.py [--peers FOLDER] [--rounds N] [--seconds S] [CASE ...]
+    python benchmarks/generator.py [--peers FOLDER] [--rounds N] [--seconds S] [--scale X] [CASE ...]
 
 FOLDER holds the peers' environments, as benchmarks/peers/install.sh makes them. The server has a
 100 ms first token, and requests are 128 tokens in and 200 out unless a case says otherwise. Each
 request is matched to its line in the server's log, and an error is the difference between the two.
+--scale multiplies each load, for a machine on which even the server cannot keep up with them.
 CPU is that under load. Every round must meet every target, and the script exits 1 if one does not.
 """
 
 import argparse
 import json
+import re
 import sys
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -37,6 +39,10 @@ class Case:
     stall: bool = False
     in_bulk: bool | None = None
     must_be_valid: bool = True
+
+    def scaled(self, factor):
+        flags = re.sub(r"(?<=--rate )\d+", lambda rate: f"{int(rate[0]) * factor:g}", self.flags)
+        return replace(self, streams=self.streams and round(self.streams * factor), flags=flags)
 
 
 NATURAL = "--dataset prompts.jsonl --output-tokens 266"  # 200 on average
@@ -111,7 +117,7 @@ def run(case, seconds):
             server_cpu_s, resent = server.cpu_s(), server.resent_share()
         whole_log = server.truth()
         ours, log = matched(folder, whole_log)
-    (stage,), began = summary["stages"], log["arrived_s"][0]
+    stage, began = summary["stages"][0], log["arrived_s"][0]  # a second try does not count
     inside = (ours["start_s"] >= warmup_s) & (ours["start_s"] < warmup_s + seconds)
     ours, log = {name: column[inside] for name, column in ours.items()}, log[inside]
     assert (ours["output_tokens"] == log["output_tokens"]).mean() > 0.99, "the match has slipped"
@@ -180,16 +186,17 @@ def main():
     parser.add_argument("--peers", type=Path)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=20, help="of each stage's window")
+    parser.add_argument("--scale", type=float, default=1)
     given = parser.parse_args()
     for name in filter(CASES.get, given.cases):
-        rounds, ratios = [], []
+        case, rounds, ratios = CASES[name].scaled(given.scale), [], []
         for _ in range(given.rounds):
-            rounds.append(found := run(CASES[name], given.seconds))
+            rounds.append(found := run(case, given.seconds))
             show(name, found)
             if name == "1536" and given.peers:  # in turns, since a machine's speed drifts
                 turns = 1 + round(given.seconds / 4)
-                ratios.append(found["µs a token"] / peer(rust, given.peers, 1536, turns))
-        judge(name, CASES[name], rounds)
+                ratios.append(found["µs a token"] / peer(rust, given.peers, case.streams, turns))
+        judge(name, case, rounds)
         if ratios:
             print("       in each round:", *(f"{ratio:.2f}" for ratio in ratios))
             target("1536: CPU a token over the Rust client's", max(ratios), 0.7)

@@ -27,14 +27,16 @@ from typing import Protocol
 from loadtest.transport.sockets import Sockets, When
 from servers.protocols.http import Response
 
-# Streams sampled at a time. At 50 tokens/s they give 6,400 gaps a second, for a tenth of a core.
-SAMPLE = 128
+# Streams sampled at a time. At 50 tokens/s they give 3,200 gaps a second, which is plenty for a p99.
+SAMPLE = 64
 # Beyond this share of a core, or of the time spent behind, tokens soon wait too long to be read.
 _MOST_CPU_SHARE, _MOST_LATE_SHARE = 0.7, 0.2
 _REVIEW_EVERY_S = 0.2
 # Every token is read again at this share of the streams that were too many. The margin keeps a
 # steady load from switching to and fro.
 _AFFORDABLE_AGAIN = 0.7
+# Any core can read every token of this many streams, so if it is busy, something else is the cause.
+_FEW = 256
 # Longer waits save little more. So many tokens fit any socket's buffer, and hold no server up.
 _LONGEST_WAIT_S, _MOST_UNREAD_TOKENS = 0.4, 32
 _FIRST_WAIT_S = 0.07  # until a stream's pace is known
@@ -131,7 +133,10 @@ class BulkReads:
         if not response.settled or response.fault:
             return
         if expected := response.expected_chunks:
-            missed = missed_in is When.CLOSED or len(response.times) < expected - _LAST_TOKENS / 2
+            # An ending that came after its turn was due was missed by a busy loop, not by a wrong
+            # length. Changing to glances then, which cost more, would put the loop further behind.
+            early = missed_in is When.CLOSED and response.at < stream.due
+            missed = early or len(response.times) < expected - _LAST_TOKENS / 2
             self._missed_by_length += (missed - self._missed_by_length) / _ENDINGS_REMEMBERED
         missed = missed_in is When.MORE_ARRIVES
         self._missed_by_glance += (missed - self._missed_by_glance) / _ENDINGS_REMEMBERED
@@ -142,9 +147,7 @@ class BulkReads:
         if self._too_many is None and (busy or self._late_s > _MOST_LATE_SHARE * seconds):
             self._too_many = count
         self._reviewed_at, self._cpu_s, self._late_s = now, cpu_s, 0.0
-        if self._too_many is not None and count < max(
-            _AFFORDABLE_AGAIN * self._too_many, 2 * SAMPLE
-        ):
+        if self._too_many is not None and count < max(_AFFORDABLE_AGAIN * self._too_many, _FEW):
             self._too_many = None
 
         lumped = self._chunks > max(_MOST_CHUNKS_A_PACKET * self._packets, _CHUNKS_TO_JUDGE_BY)
