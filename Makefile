@@ -16,7 +16,7 @@ test: .venv/installed-dev
 
 # Those that compare times run last, with nothing beside them.
 test-slow: .venv/installed-dev
-	$(BIN)/pytest -q -n 3 -m 'slow and not quiet'
+	$(BIN)/pytest -q -n 4 -m 'slow and not quiet'
 	$(BIN)/pytest -q -m quiet
 
 # On a machine with an NVIDIA GPU. It writes gpu-check.txt, to attach to a bug report.

@@ -15,12 +15,12 @@ from pathlib import Path
 from predict_rig import figures, loadtest
 from rig import MISSED, target
 
-FITTED = "--concurrency 1,2,4,8 --input-tokens 48-192 --output-tokens 8-32 --stage-time 10s"
+FITTED = "--concurrency 1,2,4,8 --input-tokens 48-192 --output-tokens 8-32 --stage-time 20s"
 UNSEEN = {
     "longer prompts": "--concurrency 3 --input-tokens 240-272 --output-tokens 12-20",
-    "longer answers": "--rate 0.4 --arrivals constant --input-tokens 64 --output-tokens 40",
+    "longer answers": "--rate 0.2 --arrivals constant --input-tokens 64 --output-tokens 40",
 }
-WINDOW = "--warmup-time 3s --stage-time 14s"
+WINDOW = "--warmup-time 3s --stage-time 20s"
 
 
 def measure(folder, url):

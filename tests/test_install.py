@@ -9,6 +9,9 @@ from tests.running import ROOT, SHORT, run
 
 pytestmark = [pytest.mark.timeout(900), pytest.mark.xdist_group("install")]
 
+# Compiling takes minutes, and makes an install this many times as large.
+WITH_BYTECODE = 1.4
+
 
 def size_mb(folder):
     return (
@@ -23,9 +26,9 @@ def test_the_wheel_works_in_a_clean_environment(tmp_path):
     (wheel,) = tmp_path.glob("*.whl")
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "env"], check=True)
     programs, work = tmp_path / "env/bin", tmp_path / "work"
-    install = [*pip, "--python", programs / "python", "install"]
+    install = [*pip, "--python", programs / "python", "install", "--no-compile"]
     subprocess.run([*install, wheel], check=True)
-    assert size_mb(tmp_path / "env") < 300
+    assert size_mb(tmp_path / "env") < 300 / WITH_BYTECODE
     work.mkdir()
 
     quick = f"-u 2 {SHORT}"
@@ -39,7 +42,7 @@ def test_the_wheel_works_in_a_clean_environment(tmp_path):
     copied = run(f"{programs}/locust -f scenarios/chat.py --headless {quick}", work, out="c")
     assert copied.stage["requests"]["ok"]
 
-    subprocess.run([*install, "--no-compile", f"{wheel}[vision]"], check=True)
+    subprocess.run([*install, f"{wheel}[vision]"], check=True)
     assert run(f"{programs}/loadtest run vision {quick}", work, out="d").stage["images_per_s"]
 
 

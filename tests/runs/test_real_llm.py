@@ -42,7 +42,7 @@ def test_llama_cpp_is_load_tested_and_priced(tmp_path):
 @pytest.mark.quiet
 def test_on_llama_cpp_a_shared_prefix_lowers_ttft(tmp_path):
     # A BLAS build has a large fixed cost for any prompt, so only long ones show the saving.
-    command = "loadtest run rag -u 1 --input-tokens 600 --output-tokens 2 --stage-time 8s"
+    command = "loadtest run rag -u 1 --input-tokens 400 --output-tokens 2 --stage-time 8s"
     shared, unshared = (
         on_llama(
             f"{command} --warmup-time 1s --shared-prefix {share}%", tmp_path, f"r{share}"

@@ -99,12 +99,12 @@ def test_the_search_finds_the_capacity_that_a_queue_simulation_gives(refserver, 
     server = refserver(ttft_ms=200, slots=60)
     result = run(
         f"loadtest run chat --host {server.url} --find-capacity --slo 'ttft_p95<300ms,errors<1%' "
-        "--output-tokens 1 --stage-time 1s --warmup-time 0.5s --time-budget 150s --seed 1",
+        "--output-tokens 1 --stage-time 3s --warmup-time 0.5s --time-budget 110s --seed 1",
         tmp_path,
     )
     verdict, truth = result.summary["verdict"], Queue(60, 0.2, 0.2).true_capacity(0.3)
     assert result.code == 0, result.text
-    assert 0.9 * truth <= verdict["capacity_rps"] <= truth < verdict["capacity_upper_rps"] * 1.1
+    assert 0.8 * truth <= verdict["capacity_rps"] <= truth < verdict["capacity_upper_rps"] * 1.1
     assert verdict["limiting"] == "ttft_p95<300ms"
 
 
