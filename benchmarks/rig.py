@@ -73,7 +73,7 @@ class Reference:
 
 
 @contextlib.contextmanager
-def reference(folder, *, ttft_ms=100, itl_ms=20, tls=False, **switches):
+def reference(folder, *, ttft_ms=100, itl_ms=20, slots=60_000, tls=False, **switches):
     """`switches` are the server's own: lockstep, nagle and natural."""
     program, port, flags = folder / "refserver", free_port(), []
     build = ["cc", "-O2", "-o", program, ROOT / "tests/wire/refserver.c"]
@@ -84,7 +84,7 @@ def reference(folder, *, ttft_ms=100, itl_ms=20, tls=False, **switches):
         authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(env["PEM"])
         authority.cert_pem.write_to_path(folder / "ca.pem")
         flags = ["--ca-file", folder / "ca.pem"]
-    argv = [program, port, ttft_ms, itl_ms, 60000, folder / "truth.csv", 1200]
+    argv = [program, port, ttft_ms, itl_ms, slots, folder / "truth.csv", 1200]
     server = subprocess.Popen(list(map(str, argv)), env=env)
     os.sched_setaffinity(server.pid, {SERVER_CORE})
     time.sleep(0.2)

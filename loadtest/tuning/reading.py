@@ -30,8 +30,9 @@ def read_summary(trial: Trial, summary: Summary, settings: Settings) -> None:
     trial.result, trial.reason = verdict.result, verdict.reason
     if not shown:
         return
-    proofs = [stage for stage in stages if stage.role == "proof"]
-    trial.scouting_s = round(proofs[0].window_start_s, 1) if proofs else None
+    # On a slow server, a search may use up its time before any proof.
+    proved_from = [stage.window_start_s for stage in stages if stage.role == "proof"]
+    trial.scouting_s = round(min(proved_from, default=stages[-1].window_start_s), 1)
     trial.visits_a_request = 1 / (shown.requests_per_visit or 1)
     trial.accuracy = shown.accuracy.share if shown.accuracy else None
     if latency := getattr(shown, f"{latency_figure(settings)}_ms"):
