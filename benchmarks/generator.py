@@ -1,6 +1,6 @@
 """How true and how cheap the load generator is on one core, beside its peers.
 
-    python benchmarks/generator.py [--peers FOLDER] [--rounds N] [--seconds S] [--scale X] [CASE ...]
+    python benchmarks/generator.py [--peers FOLDER] [--rounds N] [--scale X] [CASE ...]
 
 FOLDER holds the peers' environments, as benchmarks/peers/install.sh makes them. The server has a
 100 ms first token, and requests are 128 tokens in and 200 out unless a case says otherwise. Each

@@ -27,7 +27,7 @@ from typing import Protocol
 from loadtest.transport.sockets import Sockets, When
 from servers.protocols.http import Response
 
-# Streams sampled at a time. At 50 tokens/s they give 3,200 gaps a second, which is plenty for a p99.
+# Streams sampled at a time. At 50 tokens/s they give 3,200 gaps a second: plenty for a p99.
 SAMPLE = 64
 # Beyond this share of a core, or of the time spent behind, tokens soon wait too long to be read.
 _MOST_CPU_SHARE, _MOST_LATE_SHARE = 0.7, 0.2

@@ -96,8 +96,9 @@ def test_it_is_tried_again_only_once_and_processes_that_were_asked_for_stay(scri
 def test_a_second_try_does_not_hide_the_servers_failures(scripted, tmp_path):
     def shedding(self, seen):
         if len(self.server.seen) > 10 and len(self.server.seen) % 4 == 0:
-            return self.error(503, "Busy.")
-        self.chat(seen)
+            self.error(503, "Busy.")
+        else:
+            self.chat(seen)
 
     (tmp_path / "heavy.py").write_text(HEAVY)
     url = scripted(shedding).url

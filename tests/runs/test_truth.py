@@ -82,7 +82,8 @@ def test_the_exit_code_is_the_verdict(slo, code, verdict, refserver, tmp_path):
     )
     result = run(
         f"locust -f {ROOT}/scenarios/chat.py --headless --host {refserver(ttft_ms=400).url} "
-        "--config flags.toml --arrivals constant --output-tokens 2 --stage-time 2s --warmup-time 0.5s",
+        "--config flags.toml --arrivals constant --output-tokens 2 "
+        "--stage-time 2s --warmup-time 0.5s",
         tmp_path,
     )
     found = result.summary["verdict"]
