@@ -293,6 +293,12 @@ NOT_CONTRADICTED = Need(
     "{limit}.",
     "The server is uneven, so lengthen --stage-time to measure its bad spells too.",
 )
+LIGHT_ENOUGH = Need(
+    "light enough",
+    "The search failed at {load}, and ended before it could try a lighter load.",
+    "Raise --time-budget.",
+    lighter_helps=True,
+)
 CONFIRMED = Need(
     "confirmed",
     "No second stage at that load or above confirmed it.",

@@ -183,6 +183,10 @@ def _notes(
 def _not_passed(found: Capacity, stages: list[StageFigures], settings: Settings) -> Verdict:
     """It is a fail only if the lightest load failed: any lighter one might yet pass."""
     broke = found.broke
+    if broke and broke.slo and _stopped_too_high(broke, stages, settings):
+        verdict = _short_of_a_pass(claim.LIGHT_ENOUGH.unmet(load=_load(broke)))
+        verdict.notes = [f"Stage {broke.index + 1} failed at {_load(broke)}. {broke.slo.reason}"]
+        return verdict
     open_to_doubt = [stage for stage in stages if not broke or load_of(stage) < load_of(broke)]
     withheld = [pair for pair in found.withheld if any(pair[0] is s for s in open_to_doubt)]
     if withheld:
@@ -216,6 +220,14 @@ def _not_passed(found: Capacity, stages: list[StageFigures], settings: Settings)
     if broke and broke.slo and open_to_doubt:
         verdict.notes = [f"Stage {broke.index + 1} failed at {_load(broke)}. {broke.slo.reason}"]
     return verdict
+
+
+def _stopped_too_high(broke: StageFigures, stages: list[StageFigures], settings: Settings) -> bool:
+    """A search chooses its own loads, so that they all overloaded the server is no fail."""
+    lightest = load_of(broke) <= min(map(load_of, stages))
+    could_go_lower = settings.find_capacity and load_of(broke) > (settings.min_rate or 0)
+    overloaded = broke.slo and all(shortfall.lighter_helps for shortfall in broke.slo.shortfalls)
+    return bool(lightest and could_go_lower and overloaded and broke.achieved_concurrency > 1)
 
 
 def _distance_from_a_pass(stage: StageFigures) -> tuple[bool, bool, int]:

@@ -129,7 +129,7 @@ def _inherited(given: Flags, sources: Sources) -> dict[str, str]:
         return {}
     names = [*_OF_THE_SERVER, *_TO_REACH_IT, *_OF_THE_CLIENT, *_OF_TRAFFIC]
     names += [option.name for option in SIGN_OFF]
-    dropped: set[str] = set()
+    dropped = {"time-budget"}  # virtual time costs nothing
     if not given.keys() & LOAD_FLAGS:
         names += OF_A_LOAD
     elif "concurrency" in given:

@@ -62,6 +62,18 @@ def test_a_rough_capacity_says_how_to_narrow_it(failed, rough):
     assert ("between 10 requests/s and" in verdict(stage(10), stage(failed, 2)).next_step) == rough
 
 
+@pytest.mark.parametrize(
+    ("flags", "result"),
+    [
+        ({"find_capacity": "true"}, "inconclusive"),
+        ({"find_capacity": "true", "min_rate": 20}, "fail"),
+        ({}, "fail"),
+    ],
+)
+def test_a_search_that_tried_only_heavy_loads_has_shown_no_fail(flags, result):
+    assert verdict(stage(20, 2), **flags).result == result
+
+
 def test_a_search_that_its_bound_stopped_names_the_bound():
     flags = {"find_capacity": "true", "max_rate": 10, "peak_rate": 100, "replicas": 2}
     found = verdict(stage(10), stage(10), **flags)
