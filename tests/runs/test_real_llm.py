@@ -41,15 +41,15 @@ def test_llama_cpp_is_load_tested_and_priced(tmp_path):
 
 @pytest.mark.quiet
 def test_on_llama_cpp_a_shared_prefix_lowers_ttft(tmp_path):
-    # A BLAS build has a large fixed cost for any prompt, so only long ones show the saving.
-    command = "loadtest run rag -u 1 --input-tokens 400 --output-tokens 2 --stage-time 8s"
+    # A BLAS build has a large fixed cost for 32 new tokens or more, so fewer are left unshared.
+    command = "loadtest run rag -u 1 --input-tokens 300 --output-tokens 2 --stage-time 8s"
     shared, unshared = (
         on_llama(
             f"{command} --warmup-time 1s --shared-prefix {share}%", tmp_path, f"r{share}"
         ).stage
-        for share in (90, 0)
+        for share in (95, 0)
     )
-    assert shared["cache_hit_rate"] == pytest.approx(0.9, abs=0.05)  # less the template's end
+    assert shared["cache_hit_rate"] == pytest.approx(0.94, abs=0.05)  # less the template's end
     assert shared["ttft_ms"]["p50"] < 0.7 * unshared["ttft_ms"]["p50"]
 
 
