@@ -226,7 +226,8 @@ def _stopped_too_high(broke: StageFigures, stages: list[StageFigures], settings:
     """A search chooses its own loads, so that they all overloaded the server is no fail."""
     lightest = load_of(broke) <= min(map(load_of, stages))
     could_go_lower = settings.find_capacity and load_of(broke) > (settings.min_rate or 0)
-    overloaded = broke.slo and all(shortfall.lighter_helps for shortfall in broke.slo.shortfalls)
+    shortfalls = broke.slo.shortfalls if broke.slo else []
+    overloaded = all(each.lighter_helps for each in shortfalls if each.result == "fail")
     return bool(lightest and could_go_lower and overloaded and broke.achieved_concurrency > 1)
 
 

@@ -40,8 +40,8 @@ def test_llama_cpp_is_load_tested_and_priced(tmp_path):
 
 
 @pytest.mark.quiet
-def test_on_llama_cpp_a_shared_prefix_lowers_ttft(tmp_path):
-    # A BLAS build has a large fixed cost for 32 new tokens or more, so fewer are left unshared.
+def test_on_llama_cpp_a_shared_prefix_hits_the_cache(tmp_path):
+    # TTFT is not compared: a BLAS build's fixed cost for any prompt hides most of the saving.
     command = "loadtest run rag -u 1 --input-tokens 300 --output-tokens 2 --stage-time 8s"
     shared, unshared = (
         on_llama(
@@ -50,7 +50,7 @@ def test_on_llama_cpp_a_shared_prefix_lowers_ttft(tmp_path):
         for share in (95, 0)
     )
     assert shared["cache_hit_rate"] == pytest.approx(0.94, abs=0.05)  # less the template's end
-    assert shared["ttft_ms"]["p50"] < 0.7 * unshared["ttft_ms"]["p50"]
+    assert unshared["cache_hit_rate"] < 0.15  # the template's start alone
 
 
 def test_on_llama_cpp_rows_with_a_schema_come_back_as_valid_json(tmp_path):
