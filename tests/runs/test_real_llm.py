@@ -11,13 +11,16 @@ from tests.running import Started, run
 from tests.servers.test_real_llama import MODEL, TOOLS
 from tests.support import need
 
-pytestmark = pytest.mark.slow
+# Beside other tests, a real model on two cores can take longer over one answer than a window lasts.
+pytestmark = [pytest.mark.slow, pytest.mark.quiet]
 
 
-def on_llama(command, tmp_path, out="run"):
+def on_llama(command, tmp_path, out="run", warmup_s=0):
+    """With no warm-up, the window holds each user's first request, however slow the machine."""
     need(MODEL.exists() and (TOOLS / "llama/bin/llama-server").exists(), "run .ci/llama.sh")
     return run(
-        f"{command} --launch llama.cpp --model {MODEL} --server-args '-c 4096 -np 4 -t 1'",
+        f"{command} --warmup-time {warmup_s}s --launch llama.cpp --model {MODEL} "
+        "--server-args '-c 4096 -np 4 -t 1'",
         tmp_path,
         env={"PATH": f"{TOOLS / 'llama/bin'}{os.pathsep}{os.environ['PATH']}"},
         out=out,
@@ -27,7 +30,7 @@ def on_llama(command, tmp_path, out="run"):
 def test_llama_cpp_is_load_tested_and_priced(tmp_path):
     result = on_llama(
         "loadtest run chat --concurrency 1,3 --input-tokens 96 --output-tokens 12 "
-        "--stage-time 12s --warmup-time 1s --price-per-hour 1",
+        "--stage-time 8s --price-per-hour 1",
         tmp_path,
     )
     assert result.summary["complete"] and not result.summary["server"]["simulated"]
@@ -39,14 +42,11 @@ def test_llama_cpp_is_load_tested_and_priced(tmp_path):
         assert stage["cost"]["per_million_tokens"] > 0
 
 
-@pytest.mark.quiet
 def test_on_llama_cpp_a_shared_prefix_hits_the_cache(tmp_path):
     # TTFT is not compared: a BLAS build's fixed cost for any prompt hides most of the saving.
     command = "loadtest run rag -u 1 --input-tokens 300 --output-tokens 2 --stage-time 8s"
     shared, unshared = (
-        on_llama(
-            f"{command} --warmup-time 1s --shared-prefix {share}%", tmp_path, f"r{share}"
-        ).stage
+        on_llama(f"{command} --shared-prefix {share}%", tmp_path, f"r{share}", warmup_s=1).stage
         for share in (95, 0)
     )
     assert shared["cache_hit_rate"] == pytest.approx(0.94, abs=0.05)  # less the template's end
@@ -62,7 +62,7 @@ def test_on_llama_cpp_rows_with_a_schema_come_back_as_valid_json(tmp_path):
             asked = [{"role": "user", "content": f"Order {number} is late. Sort this ticket."}]
             print(json.dumps({"messages": asked, "response_format": shape}), file=rows)
     result = on_llama(
-        "loadtest run chat --dataset rows.jsonl -u 2 --stage-time 6s --warmup-time 1s --save-text",
+        "loadtest run chat --dataset rows.jsonl -u 2 --stage-time 3s --save-text",
         tmp_path,
     )
     answers = [json.loads(r["answer"]) for r in result.requests() if r["outcome"] == "ok"]
