@@ -26,9 +26,8 @@ def carried_rps(tally: Tally, stage: StageFigures) -> float | None:
         return stage.requests_per_s
     if stage.whole_pattern:
         return _delivered_rps(tally, tally.started, tally.start_s, tally.seconds)
-    answered = stage.requests.ok / tally.seconds
-    if not (tally["step"] > 0).any() and (stage.requests_per_visit or 1) <= 1:
-        answered = min(answered, stage.rate)  # the arrivals are rounded up to a whole number
+    # A window can catch more than was offered: arrivals are rounded up, and visits straddle it.
+    answered = min(stage.requests.ok / tally.seconds, stage.rate * (stage.requests_per_visit or 1))
     at_edges = max(_EDGE_REQUESTS / tally.seconds, _EDGE_SHARE * answered)
     return answered if answered - stage.requests_per_s <= at_edges else stage.requests_per_s
 

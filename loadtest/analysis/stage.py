@@ -132,9 +132,12 @@ def _counting_every_answer(requests: Iterable[Request]) -> Iterator[Request]:
 
 
 def _requests_per_visit(tally: Tally, visits: Visits) -> float | None:
-    """A visit that made no request counts too, where there are records of visits."""
-    if visits.one_request_each():
-        return 1.0 if tally.started.any() else None
+    """A visit that made no request counts too, where there are records of visits.
+
+    The window's own requests are the last resort, since its edges cut through visits.
+    """
+    if tally.started.any() and (each := visits.requests_each()):
+        return each
     firsts = tally.started & (tally["step"] == 0)
     begun = visits.started & ~visits.dropped if len(visits) else firsts
     return int(tally.started.sum()) / int(begun.sum()) if begun.any() else None

@@ -56,10 +56,12 @@ class Visits:
         whole: Mask = asked & (self.start_s < cut_off.min(initial=math.inf))
         return whole
 
-    def one_request_each(self) -> bool:
-        """Of the visits that ended in their own time."""
-        ended = self.ok | self.failed
-        return bool(ended.any() and self._requests[ended].min() == self._requests.max() == 1)
+    def requests_each(self) -> float | None:
+        """The mean for a visit, unless those that the stage's end cut off leave it in doubt."""
+        ended, begun = self.ok | self.failed, self.started & ~self.dropped
+        if ended.any() and self._requests[ended].min() == self._requests.max():
+            return float(self._requests.max())
+        return float(self._requests[begun].mean()) if begun.any() and ended[begun].all() else None
 
     def share_behind(self) -> float:
         return float(self._behind[self.started].mean()) if self.started.any() else 0.0

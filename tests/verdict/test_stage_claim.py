@@ -329,3 +329,16 @@ def test_cameras_may_drop_few_frames(every, result):
     visits = [Visit(0, i / 20, outcome, 5, number=i) for i, outcome in enumerate(outcomes)]
     stage = measured(evenly(180), visits=visits, plan=CLOSED, pattern="cameras", slo="e2e_p50<1s")
     assert (stage.frames.dropped, stage.slo.result) == (200 // every, result)
+
+
+def test_a_window_that_catches_the_ends_of_earlier_visits_adds_no_capacity():
+    """The warm-up's visits think for longer, so the window has more second turns than visits."""
+    requests, visits = [], []
+    for number in range(120):
+        at_s = number / 10
+        turns_s = at_s, at_s + (2 if at_s < 2 else 0.05)
+        requests += [answer(s, 100, step=step, visit=number) for step, s in enumerate(turns_s)]
+        visits.append(Visit(0, at_s, "ok", 560, number=number, requests=2))
+    stage = measured(requests, visits=visits, plan={"rate": 10, "warmup_s": 2}, slo=LOOSE)
+    assert stage.requests.ok == 220
+    assert (stage.requests_per_visit, stage.carried_rps) == (2, 20)
