@@ -183,17 +183,30 @@ def _notes(
 def _not_passed(found: Capacity, stages: list[StageFigures], settings: Settings) -> Verdict:
     """It is a fail only if the lightest load failed: any lighter one might yet pass."""
     broke = found.broke
-    if broke and broke.slo and _stopped_too_high(broke, stages, settings):
-        verdict = _short_of_a_pass(claim.LIGHT_ENOUGH.unmet(load=_load(broke)))
-        verdict.notes = [f"Stage {broke.index + 1} failed at {_load(broke)}. {broke.slo.reason}"]
-        return verdict
     open_to_doubt = [stage for stage in stages if not broke or load_of(stage) < load_of(broke)]
+    too_high = broke and not open_to_doubt and _could_go_lower(broke, settings)
+    if broke and too_high:
+        verdict = _short_of_a_pass(claim.LIGHT_ENOUGH.unmet(load=_load(broke)))
+    else:
+        verdict = _nearest_miss(found, open_to_doubt, stages, settings)
+    if broke and broke.slo and (open_to_doubt or too_high):
+        verdict.notes = [f"Stage {broke.index + 1} failed at {_load(broke)}. {broke.slo.reason}"]
+    return verdict
+
+
+def _nearest_miss(
+    found: Capacity,
+    open_to_doubt: list[StageFigures],
+    stages: list[StageFigures],
+    settings: Settings,
+) -> Verdict:
+    """What the stage that came closest to a pass lacks."""
     withheld = [pair for pair in found.withheld if any(pair[0] is s for s in open_to_doubt)]
     if withheld:
         stage, objection = withheld[-1]
         opening, shortfalls = f"Stage {stage.index + 1} passed, but is not signed for.", [objection]
     else:
-        stage = min(open_to_doubt, key=_distance_from_a_pass, default=broke or stages[0])
+        stage = min(open_to_doubt, key=_distance_from_a_pass, default=found.broke or stages[0])
         assert stage.slo
         shortfalls = stage.slo.shortfalls or [claim.MEASURED.unmet(what=" with a request in it")]
         opening = "No stage is shown to pass."
@@ -204,31 +217,37 @@ def _not_passed(found: Capacity, stages: list[StageFigures], settings: Settings)
             opening += f" In stage {stage.index + 1}, at {_load(stage)}:"
     result = claim.result_of(shortfalls)
     reasons = [shortfall.reason for shortfall in shortfalls if shortfall.result == result]
-    cure = shortfalls[0].cure
-    if settings.find_capacity and shortfalls[0].need == claim.SAMPLES.name:
-        cure = claim.CONFIRMED.cure  # a search sets its stages' lengths itself
-    elif stage.whole_pattern and shortfalls[0].need == claim.SAMPLES.name:
-        cure = claim.LONGER_PATTERN
-    elif stage.whole_pattern and shortfalls[0].lighter_helps:
-        cure = claim.LIGHTER_PATTERN
-    elif stage.frames and shortfalls[0].lighter_helps:
-        cure = claim.FEWER_CAMERAS
-    elif settings.find_capacity and shortfalls[0].lighter_helps:
-        cure = claim.LIGHTER_SEARCH
-    verdict = Verdict(result=result, reason=" ".join([opening, *reasons]), next_step=cure)
-    verdict.shortfalls = list(shortfalls)
-    if broke and broke.slo and open_to_doubt:
-        verdict.notes = [f"Stage {broke.index + 1} failed at {_load(broke)}. {broke.slo.reason}"]
-    return verdict
+    return Verdict(
+        result=result,
+        reason=" ".join([opening, *reasons]),
+        next_step=_cure(shortfalls[0], stage, settings),
+        shortfalls=list(shortfalls),
+    )
 
 
-def _stopped_too_high(broke: StageFigures, stages: list[StageFigures], settings: Settings) -> bool:
+def _cure(shortfall: Shortfall, stage: StageFigures, settings: Settings) -> str:
+    """In the terms of this kind of run."""
+    if shortfall.need == claim.SAMPLES.name:
+        if settings.find_capacity:
+            return claim.CONFIRMED.cure  # a search sets its stages' lengths itself
+        if stage.whole_pattern:
+            return claim.LONGER_PATTERN
+    if shortfall.lighter_helps:
+        if stage.whole_pattern:
+            return claim.LIGHTER_PATTERN
+        if stage.frames:
+            return claim.FEWER_CAMERAS
+        if settings.find_capacity:
+            return claim.LIGHTER_SEARCH
+    return shortfall.cure
+
+
+def _could_go_lower(broke: StageFigures, settings: Settings) -> bool:
     """A search chooses its own loads, so that they all overloaded the server is no fail."""
-    lightest = load_of(broke) <= min(map(load_of, stages))
-    could_go_lower = settings.find_capacity and load_of(broke) > (settings.min_rate or 0)
+    has_room = settings.find_capacity and load_of(broke) > (settings.min_rate or 0)
     shortfalls = broke.slo.shortfalls if broke.slo else []
     overloaded = all(each.lighter_helps for each in shortfalls if each.result == "fail")
-    return bool(lightest and could_go_lower and overloaded and broke.achieved_concurrency > 1)
+    return bool(has_room and overloaded and broke.achieved_concurrency > 1)
 
 
 def _distance_from_a_pass(stage: StageFigures) -> tuple[bool, bool, int]:

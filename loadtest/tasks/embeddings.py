@@ -2,7 +2,6 @@
 
 import functools
 
-from loadtest.runs.records import Request
 from loadtest.tasks import text
 from loadtest.tasks.models import LIST_PATH
 from loadtest.tasks.task import Call, Job, Task
@@ -12,19 +11,12 @@ from servers.protocols.openai import Embeddings
 
 def _call(job: Job, prompt: Prompt, model: str | None = None) -> Call:
     reply, model = Embeddings(), text.model_for(job, prompt, model)
-
-    def read(record: Request) -> None:
-        text.count_input(record, reply, prompt)
-        text.note_model(record, job, model, reply)
-        if job.settings.save_text:
-            record.prompt = prompt.messages
-
     ours = {"model": model, "input": text_of(prompt.messages)}
     return Call(
         path="/v1/embeddings",
         body=text.encode_body(ours, job.settings.extra_body),
         response=reply,
-        read=read,
+        read=text.reads_input(job, prompt, model, reply),
         labels=prompt.labels,
         model=model,
     )

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import msgspec
 
-from loadtest.runs.records import Request
 from loadtest.tasks import text
 from loadtest.tasks.models import LIST_PATH
 from loadtest.tasks.task import Call, Job, Task
@@ -68,18 +67,11 @@ def _call(
     reply = _Reply(min(top_n or len(documents), len(documents)))
     sent = [message for part in (query, *documents) for message in part.messages]
     whole = replace(query, messages=sent, input_tokens=None)
-
-    def read(record: Request) -> None:
-        text.count_input(record, reply, whole)
-        text.note_model(record, job, model, reply)
-        if job.settings.save_text:
-            record.prompt = sent
-
     return Call(
         path="/v1/rerank",
         body=text.encode_body(ours, job.settings.extra_body),
         response=reply,
-        read=read,
+        read=text.reads_input(job, whole, model, reply),
         labels=query.labels,
         model=model,
     )

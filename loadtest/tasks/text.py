@@ -87,6 +87,18 @@ def note_model(record: Request, job: Job, asked: str, reply: Usage) -> None:
     record.other_model = other_model(asked, reply.model, aliases)
 
 
+def reads_input(job: Job, prompt: Prompt, model: str, reply: Usage) -> Callable[[Request], None]:
+    """A `Call.read` for a task whose only work is to take the prompt in."""
+
+    def read(record: Request) -> None:
+        count_input(record, reply, prompt)
+        note_model(record, job, model, reply)
+        if job.settings.save_text:
+            record.prompt = prompt.messages
+
+    return read
+
+
 class TextCheck:
     """Is the set-up right, how does the server count tokens, and how long does a request take?
 
