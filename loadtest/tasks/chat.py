@@ -12,7 +12,7 @@ from loadtest.runs.records import Grade, Request
 from loadtest.tasks import pictures, structured, text
 from loadtest.tasks.chat_reply import count_output
 from loadtest.tasks.models import LIST_PATH
-from loadtest.tasks.task import LATENCIES, Call, Checked, Inputs, Job, Task, Trials
+from loadtest.tasks.task import LATENCIES, Body, Call, Checked, Inputs, Job, Task, Trials
 from loadtest.workload.dataset import matches
 from loadtest.workload.prompts import Prompt, Writer, text_of
 from loadtest.workload.trace import Trace
@@ -53,6 +53,9 @@ class ChatCalls:
             f"data:{media_type};base64,{base64.b64encode(data).decode()}"
             for data, media_type in pictures.load(job.inputs.images)
         ]
+        # A picture's URL runs to megabytes, so the JSON gets its number between two zero bytes,
+        # which JSON never has, and is then cut there.
+        self._marks = {url: msgspec.Raw(b'"\0%d\0"' % n) for n, url in enumerate(self.image_urls)}
 
     def __call__(
         self,
@@ -64,7 +67,8 @@ class ChatCalls:
     ) -> Call:
         """`images` are data URLs, added to the last message."""
         job, settings = self._job, self._job.settings
-        body = self._body(prompt, images, model, stream, own or {})
+        urls = [self._marks.get(url, url) for url in images]
+        body = self._body(prompt, urls, model, stream, own or {})
         asked_model = str(body.get("model", job.checked.model))
         # A server that refuses ignore_eos was still asked for that length, and is held to it.
         forced = bool(body.get("ignore_eos"))
@@ -91,17 +95,21 @@ class ChatCalls:
 
         return Call(
             path="/v1/chat/completions" if settings.endpoint == "chat" else "/v1/completions",
-            body=text.encode_body(body),
+            body=self._with_pictures(text.encode_body(body)),
             response=reply,
             read=read,
             labels=prompt.labels,
             model=asked_model,
         )
 
+    def _with_pictures(self, encoded: bytes) -> Body:
+        pieces = enumerate(encoded.split(b"\0"))
+        return [self.image_urls[int(piece)] if n % 2 else piece for n, piece in pieces]
+
     def _body(
         self,
         prompt: Prompt,
-        images: Sequence[str],
+        images: Sequence[object],
         model: str | None,
         stream: bool,
         own: Mapping[str, Any],
@@ -135,7 +143,7 @@ def answerable(history: list[Message], following: Sequence[Message]) -> list[Mes
     return [*history[:-1], {"role": last["role"], "content": said}]
 
 
-def _with_images(messages: list[Message], urls: Sequence[str]) -> list[Message]:
+def _with_images(messages: list[Message], urls: Sequence[object]) -> list[Message]:
     if not urls:
         return messages
     content = messages[-1]["content"]

@@ -32,6 +32,8 @@ JSON = {"content-type": "application/json"}
 LATENCIES = ("ttft", "itl", "tpot", "e2e")
 
 Say = Callable[[str], None]  # tells the user of a slow step
+# Whole, or in pieces that requests can share. A piece that is text must be ASCII.
+Body = bytes | Sequence[bytes | str]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +41,7 @@ class Call:
     """One HTTP request, and how its reply is read."""
 
     path: str
-    body: bytes
+    body: Body
     method: str = "POST"
     headers: Mapping[str, str] = field(default_factory=lambda: JSON)
     # Takes the reply's bytes as they come. A reply with a `fault` makes the request a failure.

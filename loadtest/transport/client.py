@@ -20,9 +20,11 @@ from gevent.event import Event
 
 from loadtest.config.credentials import full_url
 from loadtest.config.settings import Settings
+from loadtest.tasks.task import Body
 from loadtest.transport.addresses import Addresses
 from loadtest.transport.clock import LoopClock
 from loadtest.transport.connection import Connection, Timing
+from loadtest.transport.message import SLICE_BYTES, Message, http_message, slices
 from servers.errors import SetupError
 from servers.protocols.http import Response
 
@@ -71,13 +73,13 @@ class Client:
     def url_of(self, path: str) -> str:
         return f"{self._origin}{self._root}{path}{self._query}"
 
-    def encode(self, method: str, path: str, headers: Mapping[str, str], body: bytes) -> bytes:
+    def encode(self, method: str, path: str, headers: Mapping[str, str], body: Body) -> Message:
         target = self._api_root + path[3:] if path.startswith("/v1/") else self._root + path
-        return _message(method, target + self._query, _lower(headers) | self._headers, body)
+        return http_message(method, target + self._query, _lower(headers) | self._headers, body)
 
     def encode_route(
-        self, method: str, path: str, headers: Mapping[str, str], body: bytes
-    ) -> bytes:
+        self, method: str, path: str, headers: Mapping[str, str], body: Body
+    ) -> Message:
         """A request to the user's own route. Its headers replace those of `--header`.
 
         `path` follows any path in `--host`, unless it starts with that itself. Raises ValueError,
@@ -95,7 +97,7 @@ class Client:
         for name, value in {method: "", **headers}.items():
             if not _is_token(name) or not str(value).isprintable():
                 raise ValueError(f"{name!r} cannot be sent: remove its spaces or line breaks.")
-        return _message(method.upper(), target, self._headers | _lower(headers), body)
+        return http_message(method.upper(), target, self._headers | _lower(headers), body)
 
     def fetch(
         self,
@@ -157,7 +159,7 @@ class Client:
     def exchange(
         self,
         connection: Connection,
-        request: bytes,
+        request: Message,
         response: Response,
         timing: Timing,
         timeout_s: float | None = None,
@@ -167,10 +169,8 @@ class Client:
         settled = Event()
         connection.expect(response, timing, settled.set)
         try:
-            sealed = connection.seal(request)
-            timing.sent_at = time.monotonic()
-            self._write(connection, sealed, timing.sent_at, response, total_s)
-            self._wait(connection, response, settled, time.monotonic(), timing.sent_at + total_s)
+            began = self._write(connection, request, timing, response, total_s)
+            self._wait(connection, response, settled, time.monotonic(), began + total_s)
         finally:
             if not settled.is_set():
                 connection.close()
@@ -208,22 +208,37 @@ class Client:
             self._connections = {known for known in self._connections if known.open}
 
     def _write(
-        self, connection: Connection, data: bytes, began: float, response: Response, total_s: float
-    ) -> None:
+        self,
+        connection: Connection,
+        message: Message,
+        timing: Timing,
+        response: Response,
+        total_s: float,
+    ) -> float:
+        """Returns when the request's clock started, which is once its first slice is encrypted."""
         uplink = self._settings.uplink
-        step = max(round(uplink / 8 * _UPLINK_SLICE_S), 1) if uplink else len(data)
+        step = max(round(uplink / 8 * _UPLINK_SLICE_S), 1) if uplink else SLICE_BYTES
         stalled_s = min(self._settings.idle_timeout, total_s)
+        began, sent = 0.0, 0
         # If the write fails, the read side reports why, or finds the server's early answer.
         with suppress(OSError):
-            for start in range(0, len(data), step):
-                piece = memoryview(data)[start : start + step]
+            for plain in slices(message, min(step, SLICE_BYTES)):
+                data = connection.seal(plain)
+                if sent:
+                    connection.wait_for_room()  # other requests take their turns meanwhile
+                else:
+                    timing.sent_at = began = time.monotonic()
+                sent += len(plain)
                 if uplink:
-                    self._clock.sleep_until(began + (start + len(piece)) * 8 / uplink)
+                    self._clock.sleep_until(began + sent * 8 / uplink)
                 if response.settled or time.monotonic() > began + total_s:
-                    return
-                if not connection.send(piece, stalled_s):
+                    break
+                if not connection.send(data, stalled_s):
                     response.at = time.monotonic()
                     response.fail("idle_timeout", "The server stopped reading the request.")
+                if response.settled or not connection.open:
+                    break
+        return began or time.monotonic()
 
     def _wait(
         self,
@@ -252,13 +267,6 @@ class Client:
 
 def _lower(headers: Mapping[str, str]) -> dict[str, str]:
     return {name.lower(): value for name, value in headers.items()}
-
-
-def _message(method: str, target: str, headers: dict[str, str], body: bytes) -> bytes:
-    if body or method not in ("GET", "HEAD"):
-        headers["content-length"] = str(len(body))
-    lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
-    return f"{method} {target} HTTP/1.1\r\n{lines}\r\n".encode() + body
 
 
 def _roots(path: str) -> tuple[str, str]:

@@ -90,7 +90,7 @@ class Connection:
         self._response, self._timing, self._on_settled = response, timing, on_settled
 
     def seal(self, data: bytes) -> bytes:
-        """The bytes to put on the wire, encrypted before the request's clock starts."""
+        """The bytes to put on the wire."""
         if self._tls and self._outgoing:
             self._tls.write(data)
             return self._outgoing.read()
@@ -109,9 +109,13 @@ class Connection:
                 if sent == len(data):
                     break
                 data, give_up = memoryview(data)[sent:], time.monotonic() + stalled_s
-            with suppress(TimeoutError):
-                wait_write(self.descriptor, timeout=1)
+            self.wait_for_room()
         return True
+
+    def wait_for_room(self) -> None:
+        """For a second at most, so that the caller can look at its deadlines."""
+        with suppress(TimeoutError):
+            wait_write(self.descriptor, timeout=1)
 
     def close(self) -> None:
         if self.open:

@@ -13,6 +13,7 @@ from loadtest.runs.records import SETUP_STAGE, Request
 from loadtest.tasks.task import Call
 from loadtest.transport.client import Client
 from loadtest.transport.clock import LoopClock
+from loadtest.transport.message import SLICE_BYTES, slices
 from loadtest.transport.sender import Sender, encode
 from servers.protocols.http import Response
 
@@ -26,7 +27,9 @@ def keeps_connections(client: Client) -> bool:
 
 
 def path_of(client: Client, call: Call) -> str:
-    return encode(client, call).split(b" ", 2)[1].decode().partition("?")[0]
+    return (
+        next(slices(encode(client, call), SLICE_BYTES)).split(b" ", 2)[1].decode().partition("?")[0]
+    )
 
 
 class ServerLink:

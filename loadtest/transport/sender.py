@@ -13,6 +13,7 @@ from loadtest.tasks.task import Call
 from loadtest.transport.client import Client, NoConnection
 from loadtest.transport.clock import LoopClock
 from loadtest.transport.connection import Connection, Timing
+from loadtest.transport.message import Message
 from servers.protocols.http import Response
 
 _LONGEST_MESSAGE = 400
@@ -141,9 +142,9 @@ def _add_gaps(record: Request, response: Response, timing: Timing) -> None:
     record.gaps_weight = timing.gaps_weight
 
 
-def encode(client: Client, call: Call) -> bytes:
-    to_bytes = client.encode_route if call.exact_path else client.encode
-    return to_bytes(call.method, call.path, call.headers, call.body)
+def encode(client: Client, call: Call) -> Message:
+    to_message = client.encode_route if call.exact_path else client.encode
+    return to_message(call.method, call.path, call.headers, call.body)
 
 
 def _ms(seconds: float) -> float:

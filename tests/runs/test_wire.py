@@ -1,14 +1,17 @@
 """The whole tool against servers that stream, fail and connect in awkward ways."""
 
 import asyncio
+import base64
 import contextlib
 import json
+import random
 import socket
 import ssl
 import sys
 import threading
 from dataclasses import replace
 
+import PIL.Image
 import pytest
 import trustme
 
@@ -101,6 +104,25 @@ def test_tls_is_verified_and_keeps_kernel_timestamps(tmp_path):
     assert trusted.stage["ttft_ms"]["p50"] == pytest.approx(200, rel=0.1)
     assert trusted.stage["requests"]["failed"] == 0
     assert trusted.stage["generator"]["clock"] == ("kernel" if sys.platform == "linux" else "read")
+
+
+def test_pictures_of_megabytes_arrive_whole_over_tls(tmp_path):
+    authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("localhost").configure_cert(context)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    files = [tmp_path / f"{number}.png" for number in range(2)]
+    for seed, file in enumerate(files):
+        PIL.Image.frombytes("L", (1000, 1000), random.Random(seed).randbytes(10**6)).save(file)
+    with gateway(tls=context) as (port, seen):
+        result = run(
+            f"loadtest run vision_chat --host https://localhost:{port} --ca-file ca.pem -u 2 "
+            f"--images . --images-per-request 2 {SHORT}",
+            tmp_path,
+        )
+    assert result.stage["requests"]["ok"] and not result.stage["errors"]
+    _, *pictures = seen[-1][1]["messages"][-1]["content"]
+    sent = {base64.b64decode(part["image_url"]["url"].partition(",")[2]) for part in pictures}
+    assert sent == {file.read_bytes() for file in files}
 
 
 def test_prefixes_headers_and_body_fields_reach_the_server(tmp_path):
