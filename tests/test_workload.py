@@ -60,7 +60,7 @@ def test_lengths_follow_their_distribution(text, mean, deviation):
 
 
 def test_workers_share_out_a_dataset_before_any_row_repeats():
-    rows = pack_rows(encode_row(Row(user_says(str(i)))) for i in range(12))
+    rows = pack_rows([encode_row(Row(user_says(str(i))))] for i in range(12))
     decks = [Deck(rows, 7, worker, 3) for worker in range(3)]
     dealt = [deck.deal(8, False) for deck in decks for _ in range(4)]
     assert sorted(int(p.messages[0]["content"]) for p in dealt) == list(range(12))
@@ -82,14 +82,14 @@ def test_a_resumed_run_deals_the_rows_that_are_left_whatever_its_workers():
     [(24, True, 24), (900, True, 512), (900, False, 900), (None, False, 512)],
 )
 def test_the_flag_caps_a_rows_limit_and_never_raises_it(own, cap, limit):
-    rows = pack_rows([encode_row(Row(user_says("a"), output_tokens=own))])
+    rows = pack_rows([[encode_row(Row(user_says("a"), output_tokens=own))]])
     assert Deck(rows, 1, 0, 1).deal(512, cap).output_tokens == limit
 
 
 def test_a_prompt_carries_its_rows_model_fields_and_later_turns():
     later = [Row(user_says("b")), Row(user_says("c"))]
     row = Row(user_says("a"), model="tax", body={"top_k": 3}, later_turns=later)
-    prompt = Deck(pack_rows([encode_row(row)]), 1, 0, 1).deal(8, False)
+    prompt = Deck(pack_rows([[encode_row(row)]]), 1, 0, 1).deal(8, False)
     assert (prompt.model, prompt.body) == ("tax", {"top_k": 3})
     assert prompt.next_turn.next_turn.messages == user_says("c")
     assert prompt.next_turn.next_turn.next_turn is None
@@ -97,7 +97,7 @@ def test_a_prompt_carries_its_rows_model_fields_and_later_turns():
 
 def test_packed_rows_travel_and_are_found_by_number():
     rows = [Row(user_says(f"{n}\n" * (40_000 if n == 70 else n))) for n in range(300)]
-    packed = pack_rows(map(encode_row, rows))
+    packed = pack_rows([list(map(encode_row, rows))])
     arrived = msgspec.msgpack.decode(msgspec.msgpack.encode(packed), type=type(packed))
     assert len(arrived.blocks) > 10
     assert [arrived[n] for n in range(len(arrived))] == list(arrived) == rows

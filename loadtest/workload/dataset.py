@@ -3,15 +3,16 @@
 import re
 import unicodedata
 from array import array
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import compress, islice
 
 import msgspec
 import numpy as np
 
 from loadtest.files import Records, cells, read_records
 from loadtest.files.problems import at_line, lines_named, listed
-from loadtest.files.records import TABLES, no_rows
+from loadtest.files.records import TABLES, Record, no_rows
 from loadtest.runs.records import RowCounts
 from loadtest.workload.dataset_row import COLUMN_KEYS, NEEDS, RowReader
 from loadtest.workload.rows import PackedRows, encode_row, pack_rows
@@ -22,6 +23,8 @@ from servers.errors import SetupError
 _LOST_TEXT = re.compile(rb"\?\? \?{2,}+ \?\?")
 # No label beyond these can have 1% of the rows, and a verdict asks only after those that do.
 _MOST_LABELS_KEPT = 100
+# Larger batches are no quicker, and rows with images in them would fill the memory.
+_MOST_IN_A_BATCH, _BATCH_BYTES = 100, 1 << 20
 
 
 class Dataset(msgspec.Struct, frozen=True):
@@ -59,8 +62,15 @@ class _Tally:
         self.empty: list[int] = []
         self.garbled: list[int] = []
         self.digests = array("q")
-        self.models: dict[str, int] = defaultdict(int)
-        self.labels: dict[str, int] = defaultdict(int)
+        self.models: Counter[str] = Counter()
+        self.labels: Counter[str] = Counter()
+
+    def add(self, lines: Sequence[int], rows: list[Row], encoded: list[bytes]) -> None:
+        self.digests.fromlist(list(map(hash, encoded)))
+        self.labels.update([row.label for row in rows if row.label])
+        self.models.update([row.model for row in rows if row.model])
+        if _LOST_TEXT.search(b"".join(encoded)):
+            self.garbled += compress(lines, map(_LOST_TEXT.search, encoded))
 
     def repeats(self) -> int:
         digests = np.frombuffer(self.digests, np.int64)
@@ -91,31 +101,56 @@ def read_dataset(path: str) -> Dataset:
     )
 
 
-def _encoded_rows(records: Records, reader: RowReader, tally: _Tally) -> Iterator[bytes]:
-    path, rows = records.file.path, records.rows
-    ahead = next(rows, None)
-    while ahead:
-        (line, record), ahead = ahead, next(rows, None)
-        try:
-            if (row := reader.read(record)) is None:
-                tally.empty.append(line)
-                continue
-            encoded = encode_row(row)
-        except UnicodeEncodeError:
-            raise at_line(path, line, "the text holds half an emoji (a lone \\ud8..)") from None
-        except ValueError as error:
-            raise at_line(path, line, str(error)) from None
-        if not ahead and tally.digests and records.format in TABLES and _is_total(row):
+def _encoded_rows(records: Records, reader: RowReader, tally: _Tally) -> Iterator[list[bytes]]:
+    """A batch at a time, which takes half as long. Its length follows the size of the rows."""
+    batch = list(islice(records.rows, 1))
+    while batch:
+        ahead = list(islice(records.rows, 1))
+        lines, rows = _read(batch, reader, records.file.path, tally)
+        ends_a_table = not ahead and records.format in TABLES and batch[-1][0] in lines
+        if ends_a_table and len(tally.digests) + len(rows) > 1 and _is_total(rows[-1]):
             records.file.warn("skipped the last row, which holds a spreadsheet's totals")
-            return
-        if _LOST_TEXT.search(encoded):
-            tally.garbled.append(line)
-        tally.digests.append(hash(encoded))
-        if row.label:
-            tally.labels[row.label] += 1
-        if row.model:
-            tally.models[row.model] += 1
+            rows.pop()
+        encoded = _encode(rows, lines, records.file.path)
+        tally.add(lines, rows, encoded)
         yield encoded
+        fitting = _BATCH_BYTES * len(encoded) // max(sum(map(len, encoded)), 1)
+        batch = [*ahead, *islice(records.rows, min(fitting, _MOST_IN_A_BATCH))]
+
+
+def _read(
+    batch: list[tuple[int, Record]], reader: RowReader, path: str, tally: _Tally
+) -> tuple[Sequence[int], list[Row]]:
+    """The rows that have something to ask, and their lines."""
+    all_lines, records = zip(*batch, strict=True)
+    if rows := reader.read_plain(records):
+        return all_lines, rows
+    lines, rows = [], []
+    for line, record in batch:
+        try:
+            row = reader.read(record)
+        except ValueError as error:
+            raise at_line(path, line, _cause(error)) from None
+        if row is None:
+            tally.empty.append(line)
+        else:
+            lines.append(line)
+            rows.append(row)
+    return lines, rows
+
+
+def _encode(rows: list[Row], lines: Sequence[int], path: str) -> list[bytes]:
+    encoded: list[bytes] = []
+    try:
+        encoded.extend(map(encode_row, rows))
+    except ValueError as error:
+        raise at_line(path, lines[len(encoded)], _cause(error)) from None
+    return encoded
+
+
+def _cause(error: ValueError) -> str:
+    half_an_emoji = isinstance(error, UnicodeEncodeError)
+    return "the text holds half an emoji (a lone \\ud8..)" if half_an_emoji else str(error)
 
 
 def _is_total(row: Row) -> bool:

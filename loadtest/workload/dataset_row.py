@@ -5,6 +5,9 @@ nearly all have the same keys, so what each key is for is worked out once, as a 
 that cannot be read raises ValueError.
 """
 
+from collections.abc import Sequence
+from itertools import repeat
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -75,24 +78,32 @@ class RowReader:
         self._turns = TurnReader(Path(records.file.path).expanduser().parent)
         self._shapes: dict[tuple[str, ...], _Shape] = {}
 
+    def read_plain(self, records: Sequence[Record]) -> list[Row] | None:
+        """A short cut to what `read` would give, for files of millions of rows.
+
+        None unless all have the same keys, and each is a plain question with at most a label.
+        """
+        shape, keys = self._shape(records[0]), records[0].keys()
+        if not shape.plain or not all(record.keys() == keys for record in records):
+            return None
+        values = list(map(itemgetter(shape.prompt[0]), records))
+        if as_chats := shape.prompt[0] in _CHAT_KEYS:
+            if not all(map(are_plain, values)):
+                return None
+            texts = [v and v[-1]["role"] == "user" and v[-1]["content"] for v in values]
+        else:
+            texts = values
+        labels = [record["label"] for record in records] if "label" in keys else []
+        if {*map(type, texts), *map(type, labels)} != {str} or not all(map(str.strip, texts)):
+            return None
+        self.layouts["messages" if as_chats else "prompts"] = None
+        chats = values if as_chats else map(user_says, texts)
+        tidied = {label: cells.label(label, "the label") for label in set(labels)}
+        return list(map(Row, chats, map(tidied.get, labels or repeat(None))))
+
     def read(self, record: Record) -> Row | None:
         """None if it has nothing to ask. Keys are taken out of `record` as they are used."""
-        shape = self._shapes.get(tuple(record)) or self._shape(record)
-        if shape.plain:
-            # A short cut to what `_read_in_full` would give, for files of millions of rows.
-            key = shape.prompt[0]
-            value = record[key]
-            if key in _CHAT_KEYS:
-                layout, messages = "messages", value if are_plain(value) else None
-            else:
-                layout, messages = "prompts", user_says(value) if type(value) is str else None
-            if messages and messages[-1]["role"] == "user" and messages[-1]["content"].strip():
-                self.layouts[layout] = None
-                label = record.get("label")
-                return Row(messages, None if label is None else cells.label(label, "the label"))
-        return self._read_in_full(record, shape)
-
-    def _read_in_full(self, record: Record, shape: _Shape) -> Row | None:
+        shape = self._shape(record)
         request = self._unwrap(record, shape) if shape.request else None
         if request:
             shape = self._shape(record)

@@ -6,8 +6,9 @@ files or of layouts.
 """
 
 import zlib
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
+from itertools import accumulate
 from typing import Any
 
 import msgspec
@@ -61,23 +62,15 @@ class PackedRows(msgspec.Struct, frozen=True):
             yield from map(_decode_row, zlib.decompress(block).split(b"\n"))
 
 
-def pack_rows(encoded: Iterable[bytes]) -> PackedRows:
-    """From the lines that `encode_row` gives."""
+def pack_rows(batches: Iterable[list[bytes]]) -> PackedRows:
+    """From lists of the lines that `encode_row` gives."""
     packed = PackedRows()
-    lines: list[bytes] = []
-    size = 0
-
-    def end_block() -> None:
-        level = 1 if size <= _MOST_COMPRESSED_BYTES else 0
-        packed.blocks.append(zlib.compress(b"\n".join(lines), level))
-        packed.ends.append(len(packed) + len(lines))
-
-    for line in encoded:
-        lines.append(line)
-        size += len(line)
-        if size >= _BLOCK_BYTES:
-            end_block()
-            lines, size = [], 0
-    if lines:
-        end_block()
+    for lines in batches:
+        start, offsets = 0, [0, *accumulate(map(len, lines))]
+        while start < len(lines):
+            end = min(bisect_left(offsets, offsets[start] + _BLOCK_BYTES), len(lines))
+            block = b"\n".join(lines[start:end])
+            packed.blocks.append(zlib.compress(block, int(len(block) <= _MOST_COMPRESSED_BYTES)))
+            packed.ends.append(len(packed) + end - start)
+            start = end
     return packed

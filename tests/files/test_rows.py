@@ -5,9 +5,14 @@ import json
 
 import PIL.Image
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
+from loadtest.files.records import Records
+from loadtest.files.text import Source
 from loadtest.workload import messages
 from loadtest.workload.dataset import read_dataset
+from loadtest.workload.dataset_row import RowReader
 from loadtest.workload.rows import Row, user_says
 from servers.errors import SetupError
 
@@ -187,3 +192,30 @@ def test_a_row_that_loses_something_costly_is_counted(read, lighter):
     dataset = read(lighter, {"prompt": "a", "category": "x"}, {"prompt": " "})
     assert (dataset.read, dataset.left_out, dataset.changed) == (3, 1, 1)
     assert any("1 of 2 rows are sent without" in warning for warning in dataset.warnings)
+
+
+TEXTS = st.sampled_from(["Hi", "Hi", "Why? ", " ", "", "e\u0301", None, 7])
+TURNS = st.fixed_dictionaries({"role": st.sampled_from(["user", "assistant"]), "content": TEXTS})
+
+
+@pytest.mark.parametrize(("key", "values"), [("prompt", TEXTS), ("messages", st.lists(TURNS))])
+@given(data=st.data(), labelled=st.booleans())
+def test_the_short_cut_for_plain_rows_changes_nothing(key, values, data, labelled):
+    record = st.fixed_dictionaries({key: values, **({"label": TEXTS} if labelled else {})})
+    records = data.draw(st.lists(record, min_size=1, max_size=2))
+    quick, full = (RowReader(Records(Source("a"), "JSON", iter(()), {})) for _ in range(2))
+    if rows := quick.read_plain(records):
+        assert rows == [full.read(dict(each)) for each in records]
+        assert (quick.layouts, quick.unused, quick.answered) == (full.layouts, {}, full.answered)
+
+
+def test_a_fault_deep_in_a_long_file_is_found_at_its_line(read):
+    rows = [{"prompt": f"row {number}"} for number in range(1, 500)]
+    rows[299], rows[349] = {"prompt": "?? ???? ??"}, {"prompt": " "}
+    dataset = read(*rows)
+    assert [row.messages[0]["content"] for row in dataset.packed] == [
+        row["prompt"] for row in rows if row["prompt"].strip()
+    ]
+    assert "line 300;" in dataset.warnings[0] and "line 350," in dataset.warnings[1]
+    with pytest.raises(SetupError, match="line 420: the text holds half an emoji"):
+        read(*rows[:419], {"prompt": "\ud83d"}, *rows[420:])
