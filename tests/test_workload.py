@@ -95,7 +95,8 @@ def test_a_prompt_carries_its_rows_model_fields_and_later_turns():
     assert prompt.next_turn.next_turn.next_turn is None
 
 
-def test_packed_rows_travel_and_are_found_by_number():
+def test_packed_rows_travel_and_are_found_by_number(monkeypatch):
+    monkeypatch.setattr("loadtest.workload.rows._UNCOMPRESSED_BYTES", 100_000)
     rows = [Row(user_says(f"{n}\n" * (40_000 if n == 70 else n))) for n in range(300)]
     packed = pack_rows([list(map(encode_row, rows))])
     arrived = msgspec.msgpack.decode(msgspec.msgpack.encode(packed), type=type(packed))

@@ -170,7 +170,8 @@ def _measured(
     if stage.rate or figures.achieved_concurrency < 0.9 * (stage.concurrency or 0):
         # Users who think are replayed by the times of their requests, as an open loop is.
         stage = replace(stage, concurrency=None, rate=figures.achieved_rate)
-    load = f"{figures.concurrency} users" if figures.concurrency else f"{figures.rate:.4g}/s"
+    users = figures.concurrency
+    load = f"{users} user{'s' * (users > 1)}" if users else f"{figures.rate:.4g}/s"
     lengths = f", {figures.input_length} in" if figures.input_length else ""
     return Measured(
         name=f"{summary.name}, stage {figures.index + 1}: {load}{lengths}",

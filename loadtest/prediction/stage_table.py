@@ -91,7 +91,7 @@ class _Row:
         if (hit_rate := self.number("cache_hit_rate") or 0) > 1:
             raise ValueError("cache_hit_rate must be a share from 0 to 1")
         users, rate, arrivals = self._load()
-        load = f"{users} users" if users else f"{rate:.4g}/s"
+        load = f"{users} user{'s' * (users > 1)}" if users else f"{rate:.4g}/s"
         seconds = self.number("seconds") or _LONG_S
         return Measured(
             name=f"{input_text} in, {output_text} out, {load}",

@@ -15,7 +15,7 @@ from loadtest.files.problems import at_line, lines_named, listed
 from loadtest.files.records import TABLES, Record, no_rows
 from loadtest.runs.records import RowCounts
 from loadtest.workload.dataset_row import COLUMN_KEYS, NEEDS, RowReader
-from loadtest.workload.rows import PackedRows, encode_row, pack_rows
+from loadtest.workload.rows import PackedRows, Question, encode_row, pack_rows, shortest_form
 from loadtest.workload.rows import Row as Row
 from servers.errors import SetupError
 
@@ -24,7 +24,9 @@ _LOST_TEXT = re.compile(rb"\?\? \?{2,}+ \?\?")
 # No label beyond these can have 1% of the rows, and a verdict asks only after those that do.
 _MOST_LABELS_KEPT = 100
 # Larger batches are no quicker, and rows with images in them would fill the memory.
-_MOST_IN_A_BATCH, _BATCH_BYTES = 100, 1 << 20
+_MOST_IN_A_BATCH, _BATCH_BYTES = 250, 1 << 20
+
+_Rows = Sequence[Row | Question]
 
 
 class Dataset(msgspec.Struct, frozen=True):
@@ -65,11 +67,11 @@ class _Tally:
         self.models: Counter[str] = Counter()
         self.labels: Counter[str] = Counter()
 
-    def add(self, lines: Sequence[int], rows: list[Row], encoded: list[bytes]) -> None:
+    def add(self, lines: Sequence[int], rows: _Rows, encoded: list[bytes]) -> None:
         self.digests.fromlist(list(map(hash, encoded)))
         self.labels.update([row.label for row in rows if row.label])
-        self.models.update([row.model for row in rows if row.model])
-        if _LOST_TEXT.search(b"".join(encoded)):
+        self.models.update([row.model for row in rows if type(row) is Row and row.model])
+        if b"?? ??" in b"".join(encoded):
             self.garbled += compress(lines, map(_LOST_TEXT.search, encoded))
 
     def repeats(self) -> int:
@@ -102,7 +104,7 @@ def read_dataset(path: str) -> Dataset:
 
 
 def _encoded_rows(records: Records, reader: RowReader, tally: _Tally) -> Iterator[list[bytes]]:
-    """A batch at a time, which takes half as long. Its length follows the size of the rows."""
+    """A batch at a time, which is far quicker. Its length follows the size of the rows."""
     batch = list(islice(records.rows, 1))
     while batch:
         ahead = list(islice(records.rows, 1))
@@ -110,7 +112,7 @@ def _encoded_rows(records: Records, reader: RowReader, tally: _Tally) -> Iterato
         ends_a_table = not ahead and records.format in TABLES and batch[-1][0] in lines
         if ends_a_table and len(tally.digests) + len(rows) > 1 and _is_total(rows[-1]):
             records.file.warn("skipped the last row, which holds a spreadsheet's totals")
-            rows.pop()
+            rows = rows[:-1]
         encoded = _encode(rows, lines, records.file.path)
         tally.add(lines, rows, encoded)
         yield encoded
@@ -120,11 +122,11 @@ def _encoded_rows(records: Records, reader: RowReader, tally: _Tally) -> Iterato
 
 def _read(
     batch: list[tuple[int, Record]], reader: RowReader, path: str, tally: _Tally
-) -> tuple[Sequence[int], list[Row]]:
+) -> tuple[Sequence[int], _Rows]:
     """The rows that have something to ask, and their lines."""
     all_lines, records = zip(*batch, strict=True)
-    if rows := reader.read_plain(records):
-        return all_lines, rows
+    if questions := reader.read_plain(records):
+        return all_lines, questions
     lines, rows = [], []
     for line, record in batch:
         try:
@@ -135,11 +137,11 @@ def _read(
             tally.empty.append(line)
         else:
             lines.append(line)
-            rows.append(row)
+            rows.append(shortest_form(row))
     return lines, rows
 
 
-def _encode(rows: list[Row], lines: Sequence[int], path: str) -> list[bytes]:
+def _encode(rows: _Rows, lines: Sequence[int], path: str) -> list[bytes]:
     encoded: list[bytes] = []
     try:
         encoded.extend(map(encode_row, rows))
@@ -153,8 +155,8 @@ def _cause(error: ValueError) -> str:
     return "the text holds half an emoji (a lone \\ud8..)" if half_an_emoji else str(error)
 
 
-def _is_total(row: Row) -> bool:
-    return cells.says_total(row.messages[-1]["content"])
+def _is_total(row: Row | Question) -> bool:
+    return cells.says_total(row.messages[-1]["content"] if isinstance(row, Row) else row.text)
 
 
 def _warnings(reader: RowReader, tally: _Tally, rows: int) -> Iterator[str]:

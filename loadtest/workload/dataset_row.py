@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from itertools import repeat
 from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -18,8 +18,8 @@ from loadtest.files.problems import listed, shown
 from loadtest.files.records import BARE, Record
 from loadtest.files.table import column_key
 from loadtest.workload.dataset_fields import EVERYDAY_WORDS, FIELDS
-from loadtest.workload.messages import ASKING_ROLES, IMAGE_KEYS, TurnReader, are_plain, from_json
-from loadtest.workload.rows import Message, Row, user_says
+from loadtest.workload.messages import ASKING_ROLES, IMAGE_KEYS, TurnReader, from_json
+from loadtest.workload.rows import Message, Question, Row, user_says
 
 _CHAT_KEYS = ("messages", "conversations", "conversation")
 _TEXT_KEYS = ("prompt", "instruction", "question", "query", "input", "text", "textinput")
@@ -66,6 +66,14 @@ class _Shape(msgspec.Struct, frozen=True):
     fields: list[str]
 
 
+class _UsersTurn(msgspec.Struct, forbid_unknown_fields=True, gc=False):
+    role: Literal["user"]
+    content: str
+
+
+_LONE_TURNS = list[tuple[_UsersTurn]]
+
+
 class RowReader:
     """Reads one file's records, and keeps what the user should be told of them."""
 
@@ -78,28 +86,26 @@ class RowReader:
         self._turns = TurnReader(Path(records.file.path).expanduser().parent)
         self._shapes: dict[tuple[str, ...], _Shape] = {}
 
-    def read_plain(self, records: Sequence[Record]) -> list[Row] | None:
+    def read_plain(self, records: Sequence[Record]) -> list[Question] | None:
         """A short cut to what `read` would give, for files of millions of rows.
 
-        None unless all have the same keys, and each is a plain question with at most a label.
+        None unless all have the same keys, and each is one text from the user.
         """
         shape, keys = self._shape(records[0]), records[0].keys()
-        if not shape.plain or not all(record.keys() == keys for record in records):
+        if not shape.plain or not len(keys) == len(set().union(*records)) == min(map(len, records)):
             return None
-        values = list(map(itemgetter(shape.prompt[0]), records))
+        texts = list(map(itemgetter(shape.prompt[0]), records))
         if as_chats := shape.prompt[0] in _CHAT_KEYS:
-            if not all(map(are_plain, values)):
+            try:
+                texts = [turn.content for (turn,) in msgspec.convert(texts, _LONE_TURNS)]
+            except msgspec.ValidationError:
                 return None
-            texts = [v and v[-1]["role"] == "user" and v[-1]["content"] for v in values]
-        else:
-            texts = values
-        labels = [record["label"] for record in records] if "label" in keys else []
+        labels = list(map(itemgetter("label"), records)) if "label" in keys else []
         if {*map(type, texts), *map(type, labels)} != {str} or not all(map(str.strip, texts)):
             return None
         self.layouts["messages" if as_chats else "prompts"] = None
-        chats = values if as_chats else map(user_says, texts)
         tidied = {label: cells.label(label, "the label") for label in set(labels)}
-        return list(map(Row, chats, map(tidied.get, labels or repeat(None))))
+        return list(map(Question, texts, map(tidied.get, labels) if labels else repeat(None)))
 
     def read(self, record: Record) -> Row | None:
         """None if it has nothing to ask. Keys are taken out of `record` as they are used."""

@@ -1,8 +1,8 @@
 """A dataset's rows, packed so that millions of them are cheap to hold and to send to a worker.
 
-As Python objects, four million short prompts take 2 GB. Here they lie in small compressed blocks,
-in file order, and a row becomes an object only when it is asked for. This module knows nothing of
-files or of layouts.
+As Python objects, four million short prompts take 2 GB. Here they lie in small blocks, in file
+order, and a row becomes an object only when it is asked for. This module knows nothing of files or
+of layouts.
 """
 
 import zlib
@@ -19,6 +19,8 @@ Message = dict[str, Any]
 _BLOCK_BYTES = 8_192
 # A longer block holds one long row, often an image. Unpacking it would hold up other requests.
 _MOST_COMPRESSED_BYTES = 65_536
+# Compressing is a third of the time that reading takes, so it starts only beyond this size.
+_UNCOMPRESSED_BYTES = 200 << 20
 
 
 class Row(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
@@ -33,13 +35,31 @@ class Row(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     later_turns: list["Row"] = []  # what the user says next, for a scenario that keeps a history
 
 
+class Question(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
+    """A row that is one text from the user, as most are. This form is far quicker to pack."""
+
+    text: str
+    label: str | None = None
+
+
 encode_row = msgspec.json.Encoder().encode
-"""A row as one line of JSON."""
-_decode_row = msgspec.json.Decoder(Row).decode
+"""A row or a question as one line of JSON."""
+_decode_full, _decode_question = (msgspec.json.Decoder(kind).decode for kind in (Row, Question))
 
 
 def user_says(text: str) -> list[Message]:
     return [{"role": "user", "content": text}]
+
+
+def shortest_form(row: Row) -> Row | Question:
+    text = row.messages[0].get("content")
+    plain = isinstance(text, str) and row == Row(user_says(text), row.label)
+    return Question(row.messages[0]["content"], row.label) if plain else row
+
+
+def _decode_row(line: bytes) -> Row:
+    found: Any = (_decode_question if line.startswith(b"[") else _decode_full)(line)
+    return found if isinstance(found, Row) else Row(user_says(found.text), found.label)
 
 
 class PackedRows(msgspec.Struct, frozen=True):
@@ -64,13 +84,15 @@ class PackedRows(msgspec.Struct, frozen=True):
 
 def pack_rows(batches: Iterable[list[bytes]]) -> PackedRows:
     """From lists of the lines that `encode_row` gives."""
-    packed = PackedRows()
+    packed, size = PackedRows(), 0
     for lines in batches:
         start, offsets = 0, [0, *accumulate(map(len, lines))]
         while start < len(lines):
             end = min(bisect_left(offsets, offsets[start] + _BLOCK_BYTES), len(lines))
             block = b"\n".join(lines[start:end])
-            packed.blocks.append(zlib.compress(block, int(len(block) <= _MOST_COMPRESSED_BYTES)))
+            size += len(block)
+            squeeze = size > _UNCOMPRESSED_BYTES and len(block) <= _MOST_COMPRESSED_BYTES
+            packed.blocks.append(zlib.compress(block, level=int(squeeze)))
             packed.ends.append(len(packed) + end - start)
             start = end
     return packed

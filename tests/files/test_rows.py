@@ -13,7 +13,7 @@ from loadtest.files.text import Source
 from loadtest.workload import messages
 from loadtest.workload.dataset import read_dataset
 from loadtest.workload.dataset_row import RowReader
-from loadtest.workload.rows import Row, user_says
+from loadtest.workload.rows import Row, shortest_form, user_says
 from servers.errors import SetupError
 
 FUNCTION = {"name": "parcel", "parameters": {"type": "object", "properties": {}}}
@@ -198,14 +198,16 @@ TEXTS = st.sampled_from(["Hi", "Hi", "Why? ", " ", "", "e\u0301", None, 7])
 TURNS = st.fixed_dictionaries({"role": st.sampled_from(["user", "assistant"]), "content": TEXTS})
 
 
-@pytest.mark.parametrize(("key", "values"), [("prompt", TEXTS), ("messages", st.lists(TURNS))])
+@pytest.mark.parametrize(
+    ("key", "values"), [("prompt", TEXTS), ("messages", st.lists(TURNS, max_size=2))]
+)
 @given(data=st.data(), labelled=st.booleans())
 def test_the_short_cut_for_plain_rows_changes_nothing(key, values, data, labelled):
     record = st.fixed_dictionaries({key: values, **({"label": TEXTS} if labelled else {})})
     records = data.draw(st.lists(record, min_size=1, max_size=2))
     quick, full = (RowReader(Records(Source("a"), "JSON", iter(()), {})) for _ in range(2))
     if rows := quick.read_plain(records):
-        assert rows == [full.read(dict(each)) for each in records]
+        assert rows == [shortest_form(full.read(dict(each))) for each in records]
         assert (quick.layouts, quick.unused, quick.answered) == (full.layouts, {}, full.answered)
 
 
