@@ -1,6 +1,7 @@
 """`loadtest run SCENARIO FLAGS`: becomes a headless, quiet Locust."""
 
 import argparse
+import gc
 import os
 import runpy
 import signal
@@ -53,6 +54,7 @@ def main(argv: list[str]) -> int:
     # Until the master takes over the signals, there is nothing to save and nothing to say.
     signal.signal(signal.SIGINT, lambda *_: os._exit(4))
     sys.argv = [*command, *flags]
+    gc.disable()  # until the imports are done: looking for garbage is a fifth of their time
     runpy.run_module("loadtest.swarm")  # it ends the process, with the run's exit code
     return 4
 

@@ -6,11 +6,13 @@ import time
 
 import gevent
 from gevent.hub import Waiter
+from gevent.monkey import get_original
 
-from loadtest.transport.sockets import RUNS_LAST, block
+from loadtest.transport.sockets import RUNS_LAST
 
 _TIMER_SLACK_S = 0.0013  # the loop rounds a timer up to a millisecond, and then has to wake
 _RUNS_FIRST = 2
+_block = get_original("time", "sleep")
 
 
 class Alarms:
@@ -43,7 +45,7 @@ class Alarms:
         self._watch_for_the_next()
 
     def _sleep_out_the_rest(self) -> None:
-        block(max(self._alarms[0][0] - time.monotonic(), 0))
+        _block(max(self._alarms[0][0] - time.monotonic(), 0))
         self._ring()
 
     def _watch_for_the_next(self) -> None:

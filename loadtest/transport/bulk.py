@@ -52,7 +52,8 @@ _GLANCES_KEPT = 3
 _MOST_MISSED_ENDINGS, _ENDINGS_REMEMBERED = 0.1, 32
 # A server with Nagle's algorithm holds tokens back until the last were acknowledged, which a socket
 # does late when it is unread. They then come several to a packet.
-_MOST_CHUNKS_A_PACKET, _CHUNKS_TO_JUDGE_BY = 1.3, 1000
+_MOST_CHUNKS_A_PACKET, _CHUNKS_TO_JUDGE_BY = 1.3, 500
+_SHARE_COUNTED = 0.2  # of the streams, since asking the kernel for a count is a third of a read
 
 
 class Source(Protocol):
@@ -226,10 +227,9 @@ class Stream:
             return False
         if chunks := len(response.times) - before:
             self._token_bytes = size / chunks
-            packets = source.packets_received()
-            if self._when is not When.READABLE:
-                self._bulk.count_packets(chunks, packets - self._packets)
-            self._packets = packets
+            if self._draw > 1 - _SHARE_COUNTED and self._when is not When.READABLE:
+                counted, self._packets = self._packets, source.packets_received()
+                self._bulk.count_packets(chunks, self._packets - counted)
         return bool(chunks)
 
     def _plan(self) -> None:
@@ -251,7 +251,7 @@ class Stream:
             self._wait_for_a_token()  # to learn its size
 
     def _leave_until(self, due: float, when: When) -> None:
-        if self._when is When.READABLE:
+        if self._draw > 1 - _SHARE_COUNTED and self._when is When.READABLE:
             self._packets = self._source.packets_received()
         self._follow(when)
         self.due = due

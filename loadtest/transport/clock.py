@@ -54,6 +54,7 @@ class LoopClock:
 
     def __exit__(self, *_: object) -> None:
         self._timer.stop()
+        self.sockets.wake_the_loop(unless_crowded=False)
 
     def take_lags_s(self) -> list[float]:
         lags_s, self._lags_s = self._lags_s, []
@@ -66,5 +67,6 @@ class LoopClock:
             self.wall_offset = wall - before
         since_s, self._ticked = now - self._ticked, now
         self._lags_s.append(since_s - _TICK_S)
+        self.sockets.wake_the_loop(unless_crowded=True)
         self.sockets.read()
         self.bulk.tick(time.monotonic(), late_s=since_s if since_s > LATE_S else 0)

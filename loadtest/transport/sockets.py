@@ -11,9 +11,8 @@ from gevent.monkey import get_original
 
 RUNS_LAST = -2  # the lowest priority of a watcher: sends that are due go ahead of reads
 # With this many sockets, a wake-up for every few tokens is a tenth of the work. The kernel stamps
-# what arrives, so nothing is lost by letting tokens gather for a moment.
-_CROWD, _GATHER_S = 200, 0.0005
-block = get_original("time", "sleep")
+# what arrives, so nothing is lost by leaving them to the clock's next tick.
+_CROWD = 200
 
 
 class When(IntEnum):
@@ -46,7 +45,7 @@ class Sockets:
             self._watch(descriptor, reader)
             return
         if not self._readers:
-            self._watch(self._epoll.fileno(), self._read_soon)
+            self._watch(self._epoll.fileno(), self.read)
         self._epoll.register(descriptor, When.READABLE)
         self._readers[descriptor] = reader
 
@@ -75,11 +74,13 @@ class Sockets:
                 readers[descriptor]()
         self.watched_until = polled
 
-    def _read_soon(self) -> None:
-        rest_s = self.watched_until + _GATHER_S - time.monotonic()
-        if rest_s > 0 and len(self._readers) >= _CROWD:
-            block(rest_s)
-        self.read()
+    def wake_the_loop(self, unless_crowded: bool) -> None:
+        """Whether bytes that arrive are read at once, or only when `read` is next called."""
+        if self._epoll and (watcher := self._watchers.get(self._epoll.fileno())):
+            if unless_crowded and len(self._readers) >= _CROWD:
+                watcher.stop()
+            elif not watcher.active:
+                watcher.start(self.read)
 
     def _watch(self, descriptor: int, callback: Callable[[], None]) -> None:
         watcher = self._loop.io(descriptor, When.READABLE, priority=RUNS_LAST + (not self._epoll))

@@ -1,8 +1,9 @@
 """OpenAI-style replies: chat and completions, streamed or whole, and embeddings.
 
 Contract: a reply reads the same wherever its bytes are cut, and however many events come at once.
-A run of plain tokens takes one typed decode. Anything else takes the forgiving path, an event at a
-time, which alone decides what an error, a count or an ending is.
+A run of plain tokens takes one typed decode, or less once their wrapping is known. Anything else
+takes the forgiving path, an event at a time, which alone decides what an error, a count or an
+ending is.
 """
 
 from typing import Any
@@ -15,6 +16,7 @@ from servers.protocols.openai_chunks import (
     Chunk,
     Delta,
     ToolCalls,
+    Wrapping,
     any_chunk,
     plain_tokens,
     reasoning_in,
@@ -46,7 +48,7 @@ class ChatStream(Usage):
     `choices`, the first to arrive is the one that is read and timed.
     """
 
-    __slots__ = ("_in_reasoning_field", "_plain", "content")
+    __slots__ = ("_in_reasoning_field", "_plain", "_wrapping", "content")
 
     finish_reason: str | None = None
     finished_at: float | None = None
@@ -58,6 +60,7 @@ class ChatStream(Usage):
     _first_call_chunk: int | None = None
     _has_reasoning_field = False
     _between_events = True
+    _learn_at = 3  # chunks. It doubles at each try, since some servers wrap every token anew.
     _event = b""
     _events = _data_bytes = _early_blanks = 0
     _maybe_token_at: float | None = None
@@ -71,6 +74,7 @@ class ChatStream(Usage):
         self.other_text = bytearray()  # reasoning in a field of its own, and tool calls
         self._plain = False  # the next bytes may be plain tokens
         self._in_reasoning_field = False
+        self._wrapping: Wrapping | None = None
         self._lines = sse.Lines()
         self._data: list[bytes] = []
 
@@ -106,21 +110,26 @@ class ChatStream(Usage):
         return float(self.arrivals()[chunk]) if chunk and self.in_bulk else self.times[chunk]
 
     def read(self, pieces: list[bytes]) -> None:
-        if self._plain and self._take_plain(b"".join(pieces)):
+        if self._plain and self._take_plain(pieces):
             return
         if self.status > 299:
             super().read(pieces)
             return
         for piece in pieces:
-            if not (self._plain and len(pieces) > 1 and self._take_plain(piece)):
+            if not (self._plain and len(pieces) > 1 and self._take_plain([piece])):
                 self._read_events(piece)
 
-    def _take_plain(self, events: bytes) -> bool:
-        """The hot path. It changes nothing unless all of `events` are plain tokens."""
-        texts, times = plain_tokens(events, self._in_reasoning_field), self.times
+    def _take_plain(self, pieces: list[bytes]) -> bool:
+        """The hot path. It takes nothing unless all of `pieces` are plain tokens."""
+        wrapping, reasoning, times = self._wrapping, self._in_reasoning_field, self.times
+        texts = wrapping.tokens(pieces) if wrapping and wrapping.reasoning is reasoning else None
+        if not texts:
+            texts = plain_tokens(b"".join(pieces), reasoning)
+            if texts and (chunks := len(times) + len(texts)) > self._learn_at:
+                self._wrapping, self._learn_at = Wrapping.of(pieces[0], reasoning), 2 * chunks
         if not texts or len(times) >= MOST_CHUNKS or len(self.content.raw) > MOST_TEXT:
             return False
-        if self._in_reasoning_field:
+        if reasoning:
             self.other_text += "".join(texts).encode()
         else:
             self.content.add("".join(texts).encode(), len(times), len(texts))

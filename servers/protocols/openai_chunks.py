@@ -1,5 +1,6 @@
 """The JSON of a chat or completions stream: strictly for plain tokens, forgivingly for the rest."""
 
+import re
 from typing import Any, Literal
 
 import msgspec
@@ -67,6 +68,8 @@ class _PlainChunk(msgspec.Struct, gc=False):
 
 _decode = msgspec.json.Decoder(Chunk).decode
 _decode_plain = msgspec.json.Decoder(_PlainChunk).decode_lines
+_decode_texts = msgspec.json.Decoder(list[str]).decode
+_WRAPPED = re.compile(rb'(.*?"(?:content|text|reasoning\w*)": ?")(?:[^"\\]|\\.)++(".*\n\n)')
 
 
 def plain_tokens(events: bytes, reasoning: bool) -> list[str] | None:
@@ -91,6 +94,37 @@ def plain_tokens(events: bytes, reasoning: bool) -> list[str] | None:
             return None
         texts.append(text)
     return texts
+
+
+class Wrapping(msgspec.Struct, frozen=True, gc=False):
+    """The bytes around a plain token's text. Most servers keep them the same for a whole stream.
+
+    Cutting them away is several times quicker than decoding them.
+    """
+
+    before: bytes
+    after: bytes
+    reasoning: bool
+
+    @staticmethod
+    def of(events: bytes, reasoning: bool) -> "Wrapping | None":
+        """From the first of these plain tokens, if other text in its place is a token too."""
+        found = _WRAPPED.match(events)
+        fits = found and plain_tokens(found[1] + b"?!" + found[2], reasoning) == ["?!"]
+        return Wrapping(found[1], found[2], reasoning) if found and fits else None
+
+    def tokens(self, events: list[bytes]) -> list[str] | None:
+        """What `plain_tokens` gives, or None if any of these is not one event wrapped so."""
+        before, after = self.before, self.after
+        start, end = len(before), -len(after)
+        inside = [event[start:end] for event in events]
+        if before + (after + before).join(inside) + after != b"".join(events):
+            return None
+        try:
+            texts = _decode_texts(b'["%b"]' % b'","'.join(inside))
+        except ValueError:
+            return None
+        return texts if len(texts) == len(inside) and all(texts) else None
 
 
 def any_chunk(data: bytes | bytearray) -> Chunk | None:

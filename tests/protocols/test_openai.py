@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from servers.protocols import sse
 from servers.protocols.openai import ChatStream, Embeddings
+from servers.protocols.openai_chunks import Wrapping, plain_tokens
 from tests.wire.quirks import CASES, DONE, counts, delta, event, json_reply
 
 CAPTURES = sorted((Path(__file__).parents[1] / "data" / "captures").glob("*/*.http"))
@@ -186,23 +187,38 @@ def test_a_broken_stream_fails_by_its_kind(events, kind):
 
 @given(st.lists(st.text(' a"\\\n\ré,:}न', min_size=1, max_size=4) | st.just("index"), min_size=1))
 def test_chunks_that_differ_only_in_their_text_keep_that_text(texts):
-    reply = play(*(delta(content=text) for text in [" a", " b", *texts]), FINISH)
-    assert reply.text == "".join([" a", " b", *texts]) and reply.fault is None
-    assert list(reply.times) == list(range(1, len(texts) + 3))
+    texts = [*"abcde", *texts]
+    reply = play(*(delta(content=text) for text in texts), FINISH)
+    assert reply.text == "".join(texts) and reply.fault is None
+    assert list(reply.times) == list(range(1, len(texts) + 1))
 
 
 @given(st.lists(st.sampled_from([TOKEN, delta(content='"'), FINISH, USAGE]), max_size=9), st.data())
 def test_chunks_that_waited_together_read_as_they_do_alone(events, data):
-    first = [b"%x\r\n%s\r\n" % (len(TOKEN), TOKEN)] * 3
+    first = [b"%x\r\n%s\r\n" % (len(TOKEN), TOKEN)] * 5
     rest = b"".join(b"%x\r\n%s\r\n" % (len(e), e) for e in [*events, DONE, b""])
     cut = data.draw(st.integers(1, len(rest) - 1))
     late = read([HEAD, *first, rest[:cut], rest[cut:]])
-    assert outcome(late) == outcome(play(TOKEN, TOKEN, TOKEN, *events, DONE))
+    assert outcome(late) == outcome(play(*[TOKEN] * 5, *events, DONE))
 
 
 def test_an_error_between_a_tokens_own_head_and_tail_is_still_seen():
     hidden = TOKEN.replace(b" the", b'x"}, "error": "boom", "z": {"y": "x')
-    assert play(TOKEN, TOKEN, TOKEN, hidden, FINISH).fault == ("stream_error", "boom")
+    assert play(*[TOKEN] * 9, hidden, FINISH).fault == ("stream_error", "boom")
+
+
+@given(
+    st.sampled_from(["content", "reasoning"]),
+    st.lists(
+        st.lists(st.sampled_from([b"a", b'"', b",", b"\\", b"n", b"\xff", b"\n"])), min_size=1
+    ),
+)
+def test_cutting_away_a_wrapping_gives_what_decoding_does(field, texts):
+    token, reasoning = delta(**{field: " the"}), field == "reasoning"
+    wrapping = Wrapping.of(token, reasoning)
+    assert wrapping.tokens([token, token]) == [" the", " the"]
+    events = [token.replace(b" the", b"".join(text)) for text in texts]
+    assert wrapping.tokens(events) in (None, plain_tokens(b"".join(events), reasoning))
 
 
 def test_text_that_mentions_an_error_is_no_error():
