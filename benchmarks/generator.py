@@ -135,6 +135,7 @@ def run(case, seconds):
         "warnings": stage["warnings"],
         "tokens/s": stage["output_tokens_per_s"],
         "core %": 100 * stage["generator"]["cpu_share"],
+        "longest pause ms": stage["generator"]["loop_lag_max_ms"],
         "µs a token": cpu_s / tokens * 1e6,
         "sampled %": 100 * ours["sampled"].mean(),
         "TTFT ms": error_ms("ttft_ms", "first_token_s"),

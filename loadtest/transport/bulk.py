@@ -170,6 +170,7 @@ class Stream:
         "_glances",
         "_in_its_turn",
         "_packets",
+        "_silent_until",
         "_source",
         "_token_bytes",
         "_unread",
@@ -188,7 +189,7 @@ class Stream:
         self.due = 0.0  # of its next turn; 0 while it is watched
         self._when = When.READABLE
         self._in_its_turn = False
-        self._token_bytes = 0.0
+        self._token_bytes = self._silent_until = 0.0
         self._unread = self._packets = 0
         self._glances: deque[tuple[int, float]] | None = None
 
@@ -206,13 +207,18 @@ class Stream:
             self._follow(When.READABLE)
 
     def take_turn(self) -> None:
-        self._in_its_turn = True
+        times = self.response.times
+        before, self._in_its_turn = len(times), True
         going_on = self._read()
         self._in_its_turn = False
+        if self._when is When.NEXT_ARRIVES and len(times) > before:
+            # Of several chunks only the last has its own time.
+            arrived = times[-1] if len(times) == before + 1 else self._silent_until
+            self.stall_s = max(self.stall_s, arrived - times[before - 1])
         if going_on:
             self._plan()
         elif self.response.can_wait:
-            self._wait_for_a_token()
+            self._follow(When.NEXT_ARRIVES)
 
     def _read(self, glances: Sequence[tuple[int, float]] = ()) -> bool:
         """Whether tokens came, and more will."""
@@ -248,36 +254,30 @@ class Stream:
         elif self._token_bytes:
             self._leave_until(times[-1] + wait_s, When.MORE_ARRIVES)
         else:
-            self._wait_for_a_token()  # to learn its size
+            self._follow(When.NEXT_ARRIVES)  # to learn its size
 
     def _leave_until(self, due: float, when: When) -> None:
-        if self._draw > 1 - _SHARE_COUNTED and self._when is When.READABLE:
-            self._packets = self._source.packets_received()
         self._follow(when)
         self.due = due
         self._bulk.schedule(self)
 
     def _follow(self, when: When) -> None:
         self.due = 0
-        if when is not self._when or when is When.READABLE:
-            reader = self._glance if when is When.MORE_ARRIVES else self._source.read
-            self._bulk.sockets.change(self._source.descriptor, when, reader)
-            self._when = when
+        if when is self._when and when in (When.CLOSED, When.MORE_ARRIVES):
+            return
+        if self._when is When.READABLE is not when and self._draw > 1 - _SHARE_COUNTED:
+            self._packets = self._source.packets_received()
+        readers = {When.MORE_ARRIVES: self._glance, When.NEXT_ARRIVES: self._note_the_pause}
+        self._bulk.sockets.change(
+            self._source.descriptor, when, readers.get(when, self._source.read)
+        )
+        self._when = when
 
-    def _wait_for_a_token(self) -> None:
-        self.due, self._when = 0, When.READABLE
-        self._bulk.sockets.change(self._source.descriptor, When.READABLE, self._read_after_a_pause)
-
-    def _read_after_a_pause(self) -> None:
-        times = self.response.times
-        before, watched_until = len(times), self._bulk.sockets.watched_until
-        going_on = self._read()
-        if len(times) > before:
-            # Of several chunks only the last has its own time. The first came after the last poll.
-            arrived = times[-1] if len(times) == before + 1 else min(times[-1], watched_until)
-            self.stall_s = max(self.stall_s, arrived - times[before - 1])
-        if going_on:
-            self._plan()
+    def _note_the_pause(self) -> None:
+        """The read waits for its turn. After a server's stall, every stream wakes at once, and to
+        read them all first would hold up first tokens."""
+        self._silent_until = self.due = self._bulk.sockets.watched_until
+        self._bulk.schedule(self)
 
     def _glance(self) -> None:
         """Runs once a token, at a third of a read's cost."""

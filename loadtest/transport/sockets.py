@@ -20,6 +20,7 @@ class When(IntEnum):
 
     READABLE = 0x1  # for as long as it has bytes
     MORE_ARRIVES = 0x1 | 1 << 31  # once for each arrival, though the bytes stay unread
+    NEXT_ARRIVES = 0x1 | 1 << 30  # once, and then never
     CLOSED = 0x2000  # only when the server closes it
 
 
