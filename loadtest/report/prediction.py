@@ -23,11 +23,12 @@ def section(summary: Summary) -> Section | None:
     paragraphs = [f"Outside what was measured: {way}" for way in fit.outside]
     if fit.settle:
         paragraphs.append(
-            "The first command below confirms this prediction. The second is a shorter run that "
-            "measures what the fit lacks: give it to 'loadtest predict' beside the other sources."
+            "Two commands end this section. The first confirms this prediction. The second is a "
+            "shorter run that measures what the fit lacks: give it to 'loadtest predict' beside "
+            "the other sources."
         )
     else:
-        paragraphs.append("The command below confirms this prediction on the real server.")
+        paragraphs.append("The command that ends this section confirms it on the real server.")
     return Section(
         "How far to trust this prediction",
         paragraphs,
