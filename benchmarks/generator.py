@@ -127,6 +127,7 @@ def run(case, seconds):
         return np.percentile(abs(ours[name] - ours["late_ms"] - true_ms), 99)
 
     true_streamed_ms = (log["last_token_s"] - log["first_token_s"]) * 1000
+    true_p99_ms = np.percentile(log["first_token_s"] - log["arrived_s"], 99) * 1000
     late_s, tokens = log["arrived_s"] - ours["start_s"], whole_log["output_tokens"].sum()
     cpu_s = usage.cpu_s_between(began, whole_log["last_token_s"].max())
     users = (log["last_token_s"] - log["arrived_s"]).sum() / seconds
@@ -139,6 +140,7 @@ def run(case, seconds):
         "µs a token": cpu_s / tokens * 1e6,
         "sampled %": 100 * ours["sampled"].mean(),
         "TTFT ms": error_ms("ttft_ms", "first_token_s"),
+        "stage's TTFT p99 %": 100 * abs(stage["ttft_ms"]["p99"] / true_p99_ms - 1),
         "end ms": error_ms("e2e_ms", "last_token_s"),
         "TPOT %": 100 * np.percentile(abs(ours["streamed_ms"] / true_streamed_ms - 1), 99),
         "ITL %": 100 * abs(stage["itl_ms"]["p50"] / itl_ms - 1),

@@ -37,6 +37,8 @@ _READ_BYTES = 65536
 _TOKEN_BYTES = 470
 # Some servers say [DONE] and leave the body open, with usage to follow or with nothing.
 _TRAILER_WAIT_S = 0.5
+# What comes this soon after a read may have been let go by it: a round trip within a region.
+_ACK_TRIP_S = 0.003
 _PACKETS_IN_TCP_INFO = slice(152, 156)  # Linux's tcpi_data_segs_in
 _unread = array("i", [0])
 
@@ -72,6 +74,7 @@ class Connection:
         self._response: Response | None = None
         self._stream: Stream | None = None
         self._timing = Timing()
+        self._prelude_read_at = self._prelude_lag_s = 0.0
         self._on_settled: Callable[[], None] | None = None
         self.open = True
         self.idle_since = 0.0
@@ -88,6 +91,7 @@ class Connection:
 
     def expect(self, response: Response, timing: Timing, on_settled: Callable[[], None]) -> None:
         self._response, self._timing, self._on_settled = response, timing, on_settled
+        self._prelude_read_at = self._prelude_lag_s = 0.0
 
     def seal(self, data: bytes) -> bytes:
         """The bytes to put on the wire."""
@@ -236,13 +240,21 @@ class Connection:
         self._note_end(response)
 
     def _note_lag(self, response: Response, before: int, exact: bool) -> None:
-        """A stamp is the last packet's, so it is late for any chunk that waited to be read."""
+        """A stamp is the last packet's, so it is late for any chunk that waited to be read.
+
+        And a server with Nagle's algorithm holds its first token until the prelude to it (headers,
+        or a role) has been read, so lateness in reading that is passed on.
+        """
         added = len(response.times) - before
         unwatched_s = max(response.at - self._clock.sockets.watched_until, 0)
         # A lone token in a reply that goes on was the last packet; so was a whole reply's end.
         doubtful = added > 1 or (added and response.settled) or not exact
-        if doubtful and not before and (added or response.settled):
-            self._timing.read_lag_s = unwatched_s
+        if not before and (added or response.settled):
+            held_s = self._prelude_lag_s if response.at < self._prelude_read_at + _ACK_TRIP_S else 0
+            self._timing.read_lag_s = unwatched_s * bool(doubtful) + held_s
+        elif not before:
+            self._prelude_read_at = time.monotonic()
+            self._prelude_lag_s = self._prelude_read_at - response.at
         if unwatched_s > LATE_S and added:
             self._timing.blurred_gaps += added - exact
 

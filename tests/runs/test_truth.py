@@ -109,21 +109,39 @@ def test_the_search_finds_the_capacity_that_a_queue_simulation_gives(refserver, 
     assert verdict["limiting"] == "ttft_p95<300ms"
 
 
+def freeze_again_and_again(started, running_s, frozen_s):
+    started.wait_for("Stage 1")
+    ours = psutil.Process(started.process.pid)
+    while started.process.poll() is None:  # through its second try, on any added workers
+        for pause_s, number in ((running_s, signal.SIGSTOP), (frozen_s, signal.SIGCONT)):
+            time.sleep(pause_s)
+            with contextlib.suppress(psutil.NoSuchProcess):
+                for process in [ours, *ours.children(recursive=True)]:
+                    process.send_signal(number)
+    return started.finish()
+
+
+def test_a_token_that_nagle_held_for_a_late_read_counts_as_lag(refserver, tmp_path, monkeypatch):
+    monkeypatch.setenv("NAGLE", "1")
+    server = refserver(itl_ms=60)
+    started = Started(
+        f"loadtest run chat --host {server.url} --concurrency 16 --output-tokens 4 "
+        "--stage-time 2s --warmup-time 0.5s",
+        tmp_path,
+    )
+    result = freeze_again_and_again(started, running_s=0.05, frozen_s=0.03)
+    load = [r for r in result.requests() if r["outcome"] == "ok"]
+    less_lag_ms = [r["ttft_ms"] - r.get("read_lag_ms", 0) for r in load]
+    assert np.percentile(less_lag_ms, 90) < np.percentile(logged_ttft_ms(server), 90) + 3
+
+
 def test_a_generator_that_stalls_makes_the_stage_invalid(refserver, tmp_path):
     started = Started(
         f"loadtest run chat --host {refserver().url} --concurrency 16 --output-tokens 20 "
         "--stage-time 3s --warmup-time 0.5s --slo 'ttft_p50<10s'",
         tmp_path,
     )
-    started.wait_for("Stage 1")
-    ours = psutil.Process(started.process.pid)
-    while started.process.poll() is None:  # through its second try, on any added workers
-        for pause_s, number in ((0.15, signal.SIGSTOP), (0.25, signal.SIGCONT)):
-            time.sleep(pause_s)
-            with contextlib.suppress(psutil.NoSuchProcess):
-                for process in [ours, *ours.children(recursive=True)]:
-                    process.send_signal(number)
-    result = started.finish()
+    result = freeze_again_and_again(started, running_s=0.15, frozen_s=0.25)
     warnings = str(result.stage["warnings"])
     assert not result.stage["valid"] and "event-loop lag merged" in warnings
     assert (result.code, result.summary["verdict"]["result"]) == (4, "inconclusive")
