@@ -75,7 +75,9 @@ class Started:
     def wait_for(self, text, timeout_s=60):
         deadline = time.monotonic() + timeout_s
         while text not in self.text:
-            assert self.process.poll() is None and time.monotonic() < deadline, self.text
+            if time.monotonic() > deadline:
+                self.process.kill()
+            assert self.process.poll() is None, self.text
             time.sleep(0.05)
 
     def finish(self, timeout_s=200):

@@ -24,7 +24,7 @@ _MASTER_SILENCE_S = 15
 
 
 def install() -> None:
-    patches.install(command_line.ConfigParser)
+    patches.install(command_line.ConfigParser, awaited_message=ORDER)
     listeners: Any = events
     listeners.init_command_line_parser.add_listener(command_line.add_flags)
     listeners.init.add_listener(_on_init)
@@ -36,6 +36,8 @@ def _on_init(environment: Environment, **_: object) -> None:
         return
     if not our_classes(environment):
         _refuse_our_flags(environment)
+        if isinstance(runner, WorkerRunner):
+            _take_orders(environment, runner)  # to tell a master of ours what is missing
         return
     with suppress(ValueError, OSError):
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -68,10 +70,17 @@ def _refuse_our_flags(environment: Environment) -> None:
     )
 
 
-def _become_worker(environment: Environment, runner: WorkerRunner) -> None:
+def _take_orders(environment: Environment, runner: WorkerRunner) -> Worker:
     channel: Any = runner
     worker = Worker(environment, lambda report: channel.send_message(REPORT, pack(report)))
-    runner.register_message(ORDER, lambda msg, **_: worker.order(unpack_order(msg.data)))
+    patches.listen_from_the_start(
+        runner, ORDER, lambda msg, **_: worker.order(unpack_order(msg.data))
+    )
+    return worker
+
+
+def _become_worker(environment: Environment, runner: WorkerRunner) -> None:
+    worker = _take_orders(environment, runner)
     environment.process_exit_code = 0  # the master's code is the run's
     options = environment.parsed_options
     forked = bool(options and options.processes)

@@ -22,14 +22,37 @@ _MISLEADING = re.compile(
 # Locust calls a worker missing after three heartbeats, which a busy one can exceed and come back
 # from. It counts on below zero, one a second.
 _MISSED_HEARTBEATS = -5
+_early_messages: list[Any] = []
 LocustsConfigParser = argument_parser.LocustConfigParser
 
 
-def install(config_parser: type[Any]) -> None:
+def install(config_parser: type[Any], awaited_message: str) -> None:
+    _keep_until_listened_for(awaited_message)
     argument_parser.LocustConfigParser = config_parser  # type: ignore[misc]
     stats.StatsCSVFileWriter = _CsvWriter  # type: ignore[misc]
     for logger in (logging.getLogger(), logging.getLogger("locust.runners")):
         logger.addFilter(lambda record: not _MISLEADING.match(str(record.msg)))
+
+
+def _keep_until_listened_for(kind: str) -> None:
+    """A worker calls itself ready before `init`, where listeners are added, and would drop it."""
+    members: Any = WorkerRunner
+    handle = members.handle_message
+
+    def handle_or_keep(runner: WorkerRunner, message: Any) -> None:
+        if message.type == kind and kind not in runner.custom_messages:
+            _early_messages.append(message)
+        else:
+            handle(runner, message)
+
+    members.handle_message = handle_or_keep
+
+
+def listen_from_the_start(runner: WorkerRunner, kind: str, listener: Callable[..., None]) -> None:
+    """For the awaited message, with any that came early."""
+    runner.register_message(kind, listener)
+    while _early_messages:
+        runner.handle_message(_early_messages.pop(0))
 
 
 class _CsvWriter(stats.StatsCSVFileWriter):

@@ -23,7 +23,7 @@ from loadtest.runs import records
 from loadtest.runs.records import Request, Stage
 from loadtest.swarm import patches
 from loadtest.swarm.supplies import Supplies
-from loadtest.swarm.users import BaseUser, our_classes
+from loadtest.swarm.users import BaseUser, briefed_classes
 from loadtest.swarm.visit import Visit
 from loadtest.transport.sender import Sender
 from loadtest.workload.prompts import Writer
@@ -52,7 +52,7 @@ class StageLoad:
         briefing, settings = supplies.briefing, supplies.settings
         self._environment, self._supplies, self._stage = environment, supplies, stage
         self._visit_s = visit_s
-        self._classes = our_classes(environment)
+        self._classes = briefed_classes(environment, briefing)
         self._weights = list(itertools.accumulate(c.weight for c in self._classes))
         self._rng = random.Random(f"{briefing.seed} {stage.index} {briefing.worker}")
         calibration = briefing.checked.calibration

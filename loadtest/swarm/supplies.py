@@ -38,7 +38,7 @@ class Supplies:
         self.by_class = {name: self._of_class(name, own) for name, own in tasks_by_class.items()}
 
     def _of_class(self, name: str, tasks: Sequence[Task]) -> ClassSupplies:
-        own = self.briefing.own_flags.get(name, {})
+        own = self.briefing.own_flags[name]
         # Any class may send to a route.
         calls = {task.name: self._calls(task, own.get("model")) for task in (*tasks, route.TASK)}
         return ClassSupplies(parse_settings(self.briefing.flags | own), own, calls)

@@ -10,10 +10,12 @@ from locust import User
 from locust.env import Environment
 
 from loadtest.config.lengths import parse_length
+from loadtest.engine.briefing import Briefing
 from loadtest.swarm.visit import Visit
 from loadtest.tasks import chat, embeddings, pictures, rerank, route, vision
 from loadtest.tasks.task import Task
 from loadtest.workload.prompts import Prompt, join_history, user_says
+from servers.errors import SetupError
 
 T = TypeVar("T")
 Messages = Sequence[Mapping[str, Any]]
@@ -247,6 +249,16 @@ class ServiceUser(_TextUser):
 
 def our_classes(environment: Environment) -> list[type[BaseUser]]:
     return [kind for kind in environment.user_classes if issubclass(kind, BaseUser)]
+
+
+def briefed_classes(environment: Environment, briefing: Briefing) -> list[type[BaseUser]]:
+    """On a worker, those that the master runs: it may have been told to run only some."""
+    by_name = {kind.__name__: kind for kind in our_classes(environment)}
+    if lacking := sorted(briefing.own_flags.keys() - by_name.keys()):
+        raise SetupError(
+            f"The class {lacking[0]} is missing. Give every worker the master's locustfile."
+        )
+    return [by_name[name] for name in briefing.own_flags]
 
 
 def tasks_of(kind: type[BaseUser]) -> list[Task]:

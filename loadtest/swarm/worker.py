@@ -20,7 +20,7 @@ from loadtest.swarm.locust_stats import tell_locust
 from loadtest.swarm.messages import Begin, Dismiss, Drain, Order, Ready, Report, TryVisits
 from loadtest.swarm.stage_load import StageLoad
 from loadtest.swarm.supplies import Supplies
-from loadtest.swarm.users import our_classes, tasks_of
+from loadtest.swarm.users import briefed_classes, tasks_of
 from loadtest.swarm.visit import Visit
 from loadtest.transport.client import NoConnection
 from loadtest.transport.clock import ask_for_prompt_wakeups
@@ -65,9 +65,9 @@ class Worker:
                 self._report(Ready(self._prepare(order)))
 
     def _prepare(self, briefing: Briefing) -> str | None:
-        classes = {kind.__name__: tasks_of(kind) for kind in our_classes(self._environment)}
         try:
-            supplies = Supplies(briefing, classes)
+            classes = briefed_classes(self._environment, briefing)
+            supplies = Supplies(briefing, {kind.__name__: tasks_of(kind) for kind in classes})
             supplies.client.give_back(supplies.client.connect())
         except SetupError as error:
             return str(error)
@@ -89,7 +89,7 @@ class Worker:
         visits: list[Visit] = []
 
         def try_each_class() -> None:
-            for kind in our_classes(self._environment):
+            for kind in briefed_classes(self._environment, supplies.briefing):
                 for _ in range(_MOST_EMPTY_TRIALS):
                     load.try_visit(kind, visits.append)
                     if visits[-1].requests or load.problem:
