@@ -18,7 +18,7 @@ COSTS = "--step-ms 12 --prefill-ms-per-token 0.06 --decode-ms-per-sequence 0.5 -
 RULES = {"round-robin": "", "least-requests": "least_conn;"}
 LOAD = (
     "--rate 6 --turns 4 --think-time 500ms --input-tokens 200-600 --output-tokens 16-48 "
-    "--tested-replicas 3 --warmup-time 7s --stage-time 45s"
+    "--tested-replicas 3 --warmup-time 7s --stage-time 150s"
 )
 NGINX = """
 daemon off; pid nginx.pid; error_log stderr; events {{}}

@@ -15,7 +15,8 @@ from pathlib import Path
 from predict_rig import FITTED, compare, figures, loadtest, serving, simulator
 from rig import MISSED, target
 
-WINDOW = "--warmup-time 6s --stage-time 15s --seed 1"
+# The two runs draw different lengths, so a p95 needs some hundreds of requests to be comparable.
+WINDOW = "--warmup-time 6s --stage-time 150s --seed 1"
 UNSEEN = {
     "long prompts": f"--rate 3 --input-tokens 2000-3000 --output-tokens 16-64 {WINDOW}",
     "many short": f"--rate 9 --input-tokens 64-256 --output-tokens 32-128 {WINDOW}",
