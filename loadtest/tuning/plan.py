@@ -37,6 +37,8 @@ _WORTH_A_SIGN_OFF, _MOST_FINALISTS = 1.15, 3
 _PATIENCE, _LEAST_PATIENCE_S = 5, 120
 # Until a start has been timed. It covers loadtest's own start and its reports.
 _START_S = 8
+# A launch is interrupted this long before its limit, to stop its server and write its reports.
+STOP_S = 10
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ class TunePlan:
         if not done:
             return Launch(0, "sign-off", None, left_s)
         usual_s = max((trial.seconds for trial in done if trial.start_s), default=_START_S)
-        if not self._trials_to_come(done) or left_s < usual_s + _START_S:
+        if not self._trials_to_come(done) or left_s < usual_s + _START_S + STOP_S:
             return None
         candidate = self._pick(done)
         patience_s = self._patience_s(candidate, done)
@@ -93,9 +95,10 @@ class TunePlan:
         spare_s = left_s - self._winners_s
         search_s = min(self._sign_off_s, spare_s - self.trials_wanted * (_TRIAL_S[0] + _START_S))
         if search_s >= 2 * _SHORTEST_SIGN_OFF_S:
-            return Launch(0, "sign-off", search_s, spare_s)
+            return Launch(0, "sign-off", search_s, spare_s + STOP_S)
         search_s = spare_s / (self.trials_wanted + 1) - _START_S
-        return Launch(0, "trial", min(max(search_s, _TRIAL_S[0]), _TRIAL_S[1]), spare_s)
+        search_s = min(max(search_s, _TRIAL_S[0]), _TRIAL_S[1])
+        return Launch(0, "trial", search_s, spare_s + STOP_S)
 
     def _trial(self, done: Sequence[Trial], left_s: float) -> Launch | None:
         to_come, start_s = self._trials_to_come(done), _start_s(done)
@@ -113,7 +116,7 @@ class TunePlan:
             "trial",
             min(search_s, spare_s - start_s),
             # One that hangs must leave time for the others.
-            limit_s=min(max(spare_s / min(to_come, 2), search_s + 2 * start_s), spare_s),
+            limit_s=min(max(spare_s / min(to_come, 2), search_s + 2 * start_s), spare_s) + STOP_S,
             start_timeout_s=self._patience_s(candidate, done),
             min_rps=self._drop_at(candidate, done) if search_s >= _TRIAL_S[1] else None,
         )
@@ -134,7 +137,7 @@ class TunePlan:
                 and self.costs.smooth(trial) * _WORTH_A_SIGN_OFF < min(passed, default=math.inf)
             )
         ]
-        search_s = min(left_s - _start_s(done), _SIGN_OFF_S[1])
+        search_s = min(left_s - _start_s(done) - STOP_S, _SIGN_OFF_S[1])
         if not wanted or search_s < _SHORTEST_SIGN_OFF_S:
             return None
         return Launch(wanted[0], "sign-off", search_s, left_s)
@@ -161,6 +164,11 @@ class TunePlan:
         alike = [trial for trial in done if space[trial.candidate].flags.get("model") == model]
         slowest_s = max((trial.start_s or 0 for trial in alike), default=0)
         return max(_PATIENCE * slowest_s, _LEAST_PATIENCE_S) if slowest_s else None
+
+
+def interrupted_after(limit_s: float) -> float:
+    """The seconds that a launch has for its start and its load."""
+    return max(limit_s - STOP_S, limit_s / 2)
 
 
 def has_given_load(settings: Settings) -> bool:

@@ -16,8 +16,8 @@ from pathlib import Path
 
 import psutil
 
-# An interrupted run stops its server and writes its reports in this time, or is killed.
-_GRACE_S = 10.0
+from loadtest.tuning.plan import STOP_S, interrupted_after
+
 _PR_SET_PDEATHSIG = 1
 
 
@@ -42,7 +42,7 @@ def run_child(arguments: Sequence[str], output: Path, limit_s: float, directory:
             preexec_fn=_end_with_parent,
         )
     try:
-        return Ending(child.wait(max(limit_s - _GRACE_S, limit_s / 2)), overran=False)
+        return Ending(child.wait(interrupted_after(limit_s)), overran=False)
     except subprocess.TimeoutExpired:
         return Ending(-signal.SIGINT, overran=True)
     finally:
@@ -62,7 +62,7 @@ def _stop(child: "subprocess.Popen[bytes]") -> None:
     try:
         child.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            child.wait(_GRACE_S)
+            child.wait(STOP_S)
     finally:
         child.kill()
         child.wait()

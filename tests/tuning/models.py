@@ -5,7 +5,7 @@ from loadtest.prediction.virtual import run_virtual
 from loadtest.tuning import state
 from loadtest.tuning.costs import Costs
 from loadtest.tuning.loop import run_tune
-from loadtest.tuning.plan import TunePlan
+from loadtest.tuning.plan import TunePlan, interrupted_after
 from loadtest.tuning.reading import read_summary
 from loadtest.tuning.space import read_space
 
@@ -26,6 +26,9 @@ class VirtualLauncher:
             return
         own = {name: text for name, text in flags.items() if name not in ("launch", "server-args")}
         run = run_virtual(server, own, seed=self.seed)
+        if START_S + run.seconds > interrupted_after(limit_s):
+            trial.reason, trial.seconds = "stopped", limit_s
+            return
         read_summary(trial, run.summary, parse_settings(flags))
         trial.start_s, trial.seconds = START_S, START_S + run.seconds
 

@@ -2,12 +2,18 @@
 
 import json
 import signal
+import subprocess
 import time
 
 import psutil
 import pytest
 
+from loadtest.tuning import state
+from loadtest.tuning.launcher import RealLauncher
+from loadtest.tuning.plan import STOP_S
+from loadtest.tuning.records import Trial
 from tests.running import Started, run
+from tests.servers.tools import eventually
 
 TUNE = "loadtest tune chat --launch simulator --slo e2e_p50<5s --input-tokens 16 --output-tokens 4"
 QUICK = "--stage-time 1s --warmup-time 0.2s --concurrency 4"
@@ -57,6 +63,31 @@ def test_ctrl_c_stops_the_server_and_prints_the_command_to_carry_on(tmp_path):
     started.process.send_signal(signal.SIGINT)
     outcome = started.finish()
     assert outcome.code == 4 and "loadtest resume" in outcome.text and not alive(family)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("role", "result"), [("trial", "ranked"), ("sign-off", "broke")])
+def test_a_search_that_ran_out_of_time_ranks_its_candidate_but_never_signs(
+    tmp_path, monkeypatch, role, result
+):
+    """The stop comes as soon as a scout has ended, however slow this machine is."""
+
+    def stop_after_a_scout(child, timeout=None):
+        stages = tmp_path / f"01-{role}/stages.jsonl"
+        if not timeout or timeout <= STOP_S:
+            return wait(child, timeout)
+        eventually(lambda: stages.exists() and stages.read_text().count('"scout"') > 1, 120)
+        raise subprocess.TimeoutExpired(child.args, timeout)
+
+    wait = subprocess.Popen.wait
+    monkeypatch.setattr(subprocess.Popen, "wait", stop_after_a_scout)
+    flags = {"launch": "simulator", "server-args": "--step-ms 50 --max-sequences 2"}
+    flags |= {"slo": "e2e_p50<5s", "input-tokens": "16", "output-tokens": "4"}
+    flags |= {"find-capacity": "true", "time-budget": "10m", "stage-time": "3s"}
+    trial = Trial(candidate=1, settings={}, role=role, result="broke")
+    RealLauncher(state.new_tune("chat", flags, [], None, []), tmp_path).launch(trial, flags, 200)
+    assert trial.result == result and not trial.capacity_rps, trial.reason
+    assert bool(trial.estimate) == (role == "trial")
 
 
 def test_a_tune_without_limits_is_refused_before_any_folder_is_made(tmp_path):

@@ -89,6 +89,13 @@ def test_the_time_budget_holds_and_no_estimate_stands_in_for_a_sign_off(minutes)
     assert bool(tune.best) == (minutes > 1)
 
 
+@pytest.mark.parametrize("minutes", [3, 4, 5, 6, 8, 10, 15])
+@pytest.mark.parametrize("slo", ["ttft_p90<1s", "ttft_p99<500ms"])
+def test_a_search_that_takes_all_the_time_it_was_given_is_not_stopped_as_hung(minutes, slo):
+    tune, _ = virtual_tune(server, ["slots=4,8"], slo=slo, time_budget=f"{minutes}m")
+    assert len(tune.trials) > 1 and "broke" not in [trial.result for trial in tune.trials]
+
+
 def test_a_limit_that_no_setting_meets_is_a_fail():
     tune, _ = virtual_tune(server, ["slots=4,8"], slo="ttft_p95<10ms")
     assert tune.best is None and wording.outcome(tune)[0] == "fail"
