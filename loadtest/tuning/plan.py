@@ -2,7 +2,7 @@
 
     baseline   a full sign-off, which also shows how long a start and a useful trial take
     trials     short searches that only estimate, for the candidates that look most worth it
-    winner     a full sign-off of the cheapest; if that disappoints, of the next cheapest
+    winner     a full sign-off of the cheapest, and of those too near it to tell
 
 The winner's sign-off is what the user came for, so its time is set aside before all else.
 
@@ -29,10 +29,13 @@ _SIGN_OFF_SHARE, _WINNERS_SHARE, _SIGN_OFF_S = 0.3, 0.55, (240, 1800)
 _SHORTEST_SIGN_OFF_S = 90
 # A trial is as long as the baseline's scouting, plus the stage that may drop it early.
 _DROP_STAGE_S, _TRIAL_S = 20, (20, 60)
+# Where the budget allows, it goes on this much longer. A queue of slow requests takes minutes to
+# show, so scouts alone can put such a server at twice its capacity, and lead the picks astray.
+_SETTLING_S = 130
 # A candidate that misses the SLO at this share of the load that it needs to win is dropped there.
 _DROP_AT = 0.5
-# Trials err by a few percent, so a runner-up is signed off only if it promises this much more.
-_WORTH_A_SIGN_OFF, _MOST_FINALISTS = 1.15, 3
+# Trials err by about a tenth, so a runner-up within that of the cheapest pass is signed off too.
+_WORTH_A_SIGN_OFF, _MOST_FINALISTS = 0.9, 3
 # A start may take this many times the slowest so far, and this long at least, before it has hung.
 _PATIENCE, _LEAST_PATIENCE_S = 5, 120
 # Until a start has been timed. It covers loadtest's own start and its reports.
@@ -109,7 +112,7 @@ class TunePlan:
         scouting_s = next((trial.scouting_s for trial in done if trial.scouting_s), 0)
         useful_s = max(scouting_s + _DROP_STAGE_S, _TRIAL_S[1])
         # Where time is short, fewer trials that tell something beat many that do not.
-        search_s = max(min(useful_s, spare_s / to_come - start_s), useful_s / 3)
+        search_s = max(min(useful_s + _SETTLING_S, spare_s / to_come - start_s), useful_s / 3)
         candidate = self._pick(done)
         return Launch(
             candidate,
