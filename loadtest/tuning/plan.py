@@ -31,7 +31,7 @@ _SHORTEST_SIGN_OFF_S = 90
 _DROP_STAGE_S, _TRIAL_S = 20, (20, 60)
 # Where the budget allows, it goes on this much longer. A queue of slow requests takes minutes to
 # show, so scouts alone can put such a server at twice its capacity, and lead the picks astray.
-_SETTLING_S = 130
+_SETTLING_S = 240
 # A candidate that misses the SLO at this share of the load that it needs to win is dropped there.
 _DROP_AT = 0.5
 # Trials err by about a tenth, so a runner-up within that of the cheapest pass is signed off too.
