@@ -43,7 +43,7 @@ def test_throughput_is_the_known_capacity_and_totals_equal_the_log(processes, re
         "--price-per-hour 2.5 --currency INR --exchange-rate 88 --tax 18%",
         tmp_path,
     )
-    alone, full = result.summary["stages"]
+    alone, full = result.stages
     assert alone["requests_per_s"] == pytest.approx(2, rel=0.03)
     assert full["requests_per_s"] == pytest.approx(16, rel=0.03)
     assert full["output_tokens_per_s"] == pytest.approx(16 * 21, rel=0.03)
@@ -59,9 +59,14 @@ def test_an_open_loop_keeps_its_rate_and_charges_the_queue_to_the_server(refserv
         "--output-tokens 21 --stage-time 4s --warmup-time 0.4s --slo 'e2e_p50<60s'",
         tmp_path,
     )
-    light, heavy = result.summary["stages"]
+    light, heavy = result.stages
     assert (light["achieved_rate"], heavy["achieved_rate"]) == (2.5, 12)
-    assert light["ttft_ms"]["p50"] == pytest.approx(100, abs=2)
+    # The server's own timer slips, and a request is timed from when it was due, not when it left.
+    unqueued = [r for r in result.requests() if r["stage"] == 0]
+    less_lag_ms = [r["ttft_ms"] - r.get("send_lag_ms", 0) for r in unqueued]
+    true_ms = np.median(logged_ttft_ms(server)[: len(unqueued)])
+    assert np.median(less_lag_ms) == pytest.approx(true_ms, abs=1)
+    assert light["ttft_ms"]["p50"] == pytest.approx(true_ms, rel=0.1)
     assert heavy["requests_per_s"] == pytest.approx(8, rel=0.05)
     assert heavy["slo"]["backlog_growing"] and heavy["slo"]["result"] != "pass"
     assert heavy["ttft_ms"]["max"] > 1500
