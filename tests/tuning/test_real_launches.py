@@ -36,6 +36,7 @@ def alive(processes):
 
 
 @pytest.mark.slow
+@pytest.mark.quiet  # it needs valid stages, which a busy machine does not give
 def test_a_killed_tune_leaves_no_server_and_resumes_past_a_setting_that_cannot_start(tmp_path):
     flags = "--server-args=--step-ms=60 --vary step-ms=15,never --peak-rate 99 --price-per-hour 1"
     started = Started(f"{TUNE} {QUICK} {flags}", tmp_path)
@@ -66,7 +67,10 @@ def test_ctrl_c_stops_the_server_and_prints_the_command_to_carry_on(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("role", "result"), [("trial", "ranked"), ("sign-off", "broke")])
+@pytest.mark.parametrize(
+    ("role", "result"),
+    [pytest.param("trial", "ranked", marks=pytest.mark.quiet), ("sign-off", "broke")],
+)
 def test_a_search_that_ran_out_of_time_ranks_its_candidate_but_never_signs(
     tmp_path, monkeypatch, role, result
 ):
