@@ -12,9 +12,8 @@ from loadtest.config.settings import Flags, parse_settings
 from loadtest.memory.launches import cannot_fit
 from loadtest.runs import folder
 from loadtest.runs.records import RunEnded
-from loadtest.tuning.plan import interrupted_after
 from loadtest.tuning.process import Ending, run_child
-from loadtest.tuning.reading import can_be_ranked, read_summary
+from loadtest.tuning.reading import is_worth_reading, read_summary
 from loadtest.tuning.records import Trial, Tune
 from loadtest.tuning.space import adapter_of
 from servers.errors import SetupError
@@ -48,21 +47,19 @@ class RealLauncher:
         load_s = max((e.at_s for e in events if isinstance(e, RunEnded)), default=math.inf)
         # A slow start took some of its search's time. That is no hang.
         hurried = ending.overran and trial.role == "trial" and load_s < settings.time_budget
-        measured = summary and (summary.complete or (hurried and can_be_ranked(summary)))
-        if summary and measured:
+        trial.seconds = round(time.monotonic() - began, 1)
+        if summary and is_worth_reading(summary, hurried):
             read_summary(trial, summary, settings)
+            trial.start_s = round(trial.seconds - load_s, 1)
             self._tune.simulated |= summary.server.simulated
         elif ending.overran:
             trial.reason = (
-                f"It hung, or was too slow: it was stopped after {interrupted_after(limit_s):.0f} "
-                "s. If it is only slow to start, raise --time-budget."
+                f"It hung, or was too slow: it was stopped after {limit_s:.0f} s. "
+                "If it is only slow to start, raise --time-budget."
             )
         else:
             trial.reason = summary.problem or "" if summary else _last_words(output)
         trial.reason = read_credentials(settings).redact(trial.reason)
-        trial.seconds = round(time.monotonic() - began, 1)
-        if measured:
-            trial.start_s = round(trial.seconds - load_s, 1)
         self._refuse_a_bad_command(trial, ending, server_log)
 
     def _refuse_a_bad_command(self, trial: Trial, ending: Ending, server_log: Path) -> None:

@@ -19,7 +19,7 @@ _LONGEST_TRIAL_STAGE_S = 10
 
 class Launcher(Protocol):
     def launch(self, trial: Trial, flags: Flags, limit_s: float) -> None:
-        """Make a run with these flags, for at most `limit_s`, and fill in the trial."""
+        """Make a run with these flags, interrupt it after `limit_s`, and fill in the trial."""
 
 
 def run_tune(

@@ -40,7 +40,7 @@ _WORTH_A_SIGN_OFF, _MOST_FINALISTS = 0.9, 3
 _PATIENCE, _LEAST_PATIENCE_S = 5, 120
 # Until a start has been timed. It covers loadtest's own start and its reports.
 _START_S = 8
-# A launch is interrupted this long before its limit, to stop its server and write its reports.
+# A launch that is interrupted has this long to stop its server and write its reports.
 STOP_S = 10
 
 
@@ -49,7 +49,7 @@ class Launch:
     candidate: int
     role: Literal["trial", "sign-off"]
     search_s: float | None  # its --time-budget; None where the user gave the load
-    limit_s: float  # after which it is stopped, whatever it is doing
+    limit_s: float  # after which it is interrupted, whatever it is doing
     start_timeout_s: float | None = None
     min_rps: float | None = None
 
@@ -61,11 +61,13 @@ class TunePlan:
     pick: Callable[[Mapping[int, Place], Mapping[int, float]], int] = most_promising
 
     def next_launch(self, done: Sequence[Trial], left_s: float) -> Launch | None:
+        # A launch that may be the last must stop within the budget too. A tiny one is halved.
+        until_stop_s = max(left_s - STOP_S, left_s / 2)
         if has_given_load(self.costs.settings):
-            return self._at_the_given_load(done, left_s)
+            return self._at_the_given_load(done, until_stop_s)
         if not done:
             return self._baseline(left_s)
-        return self._trial(done, left_s) or self._finalist(done, left_s)
+        return self._trial(done, left_s) or self._finalist(done, until_stop_s)
 
     @property
     def trials_wanted(self) -> int:
@@ -86,7 +88,7 @@ class TunePlan:
         if not done:
             return Launch(0, "sign-off", None, left_s)
         usual_s = max((trial.seconds for trial in done if trial.start_s), default=_START_S)
-        if not self._trials_to_come(done) or left_s < usual_s + _START_S + STOP_S:
+        if not self._trials_to_come(done) or left_s < usual_s + _START_S:
             return None
         candidate = self._pick(done)
         patience_s = self._patience_s(candidate, done)
@@ -98,10 +100,10 @@ class TunePlan:
         spare_s = left_s - self._winners_s
         search_s = min(self._sign_off_s, spare_s - self.trials_wanted * (_TRIAL_S[0] + _START_S))
         if search_s >= 2 * _SHORTEST_SIGN_OFF_S:
-            return Launch(0, "sign-off", search_s, spare_s + STOP_S)
+            return Launch(0, "sign-off", search_s, spare_s)
         search_s = spare_s / (self.trials_wanted + 1) - _START_S
         search_s = min(max(search_s, _TRIAL_S[0]), _TRIAL_S[1])
-        return Launch(0, "trial", search_s, spare_s + STOP_S)
+        return Launch(0, "trial", search_s, spare_s)
 
     def _trial(self, done: Sequence[Trial], left_s: float) -> Launch | None:
         to_come, start_s = self._trials_to_come(done), _start_s(done)
@@ -119,7 +121,7 @@ class TunePlan:
             "trial",
             min(search_s, spare_s - start_s),
             # One that hangs must leave time for the others.
-            limit_s=min(max(spare_s / min(to_come, 2), search_s + 2 * start_s), spare_s) + STOP_S,
+            limit_s=min(max(spare_s / min(to_come, 2), search_s + 2 * start_s), spare_s),
             start_timeout_s=self._patience_s(candidate, done),
             min_rps=self._drop_at(candidate, done) if search_s >= _TRIAL_S[1] else None,
         )
@@ -140,7 +142,7 @@ class TunePlan:
                 and self.costs.smooth(trial) * _WORTH_A_SIGN_OFF < min(passed, default=math.inf)
             )
         ]
-        search_s = min(left_s - _start_s(done) - STOP_S, _SIGN_OFF_S[1])
+        search_s = min(left_s - _start_s(done), _SIGN_OFF_S[1])
         if not wanted or search_s < _SHORTEST_SIGN_OFF_S:
             return None
         return Launch(wanted[0], "sign-off", search_s, left_s)
@@ -167,11 +169,6 @@ class TunePlan:
         alike = [trial for trial in done if space[trial.candidate].flags.get("model") == model]
         slowest_s = max((trial.start_s or 0 for trial in alike), default=0)
         return max(_PATIENCE * slowest_s, _LEAST_PATIENCE_S) if slowest_s else None
-
-
-def interrupted_after(limit_s: float) -> float:
-    """The seconds that a launch has for its start and its load."""
-    return max(limit_s - STOP_S, limit_s / 2)
 
 
 def has_given_load(settings: Settings) -> bool:

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-from loadtest.tuning.plan import STOP_S, interrupted_after
+from loadtest.tuning.plan import STOP_S
 
 _PR_SET_PDEATHSIG = 1
 
@@ -42,7 +42,7 @@ def run_child(arguments: Sequence[str], output: Path, limit_s: float, directory:
             preexec_fn=_end_with_parent,
         )
     try:
-        return Ending(child.wait(interrupted_after(limit_s)), overran=False)
+        return Ending(child.wait(limit_s), overran=False)
     except subprocess.TimeoutExpired:
         return Ending(-signal.SIGINT, overran=True)
     finally:

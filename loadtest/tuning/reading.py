@@ -20,13 +20,13 @@ def latency_figure(settings: Settings) -> str:
     return next((limit.metric for limit in settings.slo if limit.metric in _TIMED), "e2e")
 
 
-def can_be_ranked(summary: Summary) -> bool:
-    """Whether a trial that was stopped early has measured enough for an estimate."""
-    return any(looks_met(stage) for stage in summary.counted_stages)
+def is_worth_reading(summary: Summary, hurried: bool) -> bool:
+    """A run that ended is. So is a trial that ran out of time, if it has enough for an estimate."""
+    return summary.complete or (hurried and any(map(looks_met, summary.counted_stages)))
 
 
 def read_summary(trial: Trial, summary: Summary, settings: Settings) -> None:
-    """Fills in the trial of a run that ended, or can be ranked. `settings` are that run's."""
+    """Fills in the trial of a run that is worth reading. `settings` are that run's."""
     assert summary.verdict
     verdict, stages = summary.verdict, summary.counted_stages
     met = [stage for stage in stages if looks_met(stage)]

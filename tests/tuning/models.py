@@ -5,7 +5,7 @@ from loadtest.prediction.virtual import run_virtual
 from loadtest.tuning import state
 from loadtest.tuning.costs import Costs
 from loadtest.tuning.loop import run_tune
-from loadtest.tuning.plan import TunePlan, interrupted_after
+from loadtest.tuning.plan import STOP_S, TunePlan
 from loadtest.tuning.reading import read_summary
 from loadtest.tuning.space import read_space
 
@@ -22,12 +22,12 @@ class VirtualLauncher:
         self.seed += 1000
         server = self.server(trial.settings, self.seed)
         if isinstance(server, str):
-            trial.reason, trial.seconds = server, limit_s if server == "hung" else START_S
+            trial.reason, trial.seconds = server, limit_s + STOP_S if server == "hung" else START_S
             return
         own = {name: text for name, text in flags.items() if name not in ("launch", "server-args")}
         run = run_virtual(server, own, seed=self.seed)
-        if START_S + run.seconds > interrupted_after(limit_s):
-            trial.reason, trial.seconds = "stopped", limit_s
+        if START_S + run.seconds > limit_s:
+            trial.reason, trial.seconds = "stopped", limit_s + STOP_S
             return
         read_summary(trial, run.summary, parse_settings(flags))
         trial.start_s, trial.seconds = START_S, START_S + run.seconds

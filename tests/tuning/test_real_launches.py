@@ -3,7 +3,6 @@
 import json
 import signal
 import subprocess
-import time
 
 import psutil
 import pytest
@@ -21,13 +20,12 @@ QUICK = "--stage-time 1s --warmup-time 0.2s --concurrency 4"
 
 def servers_of(process):
     """Waits until the tune has launched one, and gives all of its descendants."""
-    deadline = time.monotonic() + 60
-    while time.monotonic() < deadline:
+
+    def whole_family():
         family = psutil.Process(process.pid).children(recursive=True)
-        if len(family) >= 3:  # the run, the server's supervisor and the server
-            return family
-        time.sleep(0.05)
-    raise AssertionError("no server was launched")
+        return len(family) >= 3 and family  # the run, the server's supervisor and the server
+
+    return eventually(whole_family, 60)
 
 
 def alive(processes):
