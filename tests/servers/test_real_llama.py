@@ -46,8 +46,14 @@ def test_llama_cpp_is_launched_detected_sampled_and_stopped(llama, tmp_path):
 
 def test_a_file_that_is_no_model_gives_the_servers_own_words(llama, tmp_path):
     (tmp_path / "bad.gguf").write_text("not a model")
-    with (
-        pytest.raises(SetupError, match="failed to load model"),
-        launched(llama, tmp_path, model=str(tmp_path / "bad.gguf")),
-    ):
-        pass
+
+    def message():
+        with (
+            pytest.raises(SetupError, match="exited with code 1") as refusal,
+            launched(llama, tmp_path, model=str(tmp_path / "bad.gguf")),
+        ):
+            pass
+        return str(refusal.value)
+
+    # On a busy machine, llama.cpp now and then exits before its logging thread has printed.
+    assert any("failed to load model" in message() for _ in range(5))
