@@ -27,6 +27,34 @@ def number_readings(text: str) -> tuple[float | None, float | None]:
     return point, comma
 
 
+def decimal_mark(texts: Iterable[str], separator: str) -> str | None:
+    """The mark that a table's own numbers show, as 85,5 does. None if they show neither or both."""
+    if separator == ",":
+        return "."
+    marks = {
+        "," if point is None else "."
+        for point, comma in map(number_readings, texts)
+        if (point is None) != (comma is None)
+    }
+    return marks.pop() if len(marks) == 1 else None
+
+
+def amount(text: str, name: str, mark: str | None) -> float:
+    """A number from 0 up, in a table with that `decimal_mark`."""
+    point, comma = number_readings(text)
+    readings = {".": {point}, ",": {comma}, None: {point, comma}}[mark]
+    possible = sorted(n for n in readings if n is not None and 0 <= n <= MAX_COUNT)
+    if len(possible) > 1:
+        raise ValueError(
+            f"{name} is {shown(text)}, which may mean {possible[0]:g} or {possible[1]:g}; "
+            "write the table's numbers with one decimal mark, as in 12.5"
+        )
+    if not possible:
+        like = f"12{mark or '.'}5"
+        raise ValueError(f"{name} is {shown(text)}; it must be a number from 0 up, such as {like}")
+    return possible[0]
+
+
 def count(value: object, name: str, separator: str = ",") -> int:
     """A whole number from 0 up, however a spreadsheet wrote it."""
     if type(value) is str and value.isdecimal() and len(value) < 10:

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any
 
 from loadtest.config.lengths import parse_length
-from loadtest.files.cells import number_readings
+from loadtest.files.cells import amount, count, decimal_mark, number_readings
 from loadtest.files.problems import at_line, shown
 from loadtest.files.records import read_records
 from loadtest.files.table import column_key
@@ -20,7 +21,6 @@ _NEEDS = (
 _KNOWN = ("input_length", "output_length", "concurrency", "rate", "requests_per_s", *FIGURES)
 # Far more than any published set of sweeps. Each row is simulated to check the fit.
 _MOST_ROWS = 2000
-_LARGEST = 1e9
 # A stage that failed more of its requests than this did less work than its load says.
 _MOST_FAILED = 0.01
 # A table that does not say how long its stages were is taken to hold steady states.
@@ -29,16 +29,20 @@ _LONG_S = 3600.0
 
 def read_table(path: str) -> tuple[list[Measured], list[str], bool]:
     """Its stages, the warnings about it, and whether it is of a simulated server."""
-    records = read_records(path, {column_key(name) for name in _KNOWN}, _NEEDS)
+    known = {column_key(name) for name in _KNOWN}
+    records = read_records(path, known, _NEEDS)
+    rows = list(islice(records.rows, _MOST_ROWS + 1))
+    if len(rows) > _MOST_ROWS:
+        raise SetupError(f"{path} has over {_MOST_ROWS:,} rows. Give one server's stages.")
+    cells = (str(record.get(key)) for _, record in rows for key in known)
+    mark = decimal_mark(cells, records.separator)
     stages: list[Measured] = []
     unsound, simulated = 0, False
     models: set[str] = set()
-    for line, record in records.rows:
-        row = _Row(record, records.separator)
+    for line, record in rows:
+        row = _Row(record, records.separator, mark)
         if row.says("predicted", "true"):
             raise SetupError(f"{path} holds predictions. Give figures that were measured.")
-        if len(stages) + unsound == _MOST_ROWS:
-            raise SetupError(f"{path} has over {_MOST_ROWS:,} rows. Give one server's stages.")
         if len(models := models | {row.text("model")}) > 1:
             raise at_line(path, line, "a second model begins here; give one model's stages")
         try:
@@ -58,8 +62,8 @@ def read_table(path: str) -> tuple[list[Measured], list[str], bool]:
 
 
 class _Row:
-    def __init__(self, record: Mapping[str, Any], separator: str) -> None:
-        self._record, self._separator = record, separator
+    def __init__(self, record: Mapping[str, Any], separator: str, mark: str | None) -> None:
+        self._record, self._separator, self._mark = record, separator, mark
 
     def text(self, name: str) -> str:
         value = self._record.get(column_key(name))
@@ -69,14 +73,8 @@ class _Row:
         return self.text(name) == word
 
     def number(self, name: str) -> float | None:
-        if not (text := self.text(name)):
-            return None
-        point, comma = number_readings(text)
-        # Where commas separate cells, the decimal mark is a point.
-        value = comma if self._separator != "," and ("," in text or point is None) else point
-        if value is None or not 0 <= value < _LARGEST:
-            raise ValueError(f"{name} is {shown(text)}; it must be a number from 0 up")
-        return value
+        text = self.text(name)
+        return amount(text, name, self._mark) if text else None
 
     def sound(self) -> bool:
         failed, ok = self.number("requests_failed") or 0, self.number("requests_ok")
@@ -130,8 +128,10 @@ class _Row:
         text, mean = self.text(f"{side}_length"), self.number(f"{side}_tokens_mean")
         if not (text or mean):
             raise ValueError(f"{side}_length is missing; {_NEEDS}")
+        if any(number_readings(text)):
+            text = str(count(text, f"{side}_length", self._separator))
         try:
-            length = parse_length(text.removesuffix(".0") or str(math.ceil(mean or 1)))
+            length = parse_length(text or str(math.ceil(mean or 1)))
         except ValueError as expected:
             raise ValueError(f"{side}_length is {shown(text)}; it must be {expected}") from None
         scale = mean / length.mean if mean else 1

@@ -173,7 +173,7 @@ def _read_servers(path: str, flags: Flags) -> dict[str, Flags]:
     for number, entry in enumerate(entries, 1):
         try:
             own = _entry_flags(entry)
-            name = own.pop("name", f"candidate {number}")
+            name = own.pop("name", "").strip() or f"candidate {number}"
             if name in servers:
                 raise SetupError(f"the name {shown(name)} is used twice. Give each its own.")
             replaced = _LAUNCH_ONLY if "host" in own else ("host",) if "launch" in own else ()

@@ -44,7 +44,7 @@ class _Annotation(msgspec.Struct):
     image_id: Id
     category_id: Id
     bbox: tuple[float, float, float, float]
-    iscrowd: bool | None = None
+    iscrowd: bool | float | None = None
 
 
 class _Document(msgspec.Struct):

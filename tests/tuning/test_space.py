@@ -90,6 +90,11 @@ def test_a_file_gives_each_server_its_price_and_only_a_launched_one_is_varied(tm
     assert launch_command(space[3]) is None and space[3].flags["model"] == "acme/8b"
 
 
+def test_a_candidate_with_an_empty_name_is_named_by_its_place(tmp_path):
+    space = from_file(tmp_path, TWO_GPUS.replace('"L4"', '""'), flags={"model": "acme/8b"})
+    assert [c.settings["name"] for c in space] == ["candidate 1", "H100"]
+
+
 @pytest.mark.parametrize(
     ("old", "new", "said"),
     [

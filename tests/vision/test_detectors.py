@@ -11,7 +11,7 @@ import pytest
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from loadtest.workload.coco import LabelledBox
+from loadtest.workload.coco import LabelledBox, read_coco
 from loadtest.workload.coco_scoring import DetectionScore
 from loadtest.workload.images import read_images
 from servers.adapters.onnx import ADAPTER
@@ -180,3 +180,11 @@ def test_labels_that_cannot_be_right_are_not_scored(tmp_path):
     (tmp_path / "labels.json").write_text(json.dumps(document)[:-9])
     with pytest.raises(SetupError, match=r"labels\.json is not in COCO's format.*truncated"):
         read_images(str(tmp_path))
+
+
+@pytest.mark.parametrize(("flag", "crowd"), [(0, False), (1.0, True), ("0", False), (True, True)])
+def test_a_crowd_is_read_however_its_flag_is_written(tmp_path, flag, crowd):
+    box = {"image_id": 1, "category_id": 1, "bbox": [0, 0, 9, 9], "iscrowd": flag}
+    lists = {"images": [{"id": 1, "file_name": "a.jpg"}], "categories": [{"id": 1, "name": "cat"}]}
+    (tmp_path / "labels.json").write_text(json.dumps(lists | {"annotations": [box]}))
+    assert read_coco(tmp_path / "labels.json")[0].boxes[0].crowd is crowd
