@@ -8,6 +8,8 @@ from loadtest.files.problems import listed, shown
 from loadtest.files.table import column_key
 
 MAX_COUNT = 2**31 - 1
+# No measured time or rate comes near this, so a cell that does holds something else.
+_LARGEST_AMOUNT = 1e9
 
 _SPACE_IN_NUMBER = re.compile(r"(?<=\d)[ '’](?=\d{3}(?!\d))")
 # Groups of two allow for the Indian 1,20,000.
@@ -43,7 +45,7 @@ def amount(text: str, name: str, mark: str | None) -> float:
     """A number from 0 up, in a table with that `decimal_mark`."""
     point, comma = number_readings(text)
     readings = {".": {point}, ",": {comma}, None: {point, comma}}[mark]
-    possible = sorted(n for n in readings if n is not None and 0 <= n <= MAX_COUNT)
+    possible = sorted(n for n in readings if n is not None and 0 <= n < _LARGEST_AMOUNT)
     if len(possible) > 1:
         raise ValueError(
             f"{name} is {shown(text)}, which may mean {possible[0]:g} or {possible[1]:g}; "

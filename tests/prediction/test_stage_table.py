@@ -43,6 +43,11 @@ def test_a_number_that_the_table_leaves_in_doubt_is_refused(ttft):
         read(";", "1024", ttft, "15")
 
 
+def test_a_number_too_large_to_be_a_measurement_is_refused():
+    with pytest.raises(SetupError, match="ttft_ms_p50 is '1000000000'"):
+        read(",", "1024", "1000000000", "15")
+
+
 @given(
     thousandths=st.tuples(st.integers(1, 10**8), st.integers(1, 10**8)),
     places=st.sampled_from([0, 1, 3]),

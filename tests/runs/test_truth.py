@@ -66,6 +66,7 @@ def test_an_open_loop_keeps_its_rate_and_charges_the_queue_to_the_server(refserv
     less_lag_ms = [r["ttft_ms"] - r.get("send_lag_ms", 0) for r in unqueued]
     true_ms = np.median(logged_ttft_ms(server)[: len(unqueued)])
     assert np.median(less_lag_ms) == pytest.approx(true_ms, abs=1)
+    assert light["ttft_ms"]["p50"] == pytest.approx(true_ms, rel=0.1)
     in_window_ms = [r["ttft_ms"] for r in unqueued if 0.4 <= r["start_s"] < 4.4]
     assert light["ttft_ms"]["p50"] == pytest.approx(np.median(in_window_ms), abs=1)
     assert heavy["requests_per_s"] == pytest.approx(8, rel=0.05)
