@@ -64,7 +64,8 @@ def run(scenario: str | os.PathLike[str], /, **flags: object) -> Run:
     with tempfile.TemporaryDirectory() as scratch:
         note = Path(scratch, "ending.json")
         command = [sys.executable, "-P", "-m", "loadtest", "run", os.fspath(scenario)]
-        said = _relay([*command, *_arguments(flags), f"--loadtest-ending-to={note}"])
+        ours = [f"--loadtest-ending-to={note}", f"--loadtest-caller={os.getpid()}"]
+        said = _relay([*command, *_arguments(flags), *ours])
         ending = json.loads(note.read_text()) if note.exists() else {}
     if not ending.get("folder"):
         raise SetupError(ending.get("problem") or said or "The run ended before it started.")

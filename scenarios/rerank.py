@@ -1,4 +1,4 @@
-"""A short query and ten passages, scored by a reranking model.
+"""A short query and ten passages, or a row's own, scored by a reranking model.
 
 locust -f scenarios/rerank.py --input-tokens 64-256 --rate 5,10,20
 """
@@ -10,4 +10,5 @@ class Rerank(RerankUser):
     defaults = {"input-tokens": 128}
 
     def visit(self) -> None:
-        self.rerank(self.prompt(input_tokens=16), [self.prompt() for _ in range(10)])
+        query = self.prompt(input_tokens=16)
+        self.rerank(query, query.documents or [self.prompt() for _ in range(10)])

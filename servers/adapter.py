@@ -3,7 +3,7 @@
 An adapter is a plain record. Other packages add theirs through the `loadtest.adapters` entry point.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -57,6 +57,10 @@ class Facts:
     settings: Mapping[str, str] = field(default_factory=dict)  # by names that are fit to print
     cache_was_full: bool | None = None  # its start found every download and conversion made
     caches_replies: bool = False  # a cache answers repeated requests in the model's place
+    takes_cache_salt: bool = False  # a request's `cache_salt` keeps it from others' cached prompts
+    calibrated_on: Collection[str] = ()  # the digests of the images that INT8 was calibrated on
+    # For its own flags, without their dashes: the value in force where a launch gives none.
+    flags: Mapping[str, str] = field(default_factory=dict)
     metrics: Mapping[str, Metric] = field(default_factory=dict)  # replace the adapter's own
 
 
@@ -67,6 +71,7 @@ class Adapter:
     `protocol` is the one that its tasks speak: "openai", "oip", or a plug-in's own name.
     `tuning` is what `loadtest tune` tries without --vary: a flag's name without its dashes, and
     its values in rising order. The product of the `gpu_flags` is the GPUs that one replica uses.
+    A switch that `has_negation` is turned off by `--no-NAME`, since leaving it out may not.
     """
 
     name: str
@@ -80,6 +85,7 @@ class Adapter:
     simulated: bool = False
     tuning: Mapping[str, Sequence[str]] = field(default_factory=dict)
     gpu_flags: Sequence[str] = ()
+    has_negation: Callable[[str], bool] = lambda switch: False
 
 
 # The readings that `Adapter.metrics` may supply: levels now, and totals since the server started.

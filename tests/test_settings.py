@@ -5,9 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from loadtest.config.argv import read_flags
-from loadtest.config.credentials import public_flags, read_credentials
+from loadtest.config.credentials import read_credentials
 from loadtest.config.options import OPTIONS
 from loadtest.config.settings import Settings, parse_settings
+from loadtest.config.withholding import public_flags
 from loadtest.tasks import find
 from loadtest.tasks.flags import check_run
 from servers.errors import SetupError

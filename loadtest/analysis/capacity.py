@@ -36,7 +36,7 @@ def find_capacity(stages: Sequence[StageFigures], confirm: bool) -> Capacity:
     passed = with_result(stages, "pass")
     withheld: list[tuple[StageFigures, Shortfall]] = []
     for stage in sorted(passed, key=lambda s: (load_of(s), s.seconds), reverse=True):
-        objection = next(_objections(stage, _judged(stages), broke, confirm), None)
+        objection = next(_objections(stage, stages, broke, confirm), None)
         if not objection:
             return Capacity(stage, broke, tuple(withheld))
         withheld.append((stage, objection))
@@ -56,21 +56,22 @@ def _judged(stages: Sequence[StageFigures]) -> list[StageFigures]:
 
 
 def _objections(
-    stage: StageFigures, stages: list[StageFigures], broke: StageFigures | None, confirm: bool
+    stage: StageFigures, tried: Sequence[StageFigures], broke: StageFigures | None, confirm: bool
 ) -> Iterator[Shortfall]:
-    load = load_of(stage)
+    """A stage that was run again proves nothing, but what it missed is not forgotten."""
+    load, stages = load_of(stage), _judged(tried)
     if broke and load_of(broke) <= load:
         yield claim.NO_FAILURE_BELOW.unmet(number=broke.index + 1)
-    for other in stages:
-        if not other.valid and load_of(other) <= load and (failed := too_many_failures(other)):
+    unjudged = [s for s in tried if s.slo and (s.set_aside or not s.valid) and load_of(s) <= load]
+    for other in unjudged:
+        if failed := too_many_failures(other):
             yield claim.NO_OUTAGE_BELOW.unmet(number=other.index + 1, failed=failed)
-    if evidence := traffic.cache_evidence(stage, stages):
-        yield claim.NO_CACHE.unmet(evidence=evidence)
     no_heavier = [other for other in stages if other.valid and load_of(other) <= load]
     for other in no_heavier:
         if load_of(other) < load and (shorter := traffic.shorter_answers(stage, other)):
             yield shorter
-    yield from _contradictions(no_heavier, load)
+    broken_off = [other for other in unjudged if other.set_aside and not other.generator.lagged]
+    yield from _contradictions([*no_heavier, *broken_off], load)
     if confirm:
         ceiling = load_of(broke) if broke else float("inf")
         proofs = [s for s in with_result(stages, "pass") if load <= load_of(s) < ceiling]

@@ -8,12 +8,13 @@ telemetry bring warnings of their own, in the run's records.
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from loadtest.analysis import claim, traffic
+from loadtest.analysis import caches, claim, traffic
 from loadtest.analysis.figures import Drift, StageFigures
-from loadtest.analysis.misses import IMPLIED_DROPS, IMPLIED_ERRORS
+from loadtest.analysis.misses import IMPLIED_DROPS
 from loadtest.analysis.sweep import not_saturated
 from loadtest.analysis.tally import Tally
 from loadtest.analysis.validity import MORE_CORES, lag_that_shows
+from loadtest.config.slo import IMPLIED_ERRORS
 from loadtest.runs.records import Server
 
 
@@ -52,14 +53,9 @@ BUFFERED = Caution(
     "server's.",
     "Turn buffering off (in nginx, 'proxy_buffering off').",
 )
-REPEATS = Caution(
-    "The dataset is too short: {count:,} prompts were repeats, and a prefix cache makes those look "
-    "faster and cheaper than real ones.",
-    "Use a longer file.",
-)
 CACHED = Caution(
     "Answers came back as if from a cache: {evidence}. The figures are not the model's.",
-    "Turn the cache off, or use prompts that it has not seen.",
+    claim.NO_CACHE.cure,
     headline=True,
 )
 OTHER_LENGTH = Caution(
@@ -82,10 +78,6 @@ UNANSWERED = Caution(
     "{share:.0%} of the replies spent their whole budget on reasoning, and had no answer.",
     "Raise --output-tokens, or turn thinking down with --extra-body.",
     headline=True,
-)
-INVALID_ANSWERS = Caution(
-    "{count:,} of {asked:,} answers did not fit the schema or tool that was asked for.",
-    "If they were cut off, raise their limit on tokens. --slo 'valid>95%' makes this a limit.",
 )
 FAILURES = Caution(
     "{share:.0%} of the requests failed, most with {error}. Latency and throughput count only "
@@ -193,12 +185,8 @@ def _of_the_answers(tally: Tally, stage: StageFigures) -> Iterator[Caution]:
         yield CHANGED_ANSWERS.about(changed=seen.changed_images, images=seen.images)
     if unanswered := tally["unanswered"][tally.ok].sum():
         yield UNANSWERED.about(share=max(unanswered / stage.requests.ok, 0.01))
-    if (valid := stage.valid_answers) and valid.correct < valid.graded:
-        yield INVALID_ANSWERS.about(count=valid.graded - valid.correct, asked=valid.graded)
-    if traffic.looks_buffered(tally) and not traffic.cache_evidence(stage, [stage]):
+    if traffic.looks_buffered(tally) and not caches.evidence(stage):
         yield BUFFERED
-    if repeats := int(tally["repeat"][tally.ok].sum()):
-        yield REPEATS.about(count=repeats)
     for side in ("input", "output"):
         got, wanted = traffic.mean_lengths(tally, side)
         if abs(got - wanted) > max(_LENGTH_TOLERANCE * wanted, 0.5):
@@ -208,7 +196,7 @@ def _of_the_answers(tally: Tally, stage: StageFigures) -> Iterator[Caution]:
 def of_cache(stages: Sequence[StageFigures], server: Server) -> Iterator[Caution]:
     if server.caches_replies:
         yield REPLY_CACHE
-    found = (traffic.cache_evidence(stage, stages) for stage in stages)
+    found = map(caches.evidence, stages)
     if evidence := next(filter(None, found), None):
         yield CACHED.about(evidence=evidence)
 

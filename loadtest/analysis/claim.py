@@ -15,10 +15,8 @@ from dataclasses import dataclass
 
 from loadtest.analysis.figures import Result, Shortfall
 
-# Work differs this much between two samples of real traffic, so a smaller gap changes no plan.
-LENGTH_TOLERANCE = 0.1
-# The rows that are left out are often the longest, so more than a few could decide a p95.
-MOST_ROWS_ALTERED = 0.03
+# Rows with nothing to send, such as a log's failed calls, may stand for traffic that is not known.
+MOST_ROWS_LEFT_OUT = 0.03
 # A label this rare may be missing from a sound stage by chance, and cannot move its percentiles.
 RARE_SHARE = 0.01
 # A paced user falls behind now and then, after one slow answer.
@@ -102,14 +100,21 @@ PACE = Need(
 )
 FLEET_FAILS = Need(
     "fleet",
-    "{fleet} would have to carry {each:.4g} requests/s a replica, and {failed:.4g} failed.",
+    "{fleet} would have to carry {each:.4g} {unit} a replica, and {failed:.4g} failed.",
     "{cure}",
 )
 FLEET_UNPROVED = Need(
     "fleet",
-    "{fleet} would have to carry {each:.4g} requests/s a replica, which was neither shown to pass "
+    "{fleet} would have to carry {each:.4g} {unit} a replica, which was neither shown to pass "
     "nor to fail.",
     "Plan {needed:,} replicas, or {try_more}.",
+)
+FLEET_UNSIZED = Need("fleet", "No fleet is sized. {why}", "{cure}")
+ONE_REPLICA = Need(
+    "one replica",
+    "The address may have several replicas behind it, since {evidence}, so what one carries is "
+    "not known.",
+    "Say how many it has, even if one: loadtest report RUN --tested-replicas N",
 )
 FLEET_ALL_SPARES = Need(
     "fleet",
@@ -129,11 +134,11 @@ ANSWER_LENGTH = Need(
     "lengths",
     "Answers had {got:,.0f} tokens on average, not the {wanted:,.0f} asked for.",
     "If the server cuts answers when it is busy, a lower load helps. If it always ends them in "
-    "its own time, give --output-tokens the real length, or use --dataset.",
+    "its own time, give --output-tokens the real length, or use a --dataset with no answers in it.",
 )
 ANSWERS_KEEP_THEIR_LENGTH = Need(
     "lengths",
-    "Answers had {got:,.0f} tokens on average, and {lighter:,.0f} at a lighter load.",
+    "Answers had {got:,.0f} {unit} on average, and {lighter:,.0f} at a lighter load.",
     "The server seems to cut answers short when it is busy, so a lower load should help.",
     lighter_helps=True,
 )
@@ -164,7 +169,7 @@ OWN_MODEL = Need(
 NO_CACHE = Need(
     "no cache",
     "Answers came back as if from a cache: {evidence}.",
-    "Turn the cache off, or use a dataset that is long enough for no prompt to repeat.",
+    "Turn the cache off, or send requests that never repeat, such as a longer dataset's.",
     lighter_helps=False,
 )
 NO_REPLY_CACHE = Need(
@@ -208,6 +213,11 @@ NOT_BROKEN = Need(
     "{count}",
     "Most failures were {error}. Look at the server's log; a lower load helps only if overload "
     "caused them.",
+)
+VISITS_SUCCEED = Need(
+    "errors",
+    "{limit}: {failed:,} of {count:,} visits failed.",
+    "The table of errors has the reasons. A lower load helps only if overload caused them.",
 )
 QUALITY = Need(
     "quality",
@@ -283,9 +293,9 @@ NO_FAILURE_BELOW = Need(
 )
 NO_OUTAGE_BELOW = Need(
     "not contradicted",
-    "The server failed {failed:,} requests at a load no heavier, in stage {number}. That stage is "
-    "invalid, but its failures were real.",
-    "Look at the server's log, mend what made that stage invalid, and run it again.",
+    "The server failed {failed:,} requests at a load no heavier, in stage {number}. That stage "
+    "has no verdict, but its failures were real.",
+    "Look at the server's log, mend the cause, and start a new run.",
 )
 NOT_CONTRADICTED = Need(
     "not contradicted",

@@ -6,7 +6,6 @@ from decimal import ROUND_HALF_UP, Context, Decimal
 from loadtest.analysis.figures import Bill, Cost, Pricing, StageFigures
 
 HOURS_A_MONTH = 730
-ASSUMED_OUTPUT_COST_RATIO = 4.0
 
 
 def hourly_cost(price: float, exchange_rate: float | None, tax: float) -> float:
@@ -37,7 +36,7 @@ def monthly_bill(replicas: int, pricing: Pricing) -> Bill:
 
 
 def unit_costs(
-    stage: StageFigures, hourly: float, output_cost_ratio: float, rate: float | None = None
+    stage: StageFigures, hourly: float, output_cost_ratio: float | None, rate: float | None = None
 ) -> Cost:
     """`hourly` spread over the stage's throughput, or over `rate` requests a second of its mix."""
     if not stage.requests_per_s:
@@ -45,15 +44,22 @@ def unit_costs(
     scale = 3600 * (rate / stage.requests_per_s if rate else 1)
     inputs = (stage.input_tokens_per_s or 0) * scale
     outputs = (stage.output_tokens_per_s or 0) * scale
-    cost = Cost(per_request=hourly / (stage.requests_per_s * scale))
-    cost.per_thousand_requests = hourly / (stage.requests_per_s * scale) * 1000
+    cost = Cost()
+    if not stage.counts_visits:
+        cost.per_request = hourly / (stage.requests_per_s * scale)
+        cost.per_thousand_requests = cost.per_request * 1000
+    if stage.carried_visits_per_s and stage.carried_rps:
+        busy = (rate or stage.requests_per_s) / stage.carried_rps
+        cost.per_thousand_visits = hourly / (stage.carried_visits_per_s * busy * 3600) * 1000
     if stage.images_per_s:
         cost.per_thousand_images = hourly / (stage.images_per_s * scale) * 1000
     if inputs:
         cost.per_million_tokens = hourly / (inputs + outputs) * 1e6
+    if inputs and not outputs:
+        cost.per_million_input_tokens = cost.per_million_tokens
+    elif inputs and output_cost_ratio:
         cost.per_million_input_tokens = hourly / (inputs + output_cost_ratio * outputs) * 1e6
-        if outputs:
-            cost.per_million_output_tokens = cost.per_million_input_tokens * output_cost_ratio
+        cost.per_million_output_tokens = cost.per_million_input_tokens * output_cost_ratio
     return cost
 
 
@@ -65,9 +71,10 @@ def price_stage(
     cost = stage.cost = unit_costs(stage, hourly, pricing.output_cost_ratio, rate)
     if cost.per_million_input_tokens is None:
         return
-    for groups in stage.by.values():
-        for group in groups.values():
-            if group.input_tokens:
-                outputs = group.output_tokens.mean if group.output_tokens else 0
-                tokens = group.input_tokens.mean + pricing.output_cost_ratio * outputs
-                group.cost_per_request = tokens * cost.per_million_input_tokens / 1e6
+    for group in (group for groups in stage.by.values() for group in groups.values()):
+        if group.input_tokens:
+            outputs = group.output_tokens.mean if group.output_tokens else 0
+            millions = group.input_tokens.mean * cost.per_million_input_tokens
+            group.cost_per_request = (
+                millions + outputs * (cost.per_million_output_tokens or 0)
+            ) / 1e6

@@ -7,6 +7,7 @@ import numpy as np
 from loadtest.analysis.figures import StageFigures
 from loadtest.analysis.statistics import Floats, fit_line
 from loadtest.analysis.tally import Mask, Tally
+from loadtest.analysis.visits import Visits
 from loadtest.runs.records import Burst
 
 # Latency that rises by 0.01 s every second means that 1% more work arrives than leaves.
@@ -28,8 +29,26 @@ def carried_rps(tally: Tally, stage: StageFigures) -> float | None:
         return _delivered_rps(tally, tally.started, tally.start_s, tally.seconds)
     # A window can catch more than was offered: arrivals are rounded up, and visits straddle it.
     answered = min(stage.requests.ok / tally.seconds, stage.rate * (stage.requests_per_visit or 1))
-    at_edges = max(_EDGE_REQUESTS / tally.seconds, _EDGE_SHARE * answered)
-    return answered if answered - stage.requests_per_s <= at_edges else stage.requests_per_s
+    return _no_more_than(answered, stage.requests_per_s, tally.seconds)
+
+
+def carried_visits_per_s(visits: Visits, stage: StageFigures) -> float | None:
+    """The same for visits that ended well."""
+    if not ((stage.carried_rps and stage.requests_per_visit) or stage.counts_visits):
+        return None
+    whole = visits.whole()
+    good_share = float(visits.ok[whole].mean()) if whole.any() else 1.0
+    if not stage.counts_visits:
+        by_requests = (stage.carried_rps or 0) / (stage.requests_per_visit or 1)
+        offered = None if stage.whole_pattern else stage.rate
+        return min(by_requests, (offered or math.inf) * good_share)
+    delivered = visits.ended_well_per_s()
+    return _no_more_than((stage.rate or 0) * good_share, delivered, stage.seconds) or delivered
+
+
+def _no_more_than(answered: float, delivered: float, seconds: float) -> float:
+    at_edges = max(_EDGE_REQUESTS / seconds, _EDGE_SHARE * answered)
+    return answered if answered - delivered <= at_edges else delivered
 
 
 def busiest_stretch(tally: Tally, burst: Burst | None) -> tuple[Mask, float]:
@@ -60,31 +79,39 @@ def _delivered_rps(tally: Tally, requests: Mask, from_s: float, seconds: float) 
     return int(done.sum()) / max(seconds, float(served_s.max(initial=0)) - from_s)
 
 
-def backlog_growth(tally: Tally, burst: Burst | None, whole_pattern: bool) -> float:
+def backlog_growth(tally: Tally, visits: Visits, burst: Burst | None, whole_pattern: bool) -> float:
     """Seconds of delay added each second, or 0 where the rise is within noise.
 
+    The delay may be in a request's first response, in its end, or between a visit's requests.
     A spike or a replay may build a queue and work it off, so only its ending counts.
     """
-    rows = np.flatnonzero(tally.ok)
-    rows = rows[np.argsort(tally["start_s"][rows])]
-    if burst:
-        rows = rows[tally["start_s"][rows] >= tally.start_s + burst.start_s + burst.seconds]
-    if len(rows) < _FEWEST_FOR_A_TREND:
-        return 0.0
-    seconds, arrivals = tally.seconds, int(tally.started.sum())
-    if whole_pattern:
-        rows = rows[-max(len(rows) // 2, _FEWEST_FOR_A_TREND) :]
-        seconds, arrivals = max(float(np.ptp(tally["start_s"][rows])), 1e-3), len(rows)
-    noticeable_s = 0.25 * float(np.quantile(tally["e2e_ms"][rows], 0.25)) / 1000
-    least = max(_GROWING, _chance_growth(arrivals) / 2, noticeable_s / seconds)
-    growth = 0.0
-    for delays_s in _delays_s(tally):
-        own_s = _without_steps(delays_s[rows], tally["step"][rows])
-        line = fit_line(tally["start_s"][rows], own_s)
+    after_s = tally.start_s + burst.start_s + burst.seconds if burst else 0
+
+    def growth(
+        chosen: Mask, starts_s: Floats, delays_s: Floats, lasted_s: Floats, steps: Floats
+    ) -> float:
+        rows = np.flatnonzero(chosen & (starts_s >= after_s))
+        rows = rows[np.argsort(starts_s[rows])]
+        if len(rows) < _FEWEST_FOR_A_TREND:
+            return 0.0
+        seconds, arrivals = tally.seconds, int(tally.started.sum())
+        if whole_pattern:
+            rows = rows[-max(len(rows) // 2, _FEWEST_FOR_A_TREND) :]
+            seconds, arrivals = max(float(np.ptp(starts_s[rows])), 1e-3), len(rows)
+        noticeable_s = 0.25 * float(np.quantile(lasted_s[rows], 0.25))
+        least = max(_GROWING, _chance_growth(arrivals) / 2, noticeable_s / seconds)
+        line = fit_line(starts_s[rows], own_s := _without_steps(delays_s[rows], steps[rows]))
         worked_off = whole_pattern and np.median(own_s[-max(len(rows) // 20, 3) :]) < own_s.mean()
-        if line and line.slope > max(least, 3 * line.slope_error) and not worked_off:
-            growth = max(growth, line.slope)
-    return growth
+        stands_out = line and line.slope > max(least, 3 * line.slope_error) and not worked_off
+        return line.slope if line and stands_out else 0.0
+
+    found = [
+        growth(tally.ok, tally["start_s"], delays_s, tally["e2e_ms"] / 1000, tally["step"])
+        for delays_s in _delays_s(tally)
+    ]
+    waits_s = visits.between_requests_s()
+    lasted_s, ended = waits_s + visits.totals("e2e_ms") / 1000, visits.whole() & visits.ok
+    return max(*found, growth(ended, visits.start_s, waits_s, lasted_s, np.zeros(len(visits))))
 
 
 def shows_overload(growth: float, arrivals: int) -> bool:

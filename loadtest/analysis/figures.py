@@ -12,7 +12,14 @@ from loadtest.analysis.cameras_figures import Cameras
 from loadtest.runs.records import Burst, RowCounts, Server
 
 Result = Literal["pass", "fail", "inconclusive"]
+Unit = Literal["requests", "visits", "users"]  # the first two a second, and users at once
 Interval = tuple[float | None, float | None]  # an end is None if the samples are too few for it
+PER_UNIT: dict[Unit, str] = {"requests": "requests/s", "visits": "visits/s", "users": "users"}
+PEAK_FLAG: dict[Unit, str] = {
+    "requests": "--peak-rate",
+    "visits": "--peak-visits",
+    "users": "--peak-users",
+}
 
 
 class Spread(msgspec.Struct, kw_only=True):
@@ -49,6 +56,7 @@ class Cost(msgspec.Struct, kw_only=True):
     per_thousand_images: float | None = None
     per_request: float | None = None
     per_thousand_requests: float | None = None
+    per_thousand_visits: float | None = None
 
 
 class Memory(msgspec.Struct, kw_only=True):
@@ -183,8 +191,9 @@ class Frames(msgspec.Struct):
 class Repeats(msgspec.Struct, kw_only=True):
     """What would show that a cache answered the user's own prompts. Shares are of the window."""
 
-    share: float  # had been sent before
+    share: float  # had been sent before, and could not be made new to the server
     instant_share: float  # came whole, faster than a model can write
+    quick_share: float = 0  # were asked before, and took a fraction of any first asking's time
     cached_share: float  # were long repeats that the server found in its prefix cache
     # For the first response and for the end: the repeats' median, and the first askings' p10.
     repeated_ms: list[float | None]
@@ -210,6 +219,7 @@ class StageFigures(msgspec.Struct, kw_only=True):
     seconds: float
     valid: bool = True
     abandoned: bool = False
+    cut_short: bool = False  # the run ended during it
     set_aside: str | None = None  # why it was run again. It then counts for nothing
     warnings: list[str] = []
     concerns: list[str] = []  # those of the warnings that belong beside a headline
@@ -217,6 +227,7 @@ class StageFigures(msgspec.Struct, kw_only=True):
     requests: Counts
     failure_rate: float | None = None
     warmup_failed: int = 0
+    all_requests: Counts = msgspec.field(default_factory=Counts)  # warm-up and drain included
     errors: dict[str, int] = {}
     error_messages: dict[str, str] = {}
     achieved_rate: float  # requests started a second
@@ -225,6 +236,9 @@ class StageFigures(msgspec.Struct, kw_only=True):
     requests_per_visit: float | None = None
     requests_per_s: float | None = None
     carried_rps: float | None = None  # what a pass would sign for, all tested replicas together
+    carried_visits_per_s: float | None = None  # the same, in visits that ended well
+    # A visit's requests depend on the server's speed, as polls do, so they measure no work.
+    counts_visits: bool = False
     peak_rps: float | None = None  # of a spike or a replay: what its busiest stretch carried
     backlog_growing: bool = False
     goodput_per_s: float | None = None
@@ -240,8 +254,11 @@ class StageFigures(msgspec.Struct, kw_only=True):
     visit_ms: Spread | None = None  # a whole visit, without its think time
     input_tokens: Spread | None = None
     output_tokens: Spread | None = None
+    reply_characters: Spread | None = None  # of a visit's replies from the user's own routes
     tokens_estimated: bool = False
+    output_cost_ratio: float | None = None  # as in `Pricing`, where its own records show it
     cache_hit_rate: float | None = None  # from usage, or else from the server's metrics
+    relies_on_routing: bool = False  # its cache hits need each user to come back to one replica
     memory: Memory = msgspec.field(default_factory=Memory)
     telemetry: Telemetry = msgspec.field(default_factory=Telemetry)
     generator: Generator
@@ -266,7 +283,7 @@ class Pricing(msgspec.Struct, kw_only=True):
     exchange_rate: float | None = None
     tax: float = 0
     hourly_cost: float
-    output_cost_ratio: float  # what an output token costs, in input tokens
+    output_cost_ratio: float | None  # what an output token costs, in input tokens
     ratio_measured: bool = False
 
 
@@ -286,10 +303,14 @@ class Verdict(msgspec.Struct, kw_only=True):
     next_step: str = ""
     notes: list[str] = []  # such as why a higher load that passed is not signed for
     shortfalls: list[Shortfall] = []  # none in a pass
+    unit: Unit = "requests"  # what was proved. A capacity in any other is None
     # Rates are requests a second for one replica, unless their name says otherwise.
     capacity_rps: float | None = None
     capacity_upper_rps: float | None = None  # the lowest load that failed
     capacity_visits_per_s: float | None = None  # where a visit is not one request
+    capacity_users: float | None = None  # at once, in a closed loop; or cameras
+    capacity_upper: float | None = None  # the lowest load that failed, in `unit`
+    needs_routing: bool = False  # no fleet can be sized until --routing is stated
     sizing_rps: float | None = None  # what --peak-rate is divided by: capacity, or a pattern's peak
     capacity_stage: int | None = None
     limiting: str | None = None  # the limit that broke first
@@ -304,6 +325,12 @@ class Verdict(msgspec.Struct, kw_only=True):
     cameras: Cameras | None = None
     autoscaler: Autoscaler | None = None
 
+    @property
+    def capacity(self) -> float | None:
+        """Of one replica, in `unit`."""
+        others = {"visits": self.capacity_visits_per_s, "users": self.capacity_users}
+        return others.get(self.unit, self.capacity_rps)
+
 
 class Terms(msgspec.Struct, kw_only=True):
     """The sign-off flags, as values."""
@@ -311,16 +338,25 @@ class Terms(msgspec.Struct, kw_only=True):
     slo: list[str] = []
     confidence: float = 0.95
     peak_rate: float | None = None
+    peak_visits: float | None = None
+    peak_users: int | None = None
     average_rate: float | None = None
     headroom: float = 0
     spares: int = 0
     replicas: int | None = None
     tested_replicas: int = 1
 
+    @property
+    def peak(self) -> tuple[float, Unit] | None:
+        given: dict[Unit, float | None] = {"requests": self.peak_rate, "visits": self.peak_visits}
+        given["users"] = self.peak_users
+        return next(((amount, unit) for unit, amount in given.items() if amount), None)
+
 
 class Sweep(msgspec.Struct, kw_only=True):
     max_rps: float | None
     knee_rps: float | None
+    unit: Unit = "requests"  # of those two, whatever their names say
     knee_stage: int | None = None
     saturated: bool = True
     next_command: str | None = None

@@ -10,11 +10,11 @@ import numpy as np
 from loadtest.analysis import binomial, claim, delivery, limits, over_time, traffic
 from loadtest.analysis.figures import Judgement, LimitResult, Shortfall, StageFigures
 from loadtest.analysis.limits import Samples, share_used
-from loadtest.analysis.misses import IMPLIED_DROPS, with_implied
+from loadtest.analysis.misses import IMPLIED_DROPS
 from loadtest.analysis.tally import Mask, Tally
 from loadtest.analysis.visits import Visits
 from loadtest.config.settings import Settings
-from loadtest.config.slo import Limit
+from loadtest.config.slo import Limit, with_implied
 from loadtest.runs.records import Run
 
 # A limit that the user did not write withholds a pass only on this much evidence against it.
@@ -116,7 +116,11 @@ def _shortfalls(
     if not _whole_visits(evidence):
         idle_s = evidence.run.visit_s
         yield claim.WHOLE_VISITS.unmet(about=f" (over {math.floor(idle_s)}s)" if idle_s else "")
+    if altered := traffic.altered_rows(evidence.run.rows, (found for found, _ in tested.values())):
+        yield altered
     yield from traffic.shortfalls(tally, stage, evidence.run, settings)
+    if not any(shortfall.need == claim.VISITS_SUCCEED.name for shortfall in of_limits):
+        yield from _failed_visits(evidence)
     if (behind := evidence.visits.share_behind()) > claim.MOST_VISITS_BEHIND:
         yield claim.PACE.unmet(share=behind)
     paced = [limit.text for limit in settings.slo if limit.metric in ("itl", "tpot")]
@@ -137,6 +141,19 @@ def _shortfalls(
         yield from itertools.islice(filter(None, worsening), 1)
     unsure = [shortfall for shortfall in of_limits if shortfall.result != "fail"]
     yield from sorted(unsure, key=lambda shortfall: shortfall.need == claim.SAMPLES.name)
+
+
+def _failed_visits(evidence: Evidence) -> Iterator[Shortfall]:
+    """The limit on errors holds for visits too, or their many good requests would hide them."""
+    visits, confidence = evidence.visits, evidence.settings.confidence
+    failing = visits.failed if evidence.stage.counts_visits else visits.failed_by_scenario
+    ended = visits.started & (visits.ok | visits.failed)
+    failed, count = int((ended & failing).sum()), int(ended.sum())
+    for limit in (x for x in _all_limits(evidence) if x.metric == "errors" and not x.group):
+        if binomial.decide(failed, count, limit.allowed, _IMPLIED_DOUBT) == "fail":
+            shown = binomial.decide(failed, count, limit.allowed, confidence) == "fail"
+            facts = {"limit": limit.text, "failed": failed, "count": count}
+            yield claim.VISITS_SUCCEED.unmet("fail" if shown else "inconclusive", **facts)
 
 
 def _of_backlog(evidence: Evidence) -> Shortfall:
@@ -168,7 +185,7 @@ def _of_limit(limit: Limit, found: LimitResult, evidence: Evidence) -> Shortfall
     scored = stage.accuracy if limit.metric == "accuracy" else None
     if (
         scored
-        and scored.left_out > claim.MOST_ROWS_ALTERED * scored.graded
+        and scored.left_out > claim.MOST_ROWS_LEFT_OUT * scored.graded
         and found.result != "fail"
     ):
         return claim.LABELS_KNOWN.unmet(limit=limit.text, left_out=scored.left_out)
@@ -222,7 +239,7 @@ def _whole_visits(evidence: Evidence) -> bool:
     if not len(evidence.visits):
         turns = evidence.stage.by.get("turn")
         return not (turns and "turns" in settings.flags) or len(turns) >= settings.turns
-    reach_s = evidence.visits.reach_s()
+    reach_s = evidence.visits.reach_s(closed_loop=not evidence.stage.rate)
     if reach_s > tally.start_s + tally.seconds / 2:
         return False
     settled = tally.started & (tally["start_s"] >= reach_s)

@@ -14,18 +14,10 @@ from loadtest import tasks
 from loadtest.config.slo import Limit
 from loadtest.runs.records import Request, Run
 
-# Holds where the SLO says nothing about errors, or a server could pass by refusing the hard part.
-IMPLIED_ERRORS = Limit("errors<1%", "errors", 0.01)
 IMPLIED_DROPS = Limit("dropped<1%", "dropped", 0.01)
 _NONE: Mapping[str, str] = MappingProxyType({})
 _OF_STREAMS = frozenset({"ttft", "itl", "tpot"})
 _OF_REQUESTS = frozenset({"ttft", "itl", "tpot", "e2e", "errors", "valid"})
-
-
-def with_implied(slo: Sequence[Limit]) -> tuple[Limit, ...]:
-    """The SLO, and the limit on errors that holds if it has none."""
-    own = any(limit.metric == "errors" and not limit.group for limit in slo)
-    return tuple(slo) if own or not slo else (*slo, IMPLIED_ERRORS)
 
 
 def falls_under(request: Request, limit: Limit, usual: Mapping[str, str] = _NONE) -> bool:

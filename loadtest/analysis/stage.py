@@ -4,7 +4,15 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from loadtest.analysis import cautions, delivery, misses, over_time, telemetry, traffic
+from loadtest.analysis import (
+    caches,
+    cautions,
+    cost_split,
+    delivery,
+    misses,
+    over_time,
+    telemetry,
+)
 from loadtest.analysis.accuracy import Scored, share_interval
 from loadtest.analysis.figures import (
     Counts,
@@ -20,6 +28,7 @@ from loadtest.analysis.tally import Tally
 from loadtest.analysis.validity import MORE_CORES, reasons_invalid
 from loadtest.analysis.visits import Visits
 from loadtest.config.settings import Settings
+from loadtest.config.slo import with_implied
 from loadtest.runs.records import Burst, Health, Request, Run, StageBegan, StageEnded, Visit
 from loadtest.runs.sample import Sample
 from loadtest.telemetry.replicas import trusted
@@ -45,7 +54,7 @@ def measure_stage(
     plan, health = began.stage, ended.health if ended else []
     if from_first_release(run):
         requests = _counting_every_answer(requests)
-    slo = misses.with_implied(settings.slo)
+    slo = with_implied(settings.slo)
     tally = Tally(requests, plan.warmup_s, seconds, slo, misses.usual_groups(run))
     visits = Visits(visit_records, tally, slo)
     ends_s = tally["start_s"] + tally["e2e_ms"] / 1000
@@ -61,6 +70,7 @@ def measure_stage(
         window_start_s=began.at_s + plan.warmup_s,
         seconds=seconds,
         abandoned=bool(ended and ended.abandoned),
+        cut_short=not ended or ended.cut_short,
         requests=Counts(*(int(m.sum()) for m in (tally.ok, tally.failed, tally.cancelled))),
         errors=dict(tally.errors.most_common()),
         error_messages=tally.messages,
@@ -70,9 +80,11 @@ def measure_stage(
         requests_per_visit=_requests_per_visit(tally, visits),
         whole_pattern=run.pattern in ("spike", "replay"),
         warmup_failed=int(tally["failed"][tally["start_s"] < tally.start_s].sum()),
+        all_requests=_all_requests(tally),
+        counts_visits=visits.depend_on_speed(),
         other_models=dict(tally.other_models.most_common()),
         valid_answers=_valid_answers(tally, settings.confidence),
-        repeats=traffic.repeats(tally),
+        repeats=caches.repeats(tally),
         frames=visits.frames() if run.pattern == "cameras" else None,
         generator=_generator(tally, began.workers, health),
         by=_groups(tally, settings.confidence),
@@ -82,8 +94,13 @@ def measure_stage(
     stage.accuracy, stage.under_load = tally.grades.figures(scored, settings.confidence)
     _add_throughput(stage, tally, settings)
     _add_latency(stage, tally, settings.confidence)
-    whole_ms = visits.visit_ms[visits.whole() & visits.ok]
-    stage.visit_ms = spread(ranked(whole_ms), settings.confidence)
+    ended_well = visits.whole() & visits.ok
+    stage.visit_ms = spread(ranked(visits.visit_ms[ended_well]), settings.confidence)
+
+    if np.isfinite(tally["reply_characters"]).any():
+        stage.reply_characters = spread(ranked(visits.totals("reply_characters")[ended_well]))
+    if stage.concurrency and not stage.tokens_estimated:
+        stage.output_cost_ratio = cost_split.ratio_within(tally, stage.concurrency)
 
     samples = trusted(samples)
     window_end_s = stage.window_start_s + seconds
@@ -93,6 +110,7 @@ def measure_stage(
     stage.memory = telemetry.peak_memory([s for s in samples if began.at_s <= s.at_s <= until_s])
     stage.telemetry = telemetry.server_view(in_window, stage)
     stage.cache_hit_rate = _cache_hit_rate(tally, stage.telemetry.prefix_hit_rate)
+    stage.relies_on_routing = caches.relies_on_routing(tally, stage, settings)
     if plan.burst:
         stage.recovery = over_time.recovery(tally, plan.burst)
     if run.pattern == "soak":
@@ -100,7 +118,7 @@ def measure_stage(
 
     growth = 0.0
     if stage.rate:
-        growth = delivery.backlog_growth(tally, plan.burst, stage.whole_pattern)
+        growth = delivery.backlog_growth(tally, visits, plan.burst, stage.whole_pattern)
     stage.backlog_growing = growth > 0
     evidence = Evidence(run, settings, tally, visits, stage, growth)
     _add_carried(evidence, plan.burst)
@@ -131,6 +149,11 @@ def _counting_every_answer(requests: Iterable[Request]) -> Iterator[Request]:
         yield request
 
 
+def _all_requests(tally: Tally) -> Counts:
+    ok, failed = int(tally["ok"].sum()), int(tally["failed"].sum())
+    return Counts(ok, failed, tally.count - ok - failed)
+
+
 def _requests_per_visit(tally: Tally, visits: Visits) -> float | None:
     """A visit that made no request counts too, where there are records of visits.
 
@@ -147,6 +170,7 @@ def _add_carried(evidence: Evidence, burst: Burst | None) -> None:
     """A pattern's peak counts only if its own requests were within the limits."""
     tally, stage = evidence.tally, evidence.stage
     stage.carried_rps = delivery.carried_rps(tally, stage)
+    stage.carried_visits_per_s = delivery.carried_visits_per_s(evidence.visits, stage)
     if stage.whole_pattern and stage.carried_rps:
         requests, peak_rps = delivery.busiest_stretch(tally, burst)
         held = peak_rps > stage.carried_rps and within_limits(evidence, requests)
@@ -154,7 +178,7 @@ def _add_carried(evidence: Evidence, burst: Burst | None) -> None:
 
 
 def _valid_answers(tally: Tally, confidence: float) -> Score | None:
-    checked = tally["valid"][tally.ok & np.isfinite(tally["valid"])]
+    checked = tally["valid"][tally.started & np.isfinite(tally["valid"])]
     valid, asked = int(checked.sum()), len(checked)
     return (
         Score(valid, asked, valid / asked, share_interval(valid, asked, confidence))

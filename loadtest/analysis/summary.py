@@ -33,9 +33,11 @@ from loadtest.runs.records import (
 )
 from loadtest.runs.sample import Sample
 from loadtest.tasks.flags import check_sign_off
+from loadtest.telemetry.replicas import JUMPED
 from servers.errors import SetupError
 
 EXIT_OK, EXIT_SETUP, EXIT_MISSED, EXIT_NO_CONCLUSION = 0, 2, 3, 4
+_LEAST_WINDOW_S = 0.001  # keeps a stage that has failures to show, however early it was cut short
 _KILLED = "It was killed, or is still running."
 Record = TypeVar("Record", Request, Visit)
 _SIGN_OFF = frozenset(option.name for option in SIGN_OFF)
@@ -131,7 +133,16 @@ def conclude(
     counted = [stage for stage in stages if not stage.set_aside]
     ratio = cost_split.output_cost_ratio(counted)
     pricing = _pricing(settings, ratio)
-    verdict = sign_off(counted, settings, pricing, problem) if settings.slo else None
+    verdict = None
+    if settings.slo:
+        verdict = sign_off(
+            stages,
+            settings,
+            pricing,
+            problem,
+            several_replicas=_several_replicas(run, settings, samples),
+            routing_known=bool(settings.routing or (run.fit or {}).get("balancer")),
+        )
     signed = next((s for s in counted if verdict and s.index == verdict.capacity_stage), None)
     if verdict:
         verdict.autoscaler = advise(verdict, counted, settings, run)
@@ -180,6 +191,15 @@ def conclude(
         predicted=run.predicted,
         fit=run.fit,
     )
+
+
+def _several_replicas(run: Run, settings: Settings, samples: Sequence[Sample]) -> str | None:
+    if "tested-replicas" in settings.flags:
+        return None
+    if any(JUMPED in sample.values for sample in samples):
+        return "its metrics came from different processes in turn"
+    count = run.server.addresses
+    return f"its name stands for {count} IP addresses" if count > 1 else None
 
 
 def _stage_concerns(stages: Sequence[StageFigures], verdict: Verdict | None) -> list[str]:
@@ -248,12 +268,14 @@ def _window_s(folder: Path, began: StageBegan, ended: StageEnded | None) -> floa
     """For a stage that was cut short, the part whose requests had the time to finish."""
     if ended and not ended.cut_short:
         return ended.seconds
-    last_s = longest_s = 0.0
+    last_s = longest_s = failed = 0.0
     for request in Reader(folder).requests():
         if request.stage == began.stage.index:
             last_s = max(last_s, request.start_s + request.e2e_ms / 1000)
             longest_s = max(longest_s, request.e2e_ms / 1000)
-    return min(last_s - longest_s - began.stage.warmup_s, began.stage.seconds)
+            failed += request.outcome == "failed"
+    seconds = min(last_s - longest_s - began.stage.warmup_s, began.stage.seconds)
+    return max(seconds, _LEAST_WINDOW_S) if failed else seconds
 
 
 def _pricing(settings: Settings, measured_ratio: float | None) -> Pricing | None:
@@ -265,7 +287,7 @@ def _pricing(settings: Settings, measured_ratio: float | None) -> Pricing | None
         exchange_rate=settings.exchange_rate,
         tax=settings.tax,
         hourly_cost=cost.hourly_cost(settings.price_per_hour, settings.exchange_rate, settings.tax),
-        output_cost_ratio=measured_ratio or cost.ASSUMED_OUTPUT_COST_RATIO,
+        output_cost_ratio=measured_ratio,
         ratio_measured=measured_ratio is not None,
     )
 
@@ -289,27 +311,17 @@ def _assumptions(
             yield "The requests are of several kinds, and each unit cost bears the whole bill."
         if settings.currency and not settings.exchange_rate:
             yield f"With no --exchange-rate, the price is taken to be in {settings.currency}."
-        if tasks.find(run.kind).prices_output_tokens:
-            how = (
-                "as measured"
-                if pricing.ratio_measured
-                else "assumed (--measure-cost-split measures it)"
-            )
-            yield f"Input:output cost per token is 1:{pricing.output_cost_ratio:.3g}, {how}."
+        if ratio := pricing.output_cost_ratio:
+            yield f"Input:output cost per token is 1:{ratio:.3g}, as measured."
         yield "A stage's cost is for a replica that carries that load all the time."
     if not verdict:
         return
     yield f"Each limit is tested at {settings.confidence * 100:g}% confidence."
-    if not verdict.capacity_rps:
+    if not verdict.capacity:
         return
-    if any(stage.concurrency and not stage.frames for stage in stages if stage.slo):
-        yield (
-            "Capacity comes from a closed loop, whose users wait their turn. Real arrivals come in "
-            "bursts, so sign off with --rate or --find-capacity."
-        )
-    if any(stage.whole_pattern for stage in stages) and settings.peak_rate:
+    if any(stage.whole_pattern for stage in stages) and settings.peak:
         yield "Your peaks are taken to last no longer than this pattern's."
-    if settings.peak_rate:
+    if settings.peak and verdict.replicas:
         balancer = (run.fit or {}).get("balancer")
         spread = f"are behind a {balancer} balancer" if balancer else "share traffic evenly"
         yield (

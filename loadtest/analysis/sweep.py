@@ -13,6 +13,7 @@ import math
 import shlex
 from collections.abc import Sequence
 
+from loadtest.analysis import caches
 from loadtest.analysis.figures import StageFigures, Sweep
 
 # More users that add less than this have found the ceiling. Short stages differ by a few percent.
@@ -29,7 +30,12 @@ _SWEEP_ONLY = ("--stage-time", "--warmup-time", "--time-budget", "--out")
 
 def visits_a_second(stage: StageFigures) -> float:
     """What the stage delivered, in the unit of `--rate`."""
-    return (stage.requests_per_s or 0) / (stage.requests_per_visit or 1)
+    return delivered(stage) / (1 if stage.counts_visits else stage.requests_per_visit or 1)
+
+
+def delivered(stage: StageFigures) -> float:
+    """The work done a second: requests, or visits where more requests would not mean more work."""
+    return (stage.carried_visits_per_s if stage.counts_visits else stage.requests_per_s) or 0
 
 
 def flat_out(stages: Sequence[StageFigures]) -> list[StageFigures]:
@@ -41,8 +47,8 @@ def levelled_off(closed_loop: Sequence[StageFigures]) -> bool:
     if not closed_loop:
         return False
     most = max(closed_loop, key=_users)
-    fewer = [stage.requests_per_s or 0 for stage in closed_loop if _users(stage) < _users(most)]
-    return bool(fewer) and (most.requests_per_s or 0) <= _NO_GAIN * max(fewer)
+    fewer = [delivered(stage) for stage in closed_loop if _users(stage) < _users(most)]
+    return bool(fewer) and delivered(most) <= _NO_GAIN * max(fewer)
 
 
 def measure_sweep(stages: Sequence[StageFigures], command: str) -> Sweep:
@@ -69,10 +75,20 @@ def _of_length(stages: Sequence[StageFigures], command: str) -> Sweep:
     # The plan ends the ramp with one longer stage, at the number of users that did best.
     ceiling = ramp[-1] if ramp else None
     curve = [s for s in stages if s.role == "load" and s.valid and _kept_up(s)]
-    knee = max(curve, key=_power, default=None)
+    in_visits = any(stage.counts_visits for stage in stages)
+
+    def rate_of(stage: StageFigures) -> float | None:
+        return (visits_a_second(stage) if in_visits else stage.requests_per_s) or None
+
+    def power(stage: StageFigures) -> float:
+        took = stage.visit_ms if in_visits else stage.e2e_ms
+        return (rate_of(stage) or 0) / took.p95 if took else 0
+
+    knee = max(curve, key=power, default=None)
     return Sweep(
-        max_rps=(ceiling.requests_per_s or None) if ceiling else None,
-        knee_rps=knee.requests_per_s if knee else None,
+        max_rps=rate_of(ceiling) if ceiling and _own_answers(ceiling) else None,
+        knee_rps=rate_of(knee) if knee else None,
+        unit="visits" if in_visits else "requests",
         knee_stage=knee.index if knee else None,
         saturated=bool(ceiling and ceiling.valid and levelled_off(ramp)),
         next_command=_sign_off_command(command, knee) if knee else None,
@@ -86,11 +102,14 @@ def _users(stage: StageFigures) -> int:
 def _kept_up(stage: StageFigures) -> bool:
     counts = stage.requests
     answered = counts.ok and counts.failed + counts.cancelled <= _FAILURES_ALLOWED * counts.ok
-    return bool(answered) and (stage.requests_per_s or 0) >= _KEPT_UP * stage.achieved_rate
+    offered = stage.rate if stage.counts_visits and stage.rate else stage.achieved_rate
+    keeps_up = delivered(stage) >= _KEPT_UP * offered or (stage.counts_visits and not stage.rate)
+    return bool(answered) and keeps_up and _own_answers(stage)
 
 
-def _power(stage: StageFigures) -> float:
-    return (stage.requests_per_s or 0) / stage.e2e_ms.p95 if stage.e2e_ms else 0
+def _own_answers(stage: StageFigures) -> bool:
+    """Another model's replies, or a cache's, say nothing of what this one delivers."""
+    return not (stage.other_models or caches.evidence(stage))
 
 
 def _sign_off_command(command: str, knee: StageFigures) -> str:

@@ -42,6 +42,9 @@ _COPIED = (
     "stall_ms",
     "valid",
     "unanswered",
+    "first_asking_ms",
+    "reply_characters",
+    "reuses",
 )
 _copy = attrgetter(*_COPIED)
 _BATCH = 256  # few enough for their gaps to stay in the processor's cache

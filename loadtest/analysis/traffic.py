@@ -1,28 +1,17 @@
 """Whether the traffic that a stage measured is the traffic that was asked for."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from loadtest.analysis import claim
-from loadtest.analysis.figures import Repeats, Shortfall, StageFigures
-from loadtest.analysis.statistics import quantile_of
+from loadtest.analysis import caches, claim
+from loadtest.analysis.figures import LimitResult, Shortfall, StageFigures
 from loadtest.analysis.tally import Tally
-from loadtest.config.lengths import parse_length
+from loadtest.config.lengths import LENGTH_TOLERANCE, TEMPLATE_TOKENS, falls_short, parse_length
 from loadtest.config.settings import Settings
-from loadtest.runs.records import Run
+from loadtest.runs.records import RowCounts, Run
 
-# A chat template or a gateway's system prompt adds up to this many tokens to the shortest prompt.
-_TEMPLATE_TOKENS = 64
-# Under this share of the requests, cached answers cannot move a figure by more than its noise.
-_CACHED_SHARE = 0.05
-# A repeat this much quicker than the quick among the first askings did not do the same work.
-_CACHE_SPEED_UP, _CACHE_SAVING_MS = 2, 10
-# No model writes a whole answer of this many tokens in one packet, at this pace.
-_LONG_ANSWER, _INSTANT_MS_A_TOKEN, _INSTANT_MS = 8, 1, 10
-# From this many prompt tokens, skipping the prompt is a large part of a request's work.
-_LONG_PROMPT, _WHOLLY_CACHED = 256, 0.9
 _NAMED_GROUPS = 5
 
 
@@ -32,16 +21,25 @@ def shortfalls(
     if stage.other_models:
         names = ", ".join(stage.other_models)
         yield claim.OWN_MODEL.unmet(count=sum(stage.other_models.values()), names=names)
-    if (rows := run.rows) and rows.left_out + rows.changed > claim.MOST_ROWS_ALTERED * rows.read:
-        yield claim.ROWS.unmet(read=rows.read, left_out=rows.left_out, changed=rows.changed)
     if run.server.caches_replies:
         yield claim.NO_REPLY_CACHE.unmet()
-    elif evidence := cache_evidence(stage, [stage]):
+    elif evidence := caches.evidence(stage):
         yield claim.NO_CACHE.unmet(evidence=evidence)
     yield from _lengths(tally, stage, settings)
     if unseen := list(_unseen_groups(tally, run)):
         more = " and others" * (len(unseen) > _NAMED_GROUPS)
         yield claim.EVERY_GROUP.unmet(groups=", ".join(unseen[:_NAMED_GROUPS]) + more)
+
+
+def altered_rows(rows: RowCounts | None, limits: Iterable[LimitResult]) -> Shortfall | None:
+    """A changed row is a request that was not made, so it misses every limit, as a failure does."""
+    if not rows or not rows.read:
+        return None
+    share = rows.changed / rows.read
+    room = (x.allowed - x.misses / max(x.samples, 1) for x in limits if x.metric != "accuracy")
+    if rows.left_out > claim.MOST_ROWS_LEFT_OUT * rows.read or any(0 <= r < share for r in room):
+        return claim.ROWS.unmet(read=rows.read, left_out=rows.left_out, changed=rows.changed)
+    return None
 
 
 def mean_lengths(tally: Tally, side: str) -> tuple[float, float]:
@@ -54,13 +52,12 @@ def mean_lengths(tally: Tally, side: str) -> tuple[float, float]:
 
 def _lengths(tally: Tally, stage: StageFigures, settings: Settings) -> Iterator[Shortfall]:
     sides = (
-        ("input", claim.PROMPT_LENGTH, stage.input_length, _TEMPLATE_TOKENS),
+        ("input", claim.PROMPT_LENGTH, stage.input_length, TEMPLATE_TOKENS),
         ("output", claim.ANSWER_LENGTH, stage.output_length, 1),
     )
     for side, need, planned, may_add in sides:
         got, wanted = mean_lengths(tally, side)
-        tolerance = claim.LENGTH_TOLERANCE * wanted
-        if wanted - got > max(tolerance, 1) or got - wanted > max(tolerance, may_add):
+        if falls_short(got, wanted) or got - wanted > max(LENGTH_TOLERANCE * wanted, may_add):
             yield need.unmet(got=got, wanted=wanted)
         elif planned and f"{side}-tokens" in settings.flags and _never_sent(tally, side, planned):
             yield claim.LENGTH_SENT.unmet(got=got, side=side)
@@ -80,7 +77,7 @@ def _never_sent(tally: Tally, side: str, planned: str) -> bool:
         return False
     shortest_likely = max(length.mean - 2 * length.spread, 0)
     longest = max(real.max(), np.nan_to_num(asked).max())
-    return bool(longest < (1 - claim.LENGTH_TOLERANCE) * shortest_likely)
+    return bool(longest < (1 - LENGTH_TOLERANCE) * shortest_likely)
 
 
 def _unseen_groups(tally: Tally, run: Run) -> Iterator[str]:
@@ -96,58 +93,24 @@ def _unseen_groups(tally: Tally, run: Run) -> Iterator[str]:
             yield f"{name}={value}"
 
 
-def repeats(tally: Tally) -> Repeats | None:
-    """What would show a cache. None for random prompts, which no cache can have seen."""
-    succeeded, again = tally["ok"] > 0, tally["repeat"] > 0
-    own = succeeded & np.isnan(tally["asked_input_tokens"])
-    if not (own & tally.ok).any():
-        return None
-    times_ms = tally.first_response_ms(), tally["e2e_ms"]
-    outputs, inputs = tally["output_tokens"], tally["input_tokens"]
-    instant = own & (outputs >= _LONG_ANSWER) & (tally["instant_gaps"] >= tally["gaps"] - 1)
-    instant &= tally["e2e_ms"] < _INSTANT_MS + _INSTANT_MS_A_TOKEN * outputs
-    skipped = again & (inputs >= _LONG_PROMPT) & (tally["cached_tokens"] >= _WHOLLY_CACHED * inputs)
-    return Repeats(
-        share=float(again[tally.ok].mean()),
-        instant_share=float(instant[tally.ok].mean()),
-        cached_share=float(skipped[tally.ok].mean()),
-        repeated_ms=[quantile_of(column[tally.ok & again], 0.5) for column in times_ms],
-        fresh_ms=[quantile_of(column[own & ~again], 0.1) for column in times_ms],
-    )
-
-
-def cache_evidence(stage: StageFigures, stages: Sequence[StageFigures]) -> str | None:
-    """A row's first asking may lie in any of `stages`."""
-    if not (seen := stage.repeats):
-        return None
-    if seen.instant_share > _CACHED_SHARE:
-        return f"{seen.instant_share:.0%} arrived whole, faster than a model can write"
-    if seen.cached_share > _CACHED_SHARE:
-        return f"{seen.cached_share:.0%} were long prompts sent before, which the server skipped"
-    for which, repeated_ms in enumerate(seen.repeated_ms if seen.share > _CACHED_SHARE else ()):
-        firsts_ms = [ms for s in stages if s.repeats and (ms := s.repeats.fresh_ms[which])]
-        if repeated_ms is None or not firsts_ms:
-            continue
-        if min(firsts_ms) > max(_CACHE_SPEED_UP * repeated_ms, repeated_ms + _CACHE_SAVING_MS):
-            return f"repeats took {repeated_ms:,.0f} ms, and first askings {min(firsts_ms):,.0f}"
-    return None
-
-
 def shorter_answers(stage: StageFigures, lighter: StageFigures) -> Shortfall | None:
     """Natural answers have no length to be held to, but they should not shrink under load."""
-    here, there = stage.output_tokens, lighter.output_tokens
-    if not (stage.repeats and here and there):
-        return None
-    deviation = max(here.deviation or 0, there.deviation or 0)
-    noise = 4 * deviation * math.sqrt(1 / here.count + 1 / there.count)
-    if there.count > 1 and there.mean - here.mean > max(claim.LENGTH_TOLERANCE * there.mean, noise):
-        return claim.ANSWERS_KEEP_THEIR_LENGTH.unmet(got=here.mean, lighter=there.mean)
+    sizes = [(stage.output_tokens, lighter.output_tokens, "tokens")] if stage.repeats else []
+    if not (stage.counts_visits or lighter.counts_visits):  # their replies are mostly polls
+        sizes.append((stage.reply_characters, lighter.reply_characters, "characters"))
+    for here, there, unit in sizes:
+        if here and there and there.count > 1:
+            deviation = max(here.deviation or 0, there.deviation or 0)
+            noise = 4 * deviation * math.sqrt(1 / here.count + 1 / there.count)
+            if falls_short(here.mean, there.mean, noise):
+                need = claim.ANSWERS_KEEP_THEIR_LENGTH
+                return need.unmet(got=here.mean, unit=unit, lighter=there.mean)
     return None
 
 
 def looks_buffered(tally: Tally) -> bool:
     """Only streams whose gaps were all read can show it."""
-    long = tally.ok & (tally["output_tokens"] >= _LONG_ANSWER) & np.isfinite(tally["ttft_ms"])
+    long = tally.ok & (tally["output_tokens"] >= caches.LONG_ANSWER) & np.isfinite(tally["ttft_ms"])
     long &= np.isnan(tally["streamed_ms"]) | (tally["gaps"] > 0)
     lumped = tally["instant_gaps"] - tally["blurred_gaps"] >= 0.7 * tally["gaps"]
     return bool(long.any() and lumped[long].mean() > 0.5)

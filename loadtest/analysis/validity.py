@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from loadtest.analysis.figures import StageFigures
-from loadtest.analysis.misses import IMPLIED_ERRORS
 from loadtest.analysis.statistics import QUANTILES, Floats, quantile, ranked
 from loadtest.analysis.tally import Tally
+from loadtest.config.slo import IMPLIED_ERRORS
 from loadtest.runs.records import StageBegan, StageEnded
 
 # A percentile may be this far from the truth: the larger of the two.
@@ -54,11 +54,13 @@ def too_many_failures(stage: StageFigures) -> int:
 
     Lag spoils a stage's times, but a refused or broken request is a fact whatever the clock said.
     """
-    failed = sum(count for kind, count in stage.errors.items() if kind not in GENERATOR_ERRORS)
+    ours = sum(count for kind, count in stage.errors.items() if kind in GENERATOR_ERRORS)
+    # A stage that was cut short may have failed only after the part that is measured.
+    parts = [stage.requests, *([stage.all_requests] if stage.cut_short else [])]
     limits = (*stage.slo.limits, *stage.slo.implied) if stage.slo else ()
     allowed = [x.allowed for x in limits if x.metric == "errors" and not x.group]
     share = min(allowed, default=IMPLIED_ERRORS.allowed)
-    return failed if failed > share * stage.requests.started else 0
+    return max((p.failed - ours for p in parts if p.failed - ours > share * p.started), default=0)
 
 
 def lag_that_shows(tally: Tally) -> str | None:

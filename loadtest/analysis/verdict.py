@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from loadtest.analysis import claim, fleet
 from loadtest.analysis.capacity import Capacity, by_input_length, find_capacity, load_of
-from loadtest.analysis.figures import Pricing, Shortfall, StageFigures, Verdict
+from loadtest.analysis.figures import PER_UNIT, Pricing, Shortfall, StageFigures, Unit, Verdict
 from loadtest.analysis.limits import share_used
 from loadtest.config.settings import Settings
 
@@ -16,14 +16,29 @@ _NARROW = 1.25
 
 
 def sign_off(
-    stages: Sequence[StageFigures], settings: Settings, pricing: Pricing | None, problem: str | None
+    stages: Sequence[StageFigures],
+    settings: Settings,
+    pricing: Pricing | None,
+    problem: str | None,
+    *,
+    several_replicas: str | None = None,
+    routing_known: bool = False,
 ) -> Verdict:
-    """A sweep over input lengths is signed for the hardest."""
+    """A sweep over input lengths is signed for the hardest.
+
+    `several_replicas` is any sign that the address has more of them than was said.
+    """
     if problem:
         return _short_of_a_pass(claim.COMPLETE.unmet(problem=problem))
     if not (sweep := by_input_length(stages)):
         return _short_of_a_pass(claim.MEASURED.unmet(what=""))
-    verdicts = {length: _verdict(group, settings, pricing) for length, group in sweep.items()}
+    verdicts = {}
+    for length, group in sweep.items():
+        tried = [stage for stage in stages if stage.input_length == length]
+        found = find_capacity(tried, confirm=settings.find_capacity)
+        if found.carried and several_replicas:
+            return _short_of_a_pass(claim.ONE_REPLICA.unmet(evidence=several_replicas))
+        verdicts[length] = _verdict(found, group, settings, pricing, routing_known)
     if None not in sweep:
         for text in (length.text for length in settings.input_tokens[1:]):
             unmeasured = claim.MEASURED.unmet(what=f" with {text} input tokens")
@@ -32,7 +47,7 @@ def sign_off(
     verdict = verdicts[length]
     if len(verdicts) > 1:
         each = ", ".join(
-            f"{n} tokens: {f'{v.capacity_rps:.4g} requests/s' if v.capacity_rps else 'none'}"
+            f"{n} tokens: {f'{v.capacity:.4g} {PER_UNIT[v.unit]}' if v.capacity else 'none'}"
             for n, v in verdicts.items()
         )
         verdict.reason += f" This is for {length} input tokens, the hardest length ({each})."
@@ -52,7 +67,7 @@ def _hardest(verdicts: dict[str | None, Verdict], stages: Sequence[StageFigures]
     """The one with the worst verdict and the least capacity; among equals, the longest."""
 
     def standing(length: str | None) -> tuple[int, float]:
-        return _WORST_FIRST.index(verdicts[length].result), verdicts[length].capacity_rps or 0
+        return _WORST_FIRST.index(verdicts[length].result), verdicts[length].capacity or 0
 
     def tokens(length: str | None) -> float:
         own = (stage.input_tokens for stage in stages if stage.input_length == length)
@@ -63,21 +78,27 @@ def _hardest(verdicts: dict[str | None, Verdict], stages: Sequence[StageFigures]
     return max(equals, key=tokens)
 
 
-def _verdict(stages: list[StageFigures], settings: Settings, pricing: Pricing | None) -> Verdict:
-    found = find_capacity(stages, confirm=settings.find_capacity)
-    failed_rps = _failed_rps(found, stages, settings)
+def _verdict(
+    found: Capacity,
+    stages: list[StageFigures],
+    settings: Settings,
+    pricing: Pricing | None,
+    routing_known: bool,
+) -> Verdict:
+    unit, failed = _unit(stages), _failed_loads(found, stages, settings)
     if found.carried and found.carried.carried_rps:
-        verdict = _passed(found.carried, found, stages, settings)
-        fleet.add_fleet(verdict, found.carried, settings, pricing)
+        verdict = _passed(found.carried, unit, found, stages, settings)
+        fleet.add_fleet(verdict, found.carried, settings, pricing, routing_known)
     else:
         verdict = _not_passed(found, stages, settings)
+        verdict.unit = unit
     if found.broke:
-        # A closed loop can fail at a lower throughput than it passed at.
-        if failed_rps and failed_rps > (verdict.capacity_rps or 0):
-            verdict.capacity_upper_rps = failed_rps
+        if failed.get(unit, 0) > (verdict.capacity or 0):
+            verdict.capacity_upper = failed[unit]
+            verdict.capacity_upper_rps = failed[unit] if unit == "requests" else None
         verdict.limiting = _limiting(found.broke)
         verdict.hints = list(_hints(found.broke))
-    too_few = fleet.shortfall(verdict, settings, failed_rps, _how_to_try_more(stages, settings))
+    too_few = fleet.shortfall(verdict, settings, failed, _how_to_try_more(stages, settings))
     if too_few and verdict.result != "fail":
         verdict.result, verdict.next_step = too_few.result, too_few.cure
         verdict.shortfalls.insert(0, too_few)
@@ -85,51 +106,66 @@ def _verdict(stages: list[StageFigures], settings: Settings, pricing: Pricing | 
     return verdict
 
 
-def _failed_rps(found: Capacity, stages: list[StageFigures], settings: Settings) -> float | None:
-    """The requests a second that the lightest failed stage asked of one replica.
+def _unit(stages: list[StageFigures]) -> Unit:
+    """What these stages can prove. A closed loop's users wait their turn, so it shows no rate."""
+    if not (stages[0].rate or stages[0].frames):
+        return "users"
+    return "visits" if any(stage.counts_visits for stage in stages) else "requests"
+
+
+def _failed_loads(
+    found: Capacity, stages: list[StageFigures], settings: Settings
+) -> dict[Unit, float]:
+    """What the lightest failed stage asked of one replica, in each unit that it has.
 
     A spike or a replay fails as a whole, which says nothing against its base or mean rate.
     """
     if not (stage := found.broke) or stage.whole_pattern:
-        return None
+        return {}
+    loads: dict[Unit, float] = {"users": stage.concurrency or 0}
     if stage.frames:
-        return stage.frames.due / stage.seconds / settings.tested_replicas
-    if not stage.rate:
-        # Fewer users passed at a higher throughput, so nothing lower than that has failed.
-        passed_rps = found.carried.carried_rps if found.carried else None
-        return max(stage.achieved_rate, passed_rps or 0) / settings.tested_replicas or None
-    # An overload holds back a visit's later requests, so their number comes from a calmer stage.
-    requests_a_visit = (found.carried or min(stages, key=load_of)).requests_per_visit or 1
-    return stage.rate * requests_a_visit / settings.tested_replicas
+        loads["requests"] = stage.frames.due / stage.seconds
+    elif stage.rate:
+        # An overload holds back a visit's later requests, so their number is a calmer stage's.
+        each = (found.carried or min(stages, key=load_of)).requests_per_visit or 1
+        loads = {"visits": stage.rate, "requests": stage.rate * each}
+    return {unit: load / settings.tested_replicas for unit, load in loads.items()}
 
 
 def _passed(
-    stage: StageFigures, found: Capacity, stages: list[StageFigures], settings: Settings
+    stage: StageFigures, unit: Unit, found: Capacity, stages: list[StageFigures], settings: Settings
 ) -> Verdict:
     assert stage.carried_rps
-    tested = settings.tested_replicas
-    capacity_rps = stage.carried_rps / tested
-    verdict = Verdict(
-        result="pass",
-        reason=f"One replica carries {capacity_rps:.4g} requests/s within the SLO.",
-        capacity_rps=capacity_rps,
-        sizing_rps=(stage.peak_rps or stage.carried_rps) / tested,
-        capacity_stage=stage.index,
-        notes=list(_notes(stage, found, stages, settings)),
-    )
-    if (each := stage.requests_per_visit or 1) != 1 and stage.rate:
-        verdict.capacity_visits_per_s = min(stage.rate, stage.carried_rps / each) / tested
+    tested, notes = settings.tested_replicas, list(_notes(stage, unit, found, stages, settings))
+    verdict = Verdict(result="pass", reason="", unit=unit, capacity_stage=stage.index, notes=notes)
+    if unit == "requests":
+        verdict.capacity_rps = stage.carried_rps / tested
+        verdict.sizing_rps = (stage.peak_rps or stage.carried_rps) / tested
+    if stage.concurrency:
+        verdict.capacity_users = stage.concurrency / tested
+    elif unit == "visits" or (stage.requests_per_visit or 1) != 1:
+        verdict.capacity_visits_per_s = (stage.carried_visits_per_s or 0) / tested
+    carried = f"{verdict.capacity:.4g} {PER_UNIT[unit]}"
+    if unit == "users":
+        carried = f"{verdict.capacity:,.10g} user{'s' * (verdict.capacity != 1)} at once"
     if stage.frames:
-        cameras, fps = (stage.concurrency or 0) // tested, settings.fps or 0
-        verdict.reason = (
-            f"One replica carries {cameras:,} camera{'s' * (cameras != 1)} at "
-            f"{fps / settings.frame_stride:.4g} frames/s within the SLO."
+        # A camera belongs to one replica, and sends at its own rate whatever the window caught.
+        cameras, fps = (
+            (stage.concurrency or 0) // tested,
+            (settings.fps or 0) / settings.frame_stride,
         )
+        verdict.capacity_users, verdict.sizing_rps = cameras, cameras * fps
+        carried = f"{cameras:,} camera{'s' * (cameras != 1)} at {fps:.4g} frames/s"
+    verdict.reason = f"One replica carries {carried} within the SLO."
     if stage.whole_pattern:
         verdict.reason = (
-            f"One replica carries this pattern within the SLO: {capacity_rps:.4g} requests/s on "
-            f"average, with a peak shown to be at least {verdict.sizing_rps:.4g}. Neither is its "
-            "limit."
+            f"One replica carries this pattern within the SLO: {carried} on average"
+            + (
+                f", with a peak shown to be at least {peak:.4g}"
+                if (peak := verdict.sizing_rps)
+                else ""
+            )
+            + ". That is not its limit."
         )
         verdict.next_step = "To find its limit, use --find-capacity with steady traffic."
     elif found.broke and _far_apart(stage, found.broke) and not settings.find_capacity:
@@ -149,14 +185,20 @@ def _far_apart(passed: StageFigures, failed: StageFigures) -> bool:
 
 
 def _notes(
-    signed: StageFigures, found: Capacity, stages: list[StageFigures], settings: Settings
+    signed: StageFigures,
+    unit: Unit,
+    found: Capacity,
+    stages: list[StageFigures],
+    settings: Settings,
 ) -> Iterator[str]:
     if settings.tested_replicas > 1:
         yield (
-            f"The {settings.tested_replicas} tested replicas carried {signed.carried_rps:.4g} "
-            "requests/s together. Capacity and cost are for one of them."
+            f"The {settings.tested_replicas} tested replicas carried {_load(signed)} together. "
+            "Capacity and cost are for one of them."
         )
-    if signed.rate and (each := signed.requests_per_visit or 1) != 1:
+    if unit == "visits":
+        yield "A visit's requests depend on the server's speed, so capacity and cost count visits."
+    elif signed.rate and (each := signed.requests_per_visit or 1) != 1:
         yield (
             f"--rate counts visits, and capacity counts requests: {_load(signed)} made "
             f"{each:.3g} requests each."
@@ -276,7 +318,7 @@ def _load(stage: StageFigures) -> str:
     if not stage.rate:
         who = "camera" if stage.frames else "user"
         return f"{stage.concurrency:,} {who}{'s' * (stage.concurrency != 1)}"
-    unit = "requests" if (stage.requests_per_visit or 1) == 1 else "visits"
+    unit = "visits" if stage.counts_visits or (stage.requests_per_visit or 1) != 1 else "requests"
     return f"{stage.rate:.4g} {unit}/s"
 
 
@@ -284,7 +326,7 @@ def _limiting(stage: StageFigures) -> str:
     assert stage.slo
     failed = [x for x in (*stage.slo.limits, *stage.slo.implied) if x.result == "fail"]
     if not failed:
-        return "a growing backlog"
+        return "a growing backlog" if stage.backlog_growing else "failed visits"
     # Failures miss every limit, so where they alone explain the misses, they are the cause.
     for limit in failed:
         if limit.metric == "errors" and all(

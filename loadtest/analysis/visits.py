@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Iterable, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from loadtest.analysis.figures import Frames
 from loadtest.analysis.statistics import Floats
@@ -13,7 +14,8 @@ from loadtest.config.slo import Limit
 from loadtest.runs.records import Visit
 
 _OUTCOMES = ("ok", "failed", "cancelled", "dropped")
-# A visit that has made this many requests, none of them a turn, is a loop that never ends.
+_CAME_BACK = ("", "for more", "to poll")
+# In a closed loop, a visit that has made this many requests, none of them a turn, never ends.
 _ENDLESS = 50
 
 
@@ -24,12 +26,18 @@ class Visits:
         self._tally = tally
         grouped = [limit for limit in slo if limit.group and limit.metric in ("visit", "dropped")]
         flat = array("d")
+        kinds: dict[str | None, int] = {}
         for visit in visits:
             key, outcome = visit_key(visit.worker, visit.number), _OUTCOMES.index(visit.outcome)
             flat.extend((visit.start_s, visit.visit_ms, visit.requests, key, outcome, visit.behind))
+            came_back = _CAME_BACK.index(visit.came_back)
+            kind = kinds.setdefault(visit.labels.get("user"), len(kinds))
+            flat.extend((visit.think_ms, visit.reason is not None, came_back, kind))
             flat.extend(limit.covers(visit.labels) for limit in grouped)
-        columns = np.frombuffer(flat).reshape(-1, 6 + len(grouped)).T
-        self.start_s, self.visit_ms, self._requests, self._keys, outcomes, behind, *own = columns
+        columns = np.frombuffer(flat).reshape(-1, 10 + len(grouped)).T
+        self.start_s, self.visit_ms, self._requests, self._keys, outcomes, behind, *more = columns
+        self._think_ms, with_reason, self._came_back, self._kinds, *own = more
+        self.failed_by_scenario: Mask = with_reason > 0
         self.ok, self.failed, self.cancelled, self.dropped = (outcomes == n for n in range(4))
         self._behind: Mask = behind > 0
         self._covered = {limit: column > 0 for limit, column in zip(grouped, own, strict=True)}
@@ -63,6 +71,32 @@ class Visits:
             return float(self._requests.max())
         return float(self._requests[begun].mean()) if begun.any() and ended[begun].all() else None
 
+    def depend_on_speed(self) -> bool:
+        """Whether a slower server gets more requests a visit, or may.
+
+        So it is with a visit that polls, and with visits of one class that come back to a route
+        different numbers of times.
+        """
+        returned = self.ok & (self._came_back > 0)
+        counts = (self._requests[self.ok & (self._kinds == k)] for k in set(self._kinds[returned]))
+        polls = self._came_back == _CAME_BACK.index("to poll")
+        return bool(polls.any() or any(np.ptp(each[each > 0]) for each in counts))
+
+    def ended_well_per_s(self) -> float:
+        ends_s = self.start_s + (self.visit_ms + self._think_ms) / 1000
+        return int((self.ok & self._tally.inside(ends_s)).sum()) / self._tally.seconds
+
+    def between_requests_s(self) -> Floats:
+        """Each one's time with no request of its own in flight: thinking, sleeping or polling."""
+        in_flight_ms = self.totals("e2e_ms")
+        waited_s: Floats = (self.visit_ms + self._think_ms - in_flight_ms).clip(0) / 1000
+        return waited_s
+
+    def totals(self, column: str) -> Floats:
+        """Of a column of the tally, over each one's requests."""
+        known, rows = self._rows()
+        return np.bincount(rows, np.nan_to_num(self._tally[column][known]), len(self)).astype(float)
+
     def share_behind(self) -> float:
         return float(self._behind[self.started].mean()) if self.started.any() else 0.0
 
@@ -71,14 +105,14 @@ class Visits:
         due, answered, dropped = (int(mask.sum()) for mask in masks)
         return Frames(due, answered, dropped, failed=due - answered - dropped)
 
-    def reach_s(self) -> float:
+    def reach_s(self, closed_loop: bool) -> float:
         """How long a visit takes to begin its last request: infinite if that was not seen.
 
         The load has its true mix of early and late requests only after this time. It is taken from
         the visits that had at least the warm-up and half the window in which to finish.
         """
         early = (self.start_s <= self._tally.seconds / 2) & ~self.dropped
-        if not any(name == "turn" for name, _ in self._tally.labelled):
+        if closed_loop and not any(name == "turn" for name, _ in self._tally.labelled):
             early &= ~(self.cancelled & (self._requests >= _ENDLESS))
         if not early.any():
             return 0.0
@@ -87,10 +121,13 @@ class Visits:
         return max(float(np.quantile(reaches_s[early], 0.99, method="higher")), 0.0)
 
     def _last_request_s(self) -> Floats:
-        order = np.argsort(self._keys)
-        keys = self._tally["visit_key"]
-        known = np.isin(keys, self._keys)
-        rows = order[np.searchsorted(self._keys[order], keys[known])]
+        known, rows = self._rows()
         last_s: Floats = self.start_s.copy()
         np.maximum.at(last_s, rows, self._tally["start_s"][known])
         return last_s
+
+    def _rows(self) -> tuple[Mask, NDArray[np.intp]]:
+        """The tally's requests that have a visit here, and for each of them, which."""
+        order, keys = np.argsort(self._keys), self._tally["visit_key"]
+        known = np.isin(keys, self._keys)
+        return known, order[np.searchsorted(self._keys[order], keys[known])]

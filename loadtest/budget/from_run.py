@@ -18,9 +18,13 @@ from servers.errors import SetupError
 _Table = dict[str, Any]
 
 
-def fill_from_runs(written: _Table, folder: Path, runs: Runs) -> tuple[_Table, list[str]]:
-    """The plan with its gaps filled, and a sentence on what each run gave."""
-    filled, said = copy.deepcopy(written), []
+def fill_from_runs(written: _Table, folder: Path, runs: Runs) -> tuple[_Table, list[str], bool]:
+    """The plan with its gaps filled, and a sentence on what each run gave.
+
+    Last, whether a run's price was converted by a rate that the plan does not have. A bare price
+    could then be in either currency.
+    """
+    filled, said, converted = copy.deepcopy(written), [], False
     for group, name, keys in _asking(written):
         if not (run := run_folder(keys, folder)):
             raise SetupError(f'{keys.name("from_run")} needs a run. Add run = "runs/NAME".')
@@ -29,6 +33,7 @@ def fill_from_runs(written: _Table, folder: Path, runs: Runs) -> tuple[_Table, l
         top: _Table = {}
         if pricing := summary.pricing:
             top = _money(summary, pricing, written, filled, keys)
+            converted |= bool(pricing.exchange_rate)
             if "on_demand" not in keys:
                 own["on_demand.price_per_hour"] = price = _price(pricing, written)
                 table["on_demand"] = {"price_per_hour": price}
@@ -36,7 +41,7 @@ def fill_from_runs(written: _Table, folder: Path, runs: Runs) -> tuple[_Table, l
         filled.update(top)
         taken = ", ".join(f"{key} = {value}" for key, value in (own | top).items())
         said.append(f"{name}: Taken from its run: {taken or 'nothing, as it has no more to give'}.")
-    return filled, said
+    return filled, said, converted and "exchange_rate" not in filled
 
 
 def _asking(document: _Table) -> Iterator[tuple[str, str, Keys]]:
@@ -60,6 +65,15 @@ def _money(
 ) -> _Table:
     """An exchange rate comes only with its currency, or it would convert a plan's own rupees."""
     taken: _Table = {}
+    if (
+        not pricing.currency
+        and "currency" in filled
+        and not ("on_demand" in keys or "exchange_rate" in filled)
+    ):
+        raise SetupError(
+            f"{keys.name('from_run')}: its run's price has no currency, and the budget is in "
+            f"{filled['currency']}. Give exchange_rate, or its on_demand.price_per_hour."
+        )
     if pricing.currency and "currency" not in filled:
         taken["currency"] = pricing.currency
         if pricing.exchange_rate and "exchange_rate" not in filled:

@@ -113,6 +113,7 @@ class Plan:
 class _Prices:
     currency: str | None
     exchange_rate: float | None
+    two_currencies: bool = False  # a bare number could be in either
 
     def __call__(self, text: str) -> float:
         """A bare number is converted; "500 INR" is in the budget's own currency already."""
@@ -122,14 +123,19 @@ class _Prices:
         except ValueError as expected:
             also = f', or "500 {self.currency}"' if self.currency else ""
             raise ValueError(f"{expected}{also}") from None
+        if amount and self.two_currencies and not own:
+            raise ValueError(
+                f'its currency, as in "{text} {self.currency}", since the run was priced in '
+                "another. Or give exchange_rate, which converts every bare price"
+            )
         return amount if own else hourly_cost(amount, self.exchange_rate, tax=0)
 
 
-def read_plan(document: dict[str, Any], folder: Path) -> Plan:
+def read_plan(document: dict[str, Any], folder: Path, two_currencies: bool = False) -> Plan:
     """One case. Run folders are found from `folder`, the plan's own."""
     top = Keys(document, "", None)
     currency = top.get("currency", OPTIONS["currency"].parse)
-    price = _Prices(currency, top.get("exchange_rate", divisor))
+    price = _Prices(currency, top.get("exchange_rate", divisor), two_currencies)
     if price.exchange_rate and not currency:
         raise SetupError("exchange_rate needs currency, the currency it converts prices to.")
     serving, jobs, monthly = (top.table(name, None) for name in (*RUN_GROUPS, "monthly"))

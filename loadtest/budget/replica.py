@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 
 import msgspec
 
-from loadtest.analysis.claim import LENGTH_TOLERANCE
 from loadtest.analysis.figures import StageFigures, Summary, Verdict
+from loadtest.analysis.fleet import NEEDS_ROUTING, STATE_ROUTING
 from loadtest.budget.figures import Basis
 from loadtest.budget.plan import Job, Service, Work
 from loadtest.budget.runs import Runs
+from loadtest.config.lengths import LENGTH_TOLERANCE
 from loadtest.report.notices import notices
 from servers.errors import SetupError
 
@@ -71,18 +72,19 @@ def _of_run(work: Work, runs: Runs) -> Replica:
             f"{work.key}.run: {work.run} has no SLO, and capacity is the load that meets "
             f"one. Judge it first: loadtest report {work.run} --slo 'e2e_p95<2s,errors<1%'"
         )
-    if not (verdict.capacity_rps and stage and stage.requests_per_s):
+    if not (verdict.capacity and stage and stage.requests_per_s):
         raise SetupError(
             f"{work.key}.run: {work.run} shows no capacity, so nothing can be costed from it. "
             f"Its verdict is '{verdict.result}': {verdict.reason} {verdict.next_step}".strip()
         )
+    capacity_rps = _in_requests(work, summary, verdict, stage)
     server, autoscaler = summary.server, verdict.autoscaler
     warnings = list(_doubts(summary, verdict, stage))
     if isinstance(work, Service):
-        warnings += _doubts_for_a_service(work, summary, stage)
+        warnings += _doubts_for_a_service(work, summary)
     return Replica(
-        capacity_rps=verdict.capacity_rps,
-        peak_rps=verdict.sizing_rps or verdict.capacity_rps,
+        capacity_rps=capacity_rps,
+        peak_rps=verdict.sizing_rps or capacity_rps,
         input_tokens=(stage.input_tokens_per_s or 0) / stage.requests_per_s,
         output_tokens=(stage.output_tokens_per_s or 0) / stage.requests_per_s,
         images=(stage.images_per_s or 0) / stage.requests_per_s,
@@ -95,6 +97,24 @@ def _of_run(work: Work, runs: Runs) -> Replica:
         f"{summary.started_at[:10]} ({server.model} on {server.adapter})",
         warnings=tuple(dict.fromkeys(warnings)),
     )
+
+
+def _in_requests(work: Work, summary: Summary, verdict: Verdict, stage: StageFigures) -> float:
+    """A job keeps its replicas busy, as a closed loop does. A service's arrivals do not wait."""
+    opening = f"{work.key}.run: {work.run}"
+    if stage.counts_visits or verdict.unit == "visits":
+        raise SetupError(
+            f"{opening} counts visits, and a plan counts requests. Size it with 'loadtest report "
+            "--peak-visits N', or type its visits a second as capacity_rps."
+        )
+    if verdict.unit == "users" and isinstance(work, Service):
+        raise SetupError(
+            f"{opening} is a closed loop, which is signed for users and not for a rate. Name a "
+            "run made with --find-capacity or --rate."
+        )
+    if verdict.needs_routing and isinstance(work, Service):
+        raise SetupError(f"{opening}: {NEEDS_ROUTING} {STATE_ROUTING}")
+    return verdict.capacity_rps or (stage.carried_rps or 0) / summary.terms.tested_replicas
 
 
 def _changed_by_case(replica: Replica, work: Work) -> Replica:
@@ -134,9 +154,7 @@ def _doubts(summary: Summary, verdict: Verdict, stage: StageFigures) -> Iterator
     yield from (f"Its run warned: {text}" for text in (*summary.warnings, *stage.warnings))
 
 
-def _doubts_for_a_service(service: Service, summary: Summary, stage: StageFigures) -> Iterator[str]:
-    if stage.concurrency and not stage.frames:
-        yield "Its capacity is from a closed loop, which has no bursts. Use --find-capacity."
+def _doubts_for_a_service(service: Service, summary: Summary) -> Iterator[str]:
     for name in ("headroom", "spares"):
         if getattr(summary.terms, name) and not getattr(service, name):
             yield (

@@ -30,8 +30,8 @@ def make_budget(document: dict[str, Any], path: Path) -> Budget:
     currencies = set()
     try:
         for name, written in split_cases(document).items():
-            table, taken = fill_from_runs(written, path.parent, runs)
-            plan = read_plan(table, path.parent)
+            table, taken, two_currencies = fill_from_runs(written, path.parent, runs)
+            plan = read_plan(table, path.parent, two_currencies)
             currencies.add(plan.currency)
             if len(currencies) > 1:
                 raise SetupError("its currency differs from another case's. Give one at the top.")

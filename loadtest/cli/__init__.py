@@ -47,4 +47,8 @@ def main() -> int:
     except BrokenPipeError:  # piped into `head`; the final flush must not complain either
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 4
+    except OSError as error:  # such as a full disk
+        where = f" ({error.filename})" if error.filename else ""
+        print(f"loadtest: {error.strerror}{where}", file=sys.stderr)
+        return 4
     return code

@@ -5,8 +5,8 @@ import shlex
 
 from loadtest.analysis.summary import exit_code
 from loadtest.config.argv import add_run_flags, flags_of
-from loadtest.config.credentials import public_flags, read_credentials
 from loadtest.config.settings import parse_settings
+from loadtest.config.withholding import public_flags
 from loadtest.prediction.fleet import BALANCERS
 from loadtest.prediction.predict import predict
 from loadtest.report.files import write_reports
@@ -41,7 +41,7 @@ def main(argv: list[str]) -> int:
     flags = flags_of(given)
     # The lengths are left out because they may be factors, which only a prediction takes.
     settings = parse_settings({n: text for n, text in flags.items() if not n.endswith("-tokens")})
-    public = public_flags(flags, read_credentials(settings))
+    public = public_flags(flags)
     typed = shlex.split(provenance.command("SOURCE", public, None))[3:]
     typed += ["--balancer", given.balancer] if given.balancer else []
     command = shlex.join(["loadtest", "predict", *given.sources, *typed])

@@ -6,15 +6,18 @@ from pathlib import Path
 
 import msgspec
 
+from loadtest import tasks
 from loadtest.analysis.figures import Summary
 from loadtest.analysis.summary import as_last_judged, exit_code, summarise
 from loadtest.comparison.siblings import newer_beside
 from loadtest.config.options import SIGN_OFF, help_text
+from loadtest.config.settings import EMPTY_SLO, parse_settings
 from loadtest.report.exports import EXPORTS, write_export
 from loadtest.report.files import write_reports
 from loadtest.report.screen import Screen
 from loadtest.report.terminal import print_summary
 from loadtest.runs.folder import RUN
+from loadtest.tasks.flags import without_effect
 from servers.errors import SetupError
 
 
@@ -43,6 +46,12 @@ def main(argv: list[str]) -> int:
     only_exports = bool(exports) and not changes and not given.out
     summary = as_last_judged(folder) if only_exports else summarise(folder, changes)
 
+    settings, task = parse_settings(summary.flags), tasks.find(summary.kind)
+    for name, refusal in without_effect(settings, task, summary.pattern).items():
+        if name in changes:
+            raise SetupError(refusal)
+    if "slo" in changes and not settings.slo:
+        raise SetupError(EMPTY_SLO)
     screen = Screen()
     if newer := newer_beside(folder):
         screen.say(newer, "Newer run:", "yellow")

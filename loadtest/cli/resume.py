@@ -26,7 +26,7 @@ def main(argv: list[str]) -> int:
     if (path / "tune.json").exists():
         from loadtest.cli import tune
 
-        return tune.resume(path)
+        return tune.resume(path, argv[1:])
     # The engine is not imported here, because Locust must patch the process first.
     reader = Reader(path)
     run, events = reader.run(), reader.events()
@@ -41,12 +41,14 @@ def main(argv: list[str]) -> int:
     given = {word.partition("=")[0].removeprefix("--") for word in argv[1:]}
     if missing := [name for name in run.withheld if name not in given]:
         raise SetupError(
-            f"--{missing[0]} held a key, which the folder does not keep. Give it again, as it was: "
-            f"loadtest resume {argv[0]} --{missing[0]} ..."
+            f"--{missing[0]} may hold a key, so the folder does not keep it. Give it again, as it "
+            f"was: loadtest resume {argv[0]} --{missing[0]} ..."
         )
     _go_where_it_started(path, run)
     kept = as_arguments({name: text for name, text in run.flags.items() if name not in given})
-    return run_verb.main([run.scenario_file, *kept, *argv[1:], f"--loadtest-resume={path}"])
+    kept += [w for name, words in run.scenario_options.items() if name not in given for w in words]
+    words = [run.scenario_file, *run.chosen_classes, *kept, *argv[1:]]
+    return run_verb.main([*words, f"--loadtest-resume={path}"])
 
 
 def _go_where_it_started(path: Path, run: Run) -> None:

@@ -7,7 +7,7 @@ from datetime import datetime
 from pathlib import Path
 
 from loadtest.analysis.summary import EXIT_MISSED, EXIT_NO_CONCLUSION, EXIT_OK
-from loadtest.config.argv import add_run_flags, flags_of
+from loadtest.config.argv import add_run_flags, flags_of, read_flags
 from loadtest.config.settings import Flags, parse_settings
 from loadtest.report.screen import Screen
 from loadtest.tuning import outputs, state, wording
@@ -37,14 +37,15 @@ def main(argv: list[str]) -> int:
     return _carry_on(tune, flags, space, state.claim_folder(out))
 
 
-def resume(path: Path) -> int:
+def resume(path: Path, argv: list[str]) -> int:
     path = path.resolve()
     tune = state.unfinished_tune(path)
     tune.breaks.append(datetime.now().astimezone().isoformat(" ", timespec="minutes"))
     request = tune.request
     with contextlib.chdir(request.directory):
-        space = read_space(request.flags, request.vary, request.candidates_file)
-        return _carry_on(tune, request.flags, space, path)
+        flags = state.flags_with(request, read_flags(argv), path)
+        space = read_space(flags, request.vary, request.candidates_file)
+        return _carry_on(tune, flags, space, path)
 
 
 def _carry_on(tune: Tune, flags: Flags, space: list[Candidate], path: Path) -> int:

@@ -28,14 +28,20 @@ def _ranked(entries: Sequence[Entry]) -> tuple[str | None, str]:
         return None, "The runs that pass differ in SLO. Judge them alike with 'loadtest report'."
 
     verdicts = {e.name: e.summary.verdict for e in entries if e.summary.verdict}
-    fleets = {(e.settings.peak_rate, e.settings.headroom, e.settings.spares) for e in entries}
-    if len(fleets) == 1 and first.settings.peak_rate:
+    if len({verdict.unit for verdict in verdicts.values()}) > 1:
+        return None, "They are signed in different units, such as users and requests a second."
+    fleets = {(e.summary.terms.peak, e.settings.headroom, e.settings.spares) for e in entries}
+    if (
+        len(fleets) == 1
+        and all(v.monthly_cost is not None for v in verdicts.values())
+        and first.settings.peak
+    ):
         basis, costs = "monthly cost", {name: v.monthly_cost for name, v in verdicts.items()}
     else:
-        basis = "cost of a request at capacity"
-        costs = {
-            n: v.cost_at_capacity.per_request for n, v in verdicts.items() if v.cost_at_capacity
-        }
+        in_visits = any(verdict.unit == "visits" for verdict in verdicts.values())
+        basis = f"cost of a {'visit' if in_visits else 'request'} at capacity"
+        field = "per_thousand_visits" if in_visits else "per_request"
+        costs = {n: getattr(v.cost_at_capacity, field, None) for n, v in verdicts.items()}
     priced = {name: cost for name, cost in costs.items() if cost is not None}
     if not priced:
         return None, "No cost was measured."

@@ -8,6 +8,7 @@ from loadtest.analysis.figures import StageFigures, Summary
 from loadtest.comparison import noise
 from loadtest.comparison.entry import Entry
 from loadtest.comparison.regression import stages_by_load
+from loadtest.config.lengths import LENGTH_TOLERANCE
 from loadtest.config.options import OPTIONS
 
 # fmt: off
@@ -20,7 +21,6 @@ _WORKLOAD_FLAGS = (
 _PATH_FLAGS = ("dataset", "images", "trace")
 # These differ between any two runs, and say nothing about what was tested.
 _INCIDENTAL_FLAGS = ("out", "seed", "server-pid", "metrics-port", "metrics-host")
-_LENGTH_TOLERANCE = 0.1  # as much as a verdict allows between the lengths asked for and those met
 
 
 def unlike(baseline: Entry, entry: Entry) -> Iterator[str]:
@@ -43,7 +43,7 @@ def other_work(baseline: Entry, entry: Entry) -> Iterator[str]:
         was, now = (getattr(stages[length], f"{side}_tokens") for stages in (old, new))
         if not (was and now and noise.means_differ(was, now)):
             continue
-        if abs(now.mean - was.mean) > _LENGTH_TOLERANCE * was.mean:
+        if abs(now.mean - was.mean) > LENGTH_TOLERANCE * was.mean:
             yield (
                 f"{entry.name} did other work than {baseline.name}: its requests had "
                 f"{now.mean:,.0f} {side} tokens on average, not {was.mean:,.0f}."

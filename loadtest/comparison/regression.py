@@ -87,11 +87,13 @@ def shared_stages(baseline: Summary, run: Summary) -> list[tuple[StageFigures, S
 
 def _capacity(baseline: Summary, run: Summary, tolerance: float) -> Iterator[Check]:
     """Capacity is a range, so it has regressed only if the whole range lies too low."""
-    if not (baseline.verdict and run.verdict and (before := baseline.verdict.capacity_rps)):
+    if not (baseline.verdict and run.verdict and (before := baseline.verdict.capacity)):
         return
     if any(stage.concurrency for stage in (*baseline.stages, *run.stages) if stage.slo):
-        return  # a closed loop's failing stage puts no bound on capacity
-    lower, upper = run.verdict.capacity_rps, run.verdict.capacity_upper_rps
+        return  # users come in whole steps, and their stages are compared one by one
+    if baseline.verdict.unit != run.verdict.unit:
+        return
+    lower, upper = run.verdict.capacity, run.verdict.capacity_upper
     finding: Finding = "within noise"
     if (lower or 0) >= before * (1 - tolerance):
         finding = "within tolerance"

@@ -185,9 +185,9 @@ def _lost_pass(baseline: Entry, entry: Entry) -> list[str]:
 def _same_question(baseline: Entry, entry: Entry, failed: Verdict) -> bool:
     """A run that failed only at a heavier load, or for another fleet, was asked for more."""
     old, new = (
-        (s.peak_rate, s.headroom, s.spares, s.replicas) for s in (baseline.settings, entry.settings)
+        (s.peak, s.headroom, s.spares, s.replicas) for s in (baseline.settings, entry.settings)
     )
-    return likeness.same_loads(baseline, entry) and (old == new or not failed.capacity_rps)
+    return likeness.same_loads(baseline, entry) and (old == new or not failed.capacity)
 
 
 def _worse_verdict(baseline: Entry, entry: Entry) -> list[str]:
@@ -224,11 +224,12 @@ def _add_scaling(
     """N-replica throughput / (N × a single replica's)."""
     single = entries[replicas.index(1)]
     verdicts = [entry.summary.verdict for entry in entries]
-    if all(verdicts) and all(entry.has_slo_of(single) for entry in entries):
+    units = {verdict and verdict.unit for verdict in verdicts}
+    if all(verdicts) and len(units) == 1 and all(entry.has_slo_of(single) for entry in entries):
         basis = "capacity"
         # A run that was told of its replicas has already divided its capacity among them.
         rates = [
-            ((verdict and verdict.capacity_rps) or 0) * entry.settings.tested_replicas
+            ((verdict and verdict.capacity) or 0) * entry.settings.tested_replicas
             for verdict, entry in zip(verdicts, entries, strict=True)
         ]
     else:

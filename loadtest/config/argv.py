@@ -48,6 +48,6 @@ def read_flags(argv: Sequence[str]) -> dict[str, str]:
 
 
 def as_flags(values: Mapping[str, Any]) -> dict[str, str]:
-    """A switch that is on reads "true". An empty --slo is kept, for the run to remark on."""
+    """A switch that is on reads "true". An empty --slo is kept, for the run to refuse."""
     texts = {name: "true" if v is True else v.strip() for name, v in values.items() if v or v == ""}
     return {name: text for name, text in texts.items() if text or name == "slo"}

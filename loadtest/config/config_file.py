@@ -14,6 +14,7 @@ from servers.errors import SetupError
 _Entry = tuple[int, str, Any]
 
 _TABLES = (("loadtest",), ("tool", "loadtest"), ("tool", "locust"), ("locust",))
+_PYPROJECTS = ("project", "build-system", "dependency-groups")
 
 
 def read_config(path: str) -> dict[str, str | bool]:
@@ -63,21 +64,32 @@ def _toml_entries(document: dict[str, Any], text: str, path: str) -> Iterator[_E
             table = next((value for key, value in found if key.lower() == name), None)
         if isinstance(table, dict):
             tables.append(table)
+    for name, value in document.items():
+        if not isinstance(value, dict):
+            continue
+        for table_name in [f"tool.{tool}" for tool in value] if name.lower() == "tool" else [name]:
+            if not _is_read_or_anothers(table_name.lower(), bool(tables)):
+                raise at_line(
+                    path,
+                    _line_of(table_name, text, 0),
+                    f"{shown(table_name)} is a table that is not read; "
+                    "put the settings at the top, or under [loadtest] or [tool.locust]",
+                )
     if tables:
-        # Other tables belong to other tools, as in a pyproject.toml.
         tables.insert(0, {k: v for k, v in document.items() if not isinstance(v, dict)})
-    elif sections := [key for key, value in document.items() if isinstance(value, dict)]:
-        raise at_line(
-            path,
-            _line_of(sections[0], text, 0),
-            f"{shown(sections[0])} is a table that is not read; "
-            "put the settings at the top, or under [loadtest] or [tool.locust]",
-        )
     seen: dict[str, int] = {}
     for table in tables or [document]:
         for key, value in table.items():
             seen[key] = _line_of(key, text, seen.get(key, 0))
             yield seen[key], key, value
+
+
+def _is_read_or_anothers(table: str, beside_ours: bool) -> bool:
+    """A pyproject.toml has other tools' tables. One that is named after this tool is a slip."""
+    if tuple(table.split(".")) in _TABLES:
+        return True
+    anothers = table in _PYPROJECTS or table.startswith("tool.")
+    return beside_ours and anothers and not re.search("load.?test|locust", table)
 
 
 def _line_of(key: str, text: str, after: int) -> int:

@@ -4,16 +4,16 @@ import base64
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from urllib.parse import parse_qsl, quote, unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
-from loadtest.config.settings import Flags, Settings
+from loadtest.config.settings import Settings
+from loadtest.config.urls import HIDDEN, full_url, same_origin
+from loadtest.config.withholding import VARIABLE, is_secret_name, withheld_texts
 from servers.errors import SetupError
 
-HIDDEN = "***"
-_SECRET_NAME = r"[\w-]*(?:key|token(?!s|izer)|secret|passw|credential|auth|cookie|sig)[\w-]*"
-_VARIABLE = re.compile(r"\$\{(\w+)\}")
+_OPENAI = "https://api.openai.com"
 # Hiding a placeholder key such as "x" would garble every message.
 _SHORTEST_SECRET = 6
 _SHORTEST_PIECE = 10  # of a secret that was cut short; less could be an ordinary word
@@ -46,7 +46,7 @@ class Credentials:
 
 def read_credentials(settings: Settings) -> Credentials:
     """The headers for the server under test, from this process's own environment."""
-    key = os.environ.get(settings.api_key_env or "OPENAI_API_KEY", "").strip()
+    key = os.environ.get(key_variable(settings) or "", "").strip()
     if settings.api_key_env and not key:
         # The text is not echoed: people paste the key itself here.
         raise SetupError(
@@ -54,18 +54,16 @@ def read_credentials(settings: Settings) -> Credentials:
             "not set. Export it wherever the master and each worker run."
         )
     headers = {"authorization": f"Bearer {key}"} if key else {}
-    secrets = [key, os.environ.get("HF_TOKEN", ""), *_argument_secrets(settings.server_args)]
-    secrets += _field_secrets(settings.extra_body)
-    pages = [*settings.server_metrics_url, *settings.gpu_metrics_url]
-    for url in filter(None, [settings.host, *pages]):
-        secrets += _url_secrets(url)
+    # A launched server inherits these two, and may print them.
+    secrets = [key, *(os.environ.get(name, "").strip() for name in ("OPENAI_API_KEY", "HF_TOKEN"))]
+    secrets += withheld_texts(settings.flags)
     if (parts := urlsplit(full_url(settings.host or ""))).username:
         pair = unquote(f"{parts.username}:{parts.password or ''}")
         secrets.append(token := base64.b64encode(pair.encode()).decode())
         headers["authorization"] = f"Basic {token}"
     for name, template in settings.header.items():
-        secrets += [_variable(match) for match in _VARIABLE.finditer(template)]
-        headers[name.lower()] = value = _VARIABLE.sub(_variable, template)
+        secrets += [_variable(match) for match in VARIABLE.finditer(template)]
+        headers[name.lower()] = value = VARIABLE.sub(_variable, template)
         # Any header may be a key, whatever its name.
         secrets += [value, *header_secrets({name: value})]
     if not all(value.isascii() and value.isprintable() for value in headers.values()):
@@ -73,73 +71,22 @@ def read_credentials(settings: Settings) -> Credentials:
     return Credentials(headers, ()).including(secrets)
 
 
+def key_variable(settings: Settings) -> str | None:
+    """OPENAI_API_KEY is in many shells for other work, so it goes unasked only where it belongs."""
+    if settings.api_key_env or not settings.host:
+        return settings.api_key_env
+    owners = _OPENAI, os.environ.get("OPENAI_BASE_URL") or _OPENAI
+    return "OPENAI_API_KEY" if any(same_origin(settings.host, url) for url in owners) else None
+
+
 def header_secrets(headers: Mapping[str, str]) -> list[str]:
     """The keys in headers that are named as keys are: `Bearer KEY`, or `session=KEY; a=b`."""
-    values = [str(value) for name, value in headers.items() if _is_secret_name(name)]
+    values = [str(value) for name, value in headers.items() if is_secret_name(name)]
     pairs = [pair.strip() for value in values for pair in value.split(";")]
     return values + [re.sub(r"^\w+ |^[\w-]+=(?=[^=])", "", pair) for pair in pairs]
-
-
-def _is_secret_name(name: str) -> bool:
-    return bool(re.fullmatch(_SECRET_NAME, name, re.I))
-
-
-def _field_secrets(value: object, secret: bool = False) -> Iterator[str]:
-    """The texts in a JSON value that stand, at any depth, under a name such as `api_key`."""
-    if isinstance(value, Mapping):
-        for name, inner in value.items():
-            yield from _field_secrets(inner, secret or _is_secret_name(name))
-    elif isinstance(value, list):
-        for inner in value:
-            yield from _field_secrets(inner, secret)
-    elif secret and isinstance(value, str):
-        yield value
-
-
-def full_url(url: str) -> str:
-    url = url if "://" in url else f"http://{url}"
-    try:
-        _ = urlsplit(url).port
-    except ValueError:
-        raise SetupError(
-            "An address is malformed. Write it as http://HOST:PORT, with an IPv6 host in brackets."
-        ) from None
-    return url
-
-
-def public_url(url: str) -> str:
-    """The address without its user, password and query."""
-    return re.sub(r"^(\w+://)?[^/]*@", r"\1", url).partition("?")[0]
-
-
-def public_flags(flags: Flags, credentials: Credentials) -> dict[str, str]:
-    """The flags as a run folder may keep them."""
-    shown = {name: text for name, text in flags.items() if name != "out"}
-    for name in shown.keys() & {"host", "server-metrics-url", "gpu-metrics-url"}:
-        shown[name] = ",".join(public_url(url.strip()) for url in shown[name].split(","))
-    if "header" in shown:
-        shown["header"] = re.sub(r"(?m):(?!.*\$\{).*$", f": {HIDDEN}", shown["header"])
-    if "extra-body" in shown:
-        field = rf'("{_SECRET_NAME}"\s*:\s*)"(?:[^"\\]|\\.)*"'
-        shown["extra-body"] = re.sub(field, rf'\1"{HIDDEN}"', shown["extra-body"], flags=re.I)
-    may_hold_keys = {"host", "header", "extra-body", "server-args"}
-    return {
-        n: credentials.redact(text) if n in may_hold_keys else text for n, text in shown.items()
-    }
 
 
 def _variable(match: re.Match[str]) -> str:
     if match[1] not in os.environ:
         raise SetupError(f"--header uses the variable {match[1]}, which is not set. Export it.")
     return os.environ[match[1]].strip()
-
-
-def _url_secrets(url: str) -> list[str]:
-    parts = urlsplit(full_url(url))
-    # A query's key goes by any name: Azure Functions calls it `code`.
-    in_query = [value for name, value in parse_qsl(parts.query) if name != "api-version"]
-    return [unquote(parts.password or parts.username or ""), *in_query]
-
-
-def _argument_secrets(arguments: Iterable[str]) -> list[str]:
-    return re.findall(rf"--{_SECRET_NAME}[= ](?!--)(\S+)", " ".join(arguments))

@@ -6,6 +6,10 @@ import re
 
 import msgspec
 
+# Work differs this much between two samples of real traffic, so a smaller gap changes no plan.
+LENGTH_TOLERANCE = 0.1
+# A chat template or a gateway's system prompt adds up to this many tokens to the shortest prompt.
+TEMPLATE_TOKENS = 64
 _LONGEST = 10_000_000
 # Tails are cut here, so that the longest request can be checked against the context beforehand.
 _DEVIATIONS = 4
@@ -32,6 +36,11 @@ class Length(msgspec.Struct, frozen=True):
             variance = math.log1p((self.spread / self.mean) ** 2)
             value = rng.lognormvariate(math.log(self.mean) - variance / 2, math.sqrt(variance))
         return min(max(round(value), 1), self.largest)
+
+
+def falls_short(got: float, wanted: float, slack: float = 1) -> bool:
+    """`slack` is the tokens by which two ways of counting may differ."""
+    return wanted - got > max(LENGTH_TOLERANCE * wanted, slack)
 
 
 def parse_length(text: str) -> Length:

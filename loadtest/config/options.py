@@ -115,8 +115,8 @@ SERVER = (
            units.one_of("fp32", "fp16", "int8")),
 )
 CONNECTION = (
-    Option("api-key-env", "NAME", "The variable that holds the key (OPENAI_API_KEY if left out).",
-           private=True),
+    Option("api-key-env", "NAME", "The variable that holds the key. Left out, OPENAI_API_KEY goes "
+           "to OpenAI's address or that of OPENAI_BASE_URL, and to no other.", private=True),
     Option("header", "'NAME: VALUE'", "An extra header; repeatable. ${VARIABLE} in the value is "
            "read from the environment.", _headers, private=True, joiner="\n"),
     Option("extra-body", "JSON", "Fields to add to each LLM request; null removes one.",
@@ -161,14 +161,14 @@ LOAD = (
     Option("fps", "N", "For cameras, the frames that each one takes a second.", _rate),
     Option("frame-stride", "N", "For cameras, send only every Nth frame (1).",
            units.whole(1, 100_000)),
-    Option("seed", "N", "Repeat another run's prompts and arrivals. A prefix cache may remember "
-           "them.", units.whole(0, 2**63)),
+    Option("seed", "N", "Repeat another run's arrivals, lengths and order of rows.",
+           units.whole(0, 2**63)),
 )
 WORKLOAD = (
     Option("input-tokens", "N,...", "Prompt length: 512, 128-1024, normal:MEAN:SD or "
            "lognormal:MEAN:SD. A list sweeps.", units.several(parse_length), "256"),
-    Option("output-tokens", "N", "Answer length, in the same forms; with --dataset, its cap.",
-           parse_length, "128"),
+    Option("output-tokens", "N", "Answer length, in the same forms. Your own prompts have no limit "
+           "unless this is given.", parse_length, "128"),
     Option("shared-prefix", "PERCENT", "The share of each synthetic prompt that all have in "
            "common.", units.percent, "0%"),
     Option("dataset", "PATH", "Your prompts, or for vision your images."),
@@ -192,12 +192,18 @@ SIGN_OFF = (
     Option("confidence", "PERCENT", "The confidence each limit is tested at.", _share(0.5, 0.9999),
            "95%"),
     Option("peak-rate", "N", "Requests a second that the fleet must carry.", units.positive),
+    Option("peak-visits", "N", "The same in visits a second, such as conversations or jobs.",
+           units.positive),
+    Option("peak-users", "N", "The same in users or cameras at once, for a closed loop.",
+           units.whole(1)),
     Option("average-rate", "N", "Requests a second over the month.", units.positive),
     Option("headroom", "PERCENT", "Capacity to leave unused at the peak.", _share(0, 0.99), "0%"),
     Option("spares", "N", "Replicas beyond those that carry the peak.", units.whole(0), "0"),
     Option("replicas", "N", "The fleet you plan, to check against the peak.", _count),
     Option("tested-replicas", "N", "How many replicas the tested address has behind it.", _count,
            "1"),
+    Option("routing", "NAME", "'sticky' states that your balancer sends each conversation, or "
+           "shared prefix, back to the replica that has it cached.", units.one_of("sticky")),
     Option("cold-start", "TIME", "How long a new replica takes to serve, for the autoscaler's "
            "reserve (as measured, with --launch).", _time),
     Option("doubling-time", "TIME", "The shortest time in which your traffic doubles, for the same "
@@ -228,7 +234,8 @@ GROUPS = {
 }
 OPTIONS = {option.name: option for group in GROUPS.values() for option in group}
 DEFAULTS = {name: option.default for name, option in OPTIONS.items() if option.default}
-# Each of these sets the load, so a run takes only one.
+# Each of these sets the demand, or the load, so a run takes only one of a kind.
+PEAK_FLAGS = ("peak-rate", "peak-visits", "peak-users")
 LOAD_FLAGS = ("concurrency", "rate", "sweep", "find-capacity", "trace")
 
 

@@ -7,12 +7,15 @@ from itertools import pairwise
 from typing import Any
 
 from loadtest.config.lengths import Length
-from loadtest.config.options import DEFAULTS, LOAD_FLAGS, OPTIONS
+from loadtest.config.options import DEFAULTS, LOAD_FLAGS, OPTIONS, PEAK_FLAGS
 from loadtest.config.slo import Limit
 from servers.errors import SetupError
 
-# Flag names without their dashes, and the text given for each. Locust's `host` is among them.
+# Flag names without their dashes, and the text given for each. Locust's `host` and
+# `spawn-rate` are among them.
 Flags = Mapping[str, str]
+EMPTY_SLO = "--slo is empty, as when a script's variable is not set. Give limits, or drop it."
+
 # Lists step up gently. 8,192 and 16,384 rise 24-fold, and 32,768 too.
 _WIDEST_STEP = 10
 
@@ -23,6 +26,7 @@ class Settings:
 
     flags: Flags
     host: str | None
+    spawn_rate: float | None = None  # Locust's -r
     # How flags that may be slips were read. Every output shows these before its result.
     notices: tuple[str, ...] = ()
 
@@ -87,11 +91,14 @@ class Settings:
     slo: tuple[Limit, ...] = ()
     confidence: float
     peak_rate: float | None = None
+    peak_visits: float | None = None
+    peak_users: int | None = None
     average_rate: float | None = None
     headroom: float
     spares: int
     replicas: int | None = None
     tested_replicas: int
+    routing: str | None = None
     cold_start: float | None = None
     doubling_time: float
     price_per_hour: float | None = None
@@ -103,6 +110,11 @@ class Settings:
     out: str | None = None
     metrics_port: int | None = None
     metrics_host: str
+
+    @property
+    def peak(self) -> float | None:
+        """The demand, in whichever unit it was given."""
+        return self.peak_rate or self.peak_visits or self.peak_users
 
 
 def parse_settings(flags: Flags, resolved: Flags | None = None) -> Settings:
@@ -118,13 +130,13 @@ def parse_settings(flags: Flags, resolved: Flags | None = None) -> Settings:
         except ValueError as expected:
             shown = "" if option.private else f", not '{text}'"
             raise SetupError(f"--{option.name} takes {expected}{shown}.") from None
+    if "spawn-rate" in flags:
+        values["spawn_rate"] = float(flags["spawn-rate"])
     notices = tuple(_notices(flags))
     return Settings(flags=dict(flags), host=flags.get("host"), notices=notices, **values)
 
 
 def _notices(flags: Flags) -> Iterator[str]:
-    if "slo" in flags and not flags["slo"].strip():
-        yield "--slo is empty, so nothing is judged: this run has no SLO and no verdict."
     for name in ("input-tokens", "rate", "concurrency"):
         if _may_be_one_number(text := flags.get(name, "")):
             yield (
@@ -145,10 +157,12 @@ def sign_off_problems(settings: Settings) -> Iterator[str]:
     """Judging and pricing flags that cannot give a true figure."""
     if settings.exchange_rate and not settings.currency:
         yield "--exchange-rate needs --currency, the currency it converts the price to."
-    for name in ("peak-rate", "average-rate", "replicas"):
+    for name in (*PEAK_FLAGS, "average-rate", "replicas"):
         if name in settings.flags and not settings.slo:
             yield f"--{name} needs --slo, because capacity is the load that meets your limits."
-    if settings.average_rate and not (settings.peak_rate or settings.replicas):
+    if len(peaks := [f"--{name}" for name in PEAK_FLAGS if name in settings.flags]) > 1:
+        yield f"{' and '.join(peaks)} each set the demand. Give one of them."
+    if settings.average_rate and not (settings.peak or settings.replicas):
         yield "--average-rate needs --peak-rate or --replicas, to know the fleet that is paid for."
     if settings.peak_rate and (settings.average_rate or 0) > settings.peak_rate:
         yield "--average-rate is above --peak-rate. Check which is which."
@@ -162,35 +176,19 @@ def run_problems(settings: Settings, pattern: str) -> Iterator[str]:
         yield f"{' and '.join(loads)} each set the load. Give one of them."
     if settings.host and settings.launch:
         yield "--host names a running server and --launch starts one. Give one of them."
-    for name in ("server-args", "server-python", "provider", "precision"):
-        if name in given and settings.host:
-            yield f"--{name} applies to a server that loadtest starts. Drop it, or drop --host."
-    for name in ("server", "server-pid"):
-        if name in given and not settings.host and given[name] != settings.launch:
-            yield f"--{name} describes a running server. Add --host, or start one with --launch."
+    if "slo" in given and not settings.slo:
+        yield EMPTY_SLO
     if settings.find_capacity and not settings.slo:
         yield "--find-capacity needs --slo, such as --slo 'e2e_p95<2s,errors<1%'."
-    if settings.min_rate and not settings.find_capacity:
-        yield "--min-rate is where a search starts. Add --find-capacity, or drop it."
     if settings.min_rate and settings.min_rate > settings.max_rate:
         yield "--min-rate is above --max-rate. Check which is which."
-    for source in ("dataset", "trace"):
-        for name in ("input-tokens", "shared-prefix", "measure-cost-split"):
-            if source in given and name in given:
-                yield f"--{name} needs synthetic prompts, and --{source} replaces them. Drop one."
-    if settings.trace and (settings.dataset or "output-tokens" in given):
-        yield "--trace sets each request's lengths. Drop --dataset and --output-tokens."
     if pattern == "replay" and not settings.trace:
         yield "The replay scenario needs --trace PATH."
     if pattern == "spike" and loads not in ([], ["--rate"]):
         yield "A spike takes its base load from --rate, and its burst from --spike-rate."
     if pattern == "soak" and (settings.find_capacity or settings.sweep or settings.trace):
         yield "A soak holds one load. Give --rate or --concurrency."
-    if pattern != "spike" and (settings.spike_rate or settings.spike_time):
-        yield "--spike-rate and --spike-time belong to the spike scenario: loadtest run spike."
     if pattern == "cameras" and loads not in ([], ["--concurrency"]):
         yield "Cameras keep their own clocks. Give their number with --concurrency, and --fps."
     if pattern == "cameras" and not settings.fps:
         yield "Cameras need --fps, the frames that each one takes a second."
-    if pattern != "cameras" and given.keys() & {"fps", "frame-stride"}:
-        yield "--fps and --frame-stride belong to the cameras scenario: loadtest run cameras."

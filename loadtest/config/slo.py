@@ -1,7 +1,7 @@
 """The SLO as the user writes it: `ttft_p95<500ms,e2e_p95[label=Hindi]<4s,errors<1%`."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import msgspec
 
@@ -39,6 +39,16 @@ class Limit(msgspec.Struct, frozen=True):
             return True
         name, value = (part.casefold() for part in self.group)
         return any(n.casefold() == name and v.casefold() == value for n, v in labels.items())
+
+
+# Holds where the SLO says nothing about errors, or a server could pass by refusing the hard part.
+IMPLIED_ERRORS = Limit("errors<1%", "errors", 0.01)
+
+
+def with_implied(slo: Sequence[Limit]) -> tuple[Limit, ...]:
+    """The SLO, and the limit on errors that holds if it has none."""
+    own = any(limit.metric == "errors" and not limit.group for limit in slo)
+    return tuple(slo) if own or not slo else (*slo, IMPLIED_ERRORS)
 
 
 def parse_slo(text: str) -> tuple[Limit, ...]:

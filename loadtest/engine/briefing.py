@@ -11,14 +11,19 @@ from loadtest.tasks.task import Checked, Inputs
 
 
 class Briefing(msgspec.Struct, tag=True, frozen=True, kw_only=True):
-    """All that a worker needs for a run, but for keys, which it reads from its own environment."""
+    """All that a worker needs for a run, but for keys, which never cross the channel."""
 
-    flags: dict[str, str]
+    flags: dict[str, str]  # as they may be recorded
+    # The flags that those do not hold whole. On the channel their texts are blank, and a worker
+    # takes them from its own command line.
+    withheld: dict[str, str]
     own_flags: dict[str, dict[str, str]]  # as in `Scenario`
     kind: str
     pattern: str
-    url: str
+    launched_url: str | None
     seed: int
+    nonce: int  # never the same twice, not even with --seed or on resuming
+    given: list[str]  # as in `Scenario`
     inputs: Inputs
     checked: Checked
     keep_alive: bool

@@ -1,7 +1,7 @@
 """How long a request and a whole visit take on the idle server. Stages are sized from these."""
 
 from loadtest.config.bundled import is_bundled
-from loadtest.engine.briefing import RealWorkers
+from loadtest.engine.briefing import RealWorkers, TrialVisits
 from loadtest.engine.scenario import Scenario
 from loadtest.engine.setup import Setup
 from loadtest.runs import folder
@@ -9,6 +9,7 @@ from loadtest.runs import folder
 _SHORTEST_REQUEST_S = 0.001  # rates are worked out from its inverse
 # A service that fails half of its requests still starts 31 times in 32, and is then judged.
 _MOST_FAILED_VISITS = 5
+_NO_SUCH_ROUTE = ("http_404", "http_405", "http_501")
 
 
 def idle_times(
@@ -18,7 +19,8 @@ def idle_times(
     request_s, settings = setup.job.checked.request_s, setup.job.settings
     told = settings.warmup_time is not None and settings.stage_time
     # The visit of a bundled scenario is --turns requests, or little more. Any other is tried.
-    if request_s is not None and (told or is_bundled(scenario.file)):
+    plain = len(scenario.own_flags) == 1 and "+" not in scenario.task.name
+    if request_s is not None and ((told and plain) or is_bundled(scenario.file)):
         turns = settings.turns if "turns" in settings.flags else 1
         request_s = max(request_s, _SHORTEST_REQUEST_S)
         return request_s, turns * request_s + (turns - 1) * settings.think_time
@@ -29,6 +31,7 @@ def idle_times(
         tried = workers.try_visits()
         for record in tried.requests:
             appender.add(folder.REQUESTS, record)
+        _refuse_missing_routes(tried, setup)
         good_ms = [record.e2e_ms for record in tried.requests if record.outcome == "ok"]
         if good_ms or not tried.requests:
             break
@@ -43,3 +46,12 @@ def idle_times(
         request_s = sum(good_ms) / max(len(good_ms), 1) / 1000
     request_s = max(request_s, _SHORTEST_REQUEST_S)
     return request_s, max(tried.visit_s, request_s)
+
+
+def _refuse_missing_routes(tried: TrialVisits, setup: Setup) -> None:
+    """The set-up check covers the leading task. Any other is first seen here."""
+    for record, attempt in zip(tried.requests, tried.attempts, strict=True):
+        if record.error in _NO_SUCH_ROUTE and record.task not in (None, "route"):
+            whose = record.labels.get("user", "The scenario")
+            cure = f"{whose} makes {record.task} requests, which this host does not serve."
+            raise setup.trials.failure(record, attempt, f"{cure} Run them by themselves.")

@@ -26,6 +26,10 @@ class Link(Protocol):
     def keep_alive(self) -> bool:
         """False once the server was seen to close a connection without saying so."""
 
+    @property
+    def addresses(self) -> int:
+        """How many the server's name stands for."""
+
     def url_of(self, path: str) -> str: ...
 
     def path_of(self, call: Call) -> str:

@@ -22,6 +22,7 @@ def user_starts(stage: Stage, visit_s: float, worker: int = 0, workers: int = 1)
     """A closed loop's users, staggered over one visit's time, or they would march in step."""
     assert stage.concurrency
     spread_s = min(max(visit_s, stage.concurrency * _OPENING_S_A_USER), stage.warmup_s)
+    spread_s = stage.ramp_s or spread_s
     for user in range(worker, stage.concurrency, workers):
         yield spread_s * user / stage.concurrency
 

@@ -2,7 +2,8 @@
 
 One verdict will cover both parts, so both must test the same thing: the flags, the files and the
 server are checked against run.json before anything is added. The run's clock stands still during
-the break. Finished stages are kept. The stage that was hit is set aside, and run again.
+the break. Finished stages are kept. The stage that was hit is run again, and what it
+missed still counts against a pass (`analysis/capacity.py`).
 """
 
 import shlex
@@ -12,11 +13,16 @@ from datetime import datetime
 from pathlib import Path
 
 from loadtest.analysis.summary import summarise
+from loadtest.config.bundled import is_bundled
+from loadtest.config.settings import Flags
+from loadtest.config.urls import public_url
+from loadtest.config.withholding import public_flags, withheld_flags
+from loadtest.engine.scenario import Scenario
 from loadtest.engine.stages import Earlier
 from loadtest.runs import folder
+from loadtest.runs.digests import of_file, of_withheld
 from loadtest.runs.records import (
     Event,
-    RowsReserved,
     Run,
     RunResumed,
     Server,
@@ -27,11 +33,14 @@ from loadtest.runs.records import (
 from servers.errors import SetupError
 
 _START_ANEW = "or start a new run."
+_CHANGED = f"has changed since the run began. Put it back, {_START_ANEW}"
+_FILES = {"scenario": "The scenario", "contents": "An image, or a row of --dataset or --trace,"}
 # What a server says of itself. Its start-up times, and a launched one's port, may differ.
 _SERVER_FACTS = (
     *("adapter", "model", "answers_as", "version"),
     *("provider", "precision", "context_tokens", "settings"),
 )
+_ADDRESSES = ("host", "server-metrics-url", "gpu-metrics-url")
 _BROKEN_OFF = "The run was cut short in this stage, so it was run again."
 
 
@@ -48,24 +57,35 @@ class Unfinished:
         reader = folder.Reader(path)
         return cls(path, reader.run(), reader.events())
 
-    @property
-    def rows_used(self) -> int:
-        return next((e.rows for e in reversed(self.events) if isinstance(e, RowsReserved)), 0)
-
-    @property
-    def attempt(self) -> int:
-        """Which try the coming one is, counting the first as 0."""
-        return 1 + sum(isinstance(event, RunResumed) for event in self.events)
-
-    def check_flags(self, flags: Mapping[str, str]) -> None:
-        """`flags` are free of keys, as those of run.json are."""
-        for name in _differing(self.run.flags, flags):
-            raise SetupError(f"--{name} is not as the run had it. Leave it out, {_START_ANEW}")
+    def check_scenario(self, scenario: Scenario, flags: Flags) -> None:
+        """Its flags, its classes and its own files."""
+        run, code = self.run, scenario.code
+        withheld = {**withheld_flags(flags), **code.withheld}
+        before = {**_comparable(run.flags), **run.scenario_options}
+        changed = [*_differing(before, {**_comparable(flags), **code.options})]
+        digests = of_withheld(withheld, run.seed)
+        changed += [n for n, digest in run.withheld_digests.items() if digests.get(n) != digest]
+        for name in changed:
+            raise SetupError(f"--{name} is not as the run had it. Give it as it was, {_START_ANEW}")
+        if len(scenario.own_flags) != len(run.user_classes or [0]) or (
+            run.chosen_classes and set(code.chosen) != set(run.chosen_classes)
+        ):
+            raise SetupError(f"These are not the run's classes. Name none, {_START_ANEW}")
+        for file, digest in run.scenario_digests.items():
+            if of_file(Path(file)) != digest:
+                raise SetupError(f"The scenario's {file} {_CHANGED}")
+        # Version 0.1 cut answers short and left repeats to the cache, but not of random prompts.
+        if "contents" not in run.digests and ("dataset" in flags or not is_bundled(scenario.file)):
+            raise SetupError(
+                f"It was begun by loadtest {run.versions.get('loadtest')}, which sent other "
+                f"requests for these prompts. 'loadtest report' still reads it; run it again: "
+                f"{run.command}"
+            )
 
     def check_files(self, digests: Mapping[str, str]) -> None:
-        for name in _differing(self.run.digests, digests):
-            what = "The scenario" if name == "scenario" else f"The file of --{name}"
-            raise SetupError(f"{what} has changed since the run began. Put it back, {_START_ANEW}")
+        for name, digest in self.run.digests.items():
+            if digests.get(name) != digest:
+                raise SetupError(f"{_FILES.get(name, f'The file of --{name}')} {_CHANGED}")
 
     def check_server(self, server: Server) -> None:
         before, now = ({n: getattr(s, n) for n in _SERVER_FACTS} for s in (self.run.server, server))
@@ -102,6 +122,12 @@ def resume_command(path: Path) -> str:
     shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
     again = "".join(f" --{name} ..." for name in folder.Reader(path).run().withheld)
     return f"loadtest resume {shlex.quote(str(shown))}{again}"
+
+
+def _comparable(flags: Flags) -> dict[str, str]:
+    """Free of keys, however an earlier version marked their places."""
+    public = public_flags(flags)
+    return public | {n: public_url(public[n]).partition("?")[0] for n in public if n in _ADDRESSES}
 
 
 def _differing(before: Mapping[str, object], now: Mapping[str, object]) -> Iterator[str]:

@@ -3,6 +3,7 @@
 It is handed its workers and its line to the server, and so knows neither Locust nor gevent.
 """
 
+import itertools
 import logging
 import os
 import secrets
@@ -13,19 +14,17 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from msgspec.structs import replace
-
 from loadtest.analysis.figures import Summary
 from loadtest.analysis.summary import EXIT_NO_CONCLUSION, EXIT_SETUP, exit_code, summarise
-from loadtest.config.credentials import Credentials, public_flags, read_credentials
+from loadtest.config.credentials import Credentials, read_credentials
 from loadtest.config.options import DEFAULTS
 from loadtest.config.settings import Settings, parse_settings
+from loadtest.config.withholding import public_flags, withheld_flags
 from loadtest.engine.briefing import Briefing, RealWorkers
 from loadtest.engine.idle_times import idle_times
 from loadtest.engine.link import Connect
 from loadtest.engine.observer import Observer
 from loadtest.engine.resume import Unfinished
-from loadtest.engine.row_ledger import RowLedger
 from loadtest.engine.scenario import Scenario
 from loadtest.engine.setup import Setup, set_up
 from loadtest.engine.staffing import Cores, Staffing, is_loopback
@@ -33,8 +32,9 @@ from loadtest.engine.stages import StageLoop
 from loadtest.engine.watch import Watch
 from loadtest.planning.plan import Plan
 from loadtest.runs import folder, provenance
+from loadtest.runs.digests import of_file, of_withheld
 from loadtest.runs.records import FORMAT, Request, Run
-from loadtest.tasks.flags import check_run
+from loadtest.tasks.flags import check_run, without_effect
 from servers.errors import SetupError
 
 # Workers have no use for these, and they may hold keys.
@@ -124,14 +124,12 @@ class LoadRun:
             before = Unfinished.read(self._path) if self._start.resumed else None
             seed = secrets.randbelow(_SEEDS) if settings.seed is None else settings.seed
             if before:
-                before.check_flags(public_flags(settings.flags, self._credentials))
+                before.check_scenario(scenario, settings.flags)
                 seed = before.run.seed
             setup = set_up(
                 scenario,
                 settings,
                 self._credentials,
-                seed=seed,
-                attempt=before.attempt if before else 0,
                 appender=appender,
                 connect=self._connect,
                 cleanup=cleanup,
@@ -141,8 +139,7 @@ class LoadRun:
             if before:
                 before.check_files(setup.digests)
                 before.check_server(setup.server)
-            briefing = _briefing(scenario, settings, setup, seed)
-            self._workers.brief(replace(briefing, rows_used=before.rows_used if before else 0))
+            self._workers.brief(_briefing(scenario, settings, setup, seed))
             plan = self._plan(scenario, settings, setup, appender)
         finally:
             self.setting_up = False
@@ -167,17 +164,20 @@ class LoadRun:
             None if settings.stage_time == run_time_s else run_time_s,
             earlier=earlier,
             staff=self._staffing(setup, plan).before if self._start.adds_workers else None,
-            rows=RowLedger(self._workers.rows_used) if setup.job.inputs.rows else None,
         )
         if self._interrupted:
             self._loop.cut_short(self._interrupted)
         return self._loop.run()
 
     def _configure(self, scenario: Scenario) -> Settings:
-        settings = parse_settings(scenario.flags)
+        settings, task, pattern = parse_settings(scenario.flags), scenario.task, scenario.pattern
         for own in scenario.own_flags.values():
-            check_run(parse_settings(scenario.flags | own), scenario.task, scenario.pattern)
-        self._credentials = read_credentials(settings)
+            check_run(parse_settings(scenario.flags | own), task, pattern)
+        # A resumed run has the flags that it began with.
+        for name, refusal in without_effect(settings, task, pattern, scenario.code.members).items():
+            if name in scenario.given and not self._start.resumed:
+                raise SetupError(refusal)
+        self._credentials = read_credentials(settings).including(scenario.code.withheld.values())
         for observer in self._observers:
             observer.configured(settings)
         return settings
@@ -219,7 +219,9 @@ class LoadRun:
         self, scenario: Scenario, settings: Settings, setup: Setup, plan: Plan, seed: int
     ) -> Run:
         assert self._path
-        flags = public_flags(settings.flags, self._credentials)
+        flags, code = public_flags(settings.flags), scenario.code
+        withheld = {**withheld_flags(settings.flags), **code.withheld}
+        own_words = [*code.chosen, *itertools.chain(*code.options.values())]
         return Run(
             format=FORMAT,
             name=self._path.name,
@@ -230,7 +232,7 @@ class LoadRun:
             flags=flags,
             resolved=DEFAULTS | flags,
             seed=seed,
-            command=provenance.command(scenario.file, flags, self._start.processes),
+            command=provenance.command(scenario.file, flags, self._start.processes, own_words),
             server=setup.server,
             versions=provenance.versions(),
             hardware=provenance.hardware(),
@@ -240,8 +242,12 @@ class LoadRun:
             visit_s=plan.visit_s,
             scenario_file=provenance.scenario_name(scenario.file),
             directory=os.path.relpath(Path.cwd(), self._path),
-            withheld=[name for name, text in flags.items() if text != settings.flags[name]],
+            withheld=list(withheld),
             digests=setup.digests,
+            scenario_digests={file: of_file(Path(file)) for file in code.files()},
+            withheld_digests=of_withheld(withheld, seed),
+            chosen_classes=list(code.chosen),
+            scenario_options=dict(code.options),
         )
 
     def _watch(self, scenario: Scenario, settings: Settings, setup: Setup) -> Watch:
@@ -275,13 +281,17 @@ class LoadRun:
 
 
 def _briefing(scenario: Scenario, settings: Settings, setup: Setup, seed: int) -> Briefing:
+    flags = {name: text for name, text in settings.flags.items() if name not in _MASTER_ONLY}
     return Briefing(
-        flags={name: text for name, text in settings.flags.items() if name not in _MASTER_ONLY},
+        flags=public_flags(flags),
+        withheld=withheld_flags(flags),
         own_flags=scenario.own_flags,
         kind=scenario.task.name,
         pattern=scenario.pattern,
-        url=setup.url,
+        launched_url=setup.launched.url if setup.launched else None,
         seed=seed,
+        nonce=setup.nonce,
+        given=list(scenario.given),
         inputs=setup.job.inputs,
         checked=setup.job.checked,
         keep_alive=setup.link.keep_alive,

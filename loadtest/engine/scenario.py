@@ -1,12 +1,13 @@
 """What a locustfile and the command line, together, ask for."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import get_args
 
 from loadtest import tasks
 from loadtest.config.options import LOAD_FLAGS, OPTIONS
+from loadtest.config.urls import public_url
 from loadtest.runs.records import Pattern
 from servers.errors import SetupError
 
@@ -28,6 +29,18 @@ class UserClass:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Code:
+    """What is known of the locustfile itself, and of the words that were given for it."""
+
+    members: Collection[str] | None = None  # the attributes that its source names
+    files: Callable[[], list[str]] = list  # its modules, and what they have read so far
+    chosen: Sequence[str] = ()  # the classes that the command line names
+    # Flags that it adds to Locust's, each with its words. Those with text in them may be keys.
+    options: Mapping[str, list[str]] = field(default_factory=dict)
+    withheld: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Scenario:
     file: str
     task: tasks.Task
@@ -36,6 +49,8 @@ class Scenario:
     # For each class by name, the defaults that it does not share with all the others.
     own_flags: dict[str, dict[str, str]]
     leading_class: str  # the first that has the leading task
+    given: Collection[str]  # the flags that the user gave, as against the scenario's defaults
+    code: Code
 
     @property
     def name(self) -> str:
@@ -46,6 +61,7 @@ def read_scenario(
     file: str,
     classes: Sequence[UserClass],
     given: Mapping[str, str],
+    code: Code,
     users: int | None = None,
     run_time_s: int | None = None,
 ) -> Scenario:
@@ -54,12 +70,13 @@ def read_scenario(
     flags = dict(given)
     has_a_default_load = any(c.defaults.keys() & LOAD_FLAGS for c in classes)
     _take_locusts_flags(flags, users, run_time_s, pattern == "steady" and not has_a_default_load)
-    if classes[0].host and not flags.keys() & {"host", "launch"}:
-        flags["host"] = classes[0].host
+    if (host := _one_host(classes)) and not flags.keys() & {"host", "launch"}:
+        flags["host"] = host
+    if "," in flags.get("server-metrics-url", ""):  # a page for each replica
+        flags.setdefault("tested-replicas", str(flags["server-metrics-url"].count(",") + 1))
+    _check_one_protocol(classes)
     own = {c.name: _defaults_left(c, flags) for c in classes}
     shared = _take_shared(own)
-    if flags.get("slo") == "" and "slo" in shared:
-        del flags["slo"]  # an empty variable in a script must not switch the limits off
     task = tasks.combined(task for c in classes for task in c.tasks)
     leading = task.name.partition("+")[0]
     return Scenario(
@@ -68,8 +85,29 @@ def read_scenario(
         pattern="replay" if "trace" in flags and pattern == "steady" else pattern,
         flags=shared | flags,
         own_flags=own,
+        given=set(given),
+        code=code,
         leading_class=next(c.name for c in classes if leading in [t.name for t in c.tasks]),
     )
+
+
+def _one_host(classes: Sequence[UserClass]) -> str | None:
+    by_host = {c.host.rstrip("/"): c for c in classes if c.host}
+    if len(by_host) > 1:
+        each = " and ".join(f"{c.name} has {public_url(host)}" for host, c in by_host.items())
+        raise SetupError(
+            f"A run loads one host, but {each}. Run each by itself: name its class after the flags."
+        )
+    return next((c.host for c in by_host.values()), None)
+
+
+def _check_one_protocol(classes: Sequence[UserClass]) -> None:
+    speakers = {t.protocol: f"{c.name} ({t.name})" for c in classes for t in c.tasks if t.protocol}
+    if len(speakers) > 1:
+        raise SetupError(
+            f"{' and '.join(speakers.values())} need different kinds of server, so they cannot "
+            "share a run. Put them in separate files, or name one class after the flags."
+        )
 
 
 def _pattern(classes: Sequence[UserClass]) -> Pattern:

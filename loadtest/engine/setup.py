@@ -1,21 +1,24 @@
 """Getting from flags to a checked server: read the files, launch, and let the task try it."""
 
+import secrets
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import psutil
 
-from loadtest.config.credentials import Credentials, full_url, public_url
+from loadtest.config.credentials import Credentials
 from loadtest.config.settings import Settings, parse_settings
+from loadtest.config.urls import public_url
 from loadtest.engine.link import Connect, Link
+from loadtest.engine.pages import sources_of
 from loadtest.engine.scenario import Scenario
 from loadtest.engine.trials import ServerTrials
 from loadtest.runs import folder
 from loadtest.runs.digests import digests
 from loadtest.runs.records import SETUP_STAGE, Server
+from loadtest.tasks.rows_sent import as_sent, refuse_changed_rows
 from loadtest.tasks.task import Job, Say, Task
 from loadtest.telemetry.sampler import Sources
 from loadtest.workload.prompts import Calibration, Deck, Writer
@@ -25,6 +28,7 @@ from servers.adapter import Adapter
 from servers.errors import SetupError
 from servers.launch import start as launch
 
+_NONCE_BITS = 48
 # For a service of the user's own, about which nothing is known.
 _PLAIN_SERVICE = Adapter(name="http", protocol="http", ready_path="/")
 
@@ -43,6 +47,7 @@ class Setup:
     sources: Sources
     warnings: list[str]
     digests: dict[str, str]
+    nonce: int  # what makes this run's prompts new to the server
 
 
 def set_up(
@@ -50,33 +55,30 @@ def set_up(
     settings: Settings,
     credentials: Credentials,
     *,
-    seed: int,
-    attempt: int,
     appender: folder.Appender,
     connect: Connect,
     cleanup: ExitStack,
     say: Say,
 ) -> Setup:
-    """`attempt` counts the times that the run was resumed, so that no trial prompt is repeated."""
-    task, path = scenario.task, appender.path
+    task, path, nonce = scenario.task, appender.path, secrets.randbits(_NONCE_BITS)
     # The check is made as the class that leads would send.
     settings = parse_settings({**settings.flags, **scenario.own_flags[scenario.leading_class]})
     # The user's files are read first, since a server can take minutes to start.
-    inputs = task.read_inputs(settings, say)
+    inputs = as_sent(task.read_inputs(settings, say), settings, scenario.code.members)
+    refuse_changed_rows(inputs.row_counts, inputs.warnings, settings)
     trace = read_trace(settings.trace) if settings.trace else None
     if settings.server_pid and not psutil.pid_exists(settings.server_pid):
         raise SetupError(
             f"--server-pid: there is no process {settings.server_pid} on this machine."
         )
 
-    # Trials take the rows that the load would come to last.
-    rows = inputs.rows
-    deck = Deck(rows, seed, 0, 1, (len(rows) - 1 - attempt) % len(rows)) if rows else None
+    deck = Deck(inputs.rows, nonce, 0, 1) if inputs.rows else None
+    only_chat = task.name == "llm" and "request" not in (scenario.code.members or ())
 
     def trials_of(url: str) -> tuple[Link, ServerTrials]:
         link = connect(url, settings, credentials, lambda r: appender.add(folder.REQUESTS, r))
         cleanup.callback(link.close)
-        writer = Writer(seed, SETUP_STAGE, attempt, Calibration())
+        writer = Writer(nonce, SETUP_STAGE, 0, Calibration())
         trials = ServerTrials(
             link,
             url,
@@ -84,6 +86,7 @@ def set_up(
             credentials,
             writer=writer,
             deck=deck,
+            salt=f"{nonce:x}" if only_chat else None,
             folder=path,
             say=say,
         )
@@ -111,8 +114,11 @@ def set_up(
         adapter = registry.detect(trials.get, task.protocol) if task.protocol else _PLAIN_SERVICE
     trials.adapter = adapter
     checked = task.check(trials, settings, inputs, trace)
+    refuse_changed_rows(checked.rows, checked.warnings, settings)
     facts, redact = checked.server, credentials.redact
-    pages, page_warnings = _metrics_pages(settings, adapter, link)
+    sources, page_warnings = sources_of(settings, adapter, link, url, credentials, checked)
+    sources.pid = launched.pid if launched else settings.server_pid
+    read = [*inputs.rows.blocks, *([checked.replay.rows] if checked.replay else [])]
     return Setup(
         url=url,
         job=Job(settings=settings, inputs=inputs, checked=checked),
@@ -132,25 +138,19 @@ def set_up(
             context_tokens=facts.context_tokens,
             settings=dict(facts.settings),
             caches_replies=facts.caches_replies,
+            flags=dict(facts.flags),
+            addresses=link.addresses,
         ),
         adapter=adapter,
         launched=launched,
         link=link,
         trials=trials,
-        sources=Sources(
-            adapter=adapter.name,
-            model=checked.model,
-            metrics_urls=pages,
-            metrics=dict(facts.metrics),
-            headers=credentials.headers,
-            key_host=urlsplit(full_url(url)).hostname,
-            ca_file=settings.ca_file,
-            pid=launched.pid if launched else settings.server_pid,
-            gpu_urls=[full_url(page) for page in settings.gpu_metrics_url],
-            gpus=list(settings.gpus),
-        ),
+        sources=sources,
+        nonce=nonce,
         warnings=[redact(w) for w in (*inputs.warnings, *checked.warnings, *page_warnings)],
-        digests=digests(scenario.file, settings.flags, (image.path for image in inputs.images)),
+        digests=digests(
+            scenario.file, settings.flags, (image.path for image in inputs.images), read
+        ),
     )
 
 
@@ -190,16 +190,3 @@ def _starter(
         return running
 
     return start
-
-
-def _metrics_pages(settings: Settings, adapter: Adapter, link: Link) -> tuple[list[str], list[str]]:
-    """The pages, and any warning. Behind a balancer, the usual page is some one replica's."""
-    pages = [full_url(page) for page in settings.server_metrics_url]
-    if settings.tested_replicas == 1:
-        return pages or ([link.url_of(adapter.metrics_path)] if adapter.metrics_path else []), []
-    if len(pages) == settings.tested_replicas or not adapter.metrics:
-        return pages, []
-    return pages, [
-        f"The server's own metrics need a page for each of its {settings.tested_replicas} "
-        "replicas: --server-metrics-url A,B."
-    ]

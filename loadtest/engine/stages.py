@@ -17,7 +17,6 @@ from loadtest.analysis.stage import measure_stage
 from loadtest.analysis.summary import conclude
 from loadtest.analysis.validity import too_many_failures
 from loadtest.engine.observer import Observer, Pulse
-from loadtest.engine.row_ledger import RowLedger
 from loadtest.engine.workers import Batch, ServerWatch, Workers
 from loadtest.planning.early_end import EarlyEnd
 from loadtest.planning.plan import Plan
@@ -88,13 +87,12 @@ class StageLoop:
         *,
         earlier: Earlier | None = None,
         staff: Callable[[Stage, StageFigures | None], None] | None = None,
-        rows: RowLedger | None = None,
     ) -> None:
         self._run, self._plan, self._settings = run, plan, plan.settings
         self._appender, self._workers, self._server = appender, workers, server
         self._observers = observers
         earlier = earlier or Earlier()
-        self._staff, self._rows, self._next_index = staff, rows, earlier.next_index
+        self._staff, self._next_index = staff, earlier.next_index
         self._began = workers.now() - earlier.elapsed_s
         self._deadline_s = earlier.elapsed_s + (deadline_s or math.inf)
         self._running: _Running | None = None
@@ -117,8 +115,6 @@ class StageLoop:
             problem = self._problem
         except _CutShort as reason:
             problem = str(reason)
-        if self._rows:
-            self._append(folder.EVENTS, self._rows.close())
         self._append(folder.EVENTS, RunEnded(self._elapsed_s(), problem))
         return problem or self._problem
 
@@ -165,7 +161,6 @@ class StageLoop:
         began, stage = running.began, running.began.stage
         self._append(folder.EVENTS, began)
         self._running = running
-        self._reserve_rows(stage, 0)
         self._workers.begin(stage)
         for observer in self._observers:
             observer.stage_began(stage)
@@ -241,7 +236,6 @@ class StageLoop:
             self._server.answered()
         if batch.problem:
             self.cut_short(batch.problem)
-        self._reserve_rows(running.began.stage, batch.rows_used)
         self._append(folder.VISITS, batch.visit_lines)
         if batch.lines:
             self._append(folder.REQUESTS, batch.lines)
@@ -250,10 +244,6 @@ class StageLoop:
             running.early_end.add(requests)
             for observer in self._observers:
                 observer.requests_ended(requests)
-
-    def _reserve_rows(self, stage: Stage, used: int) -> None:
-        if self._rows and (more := self._rows.reserve(stage, used)):
-            self._append(folder.EVENTS, more)
 
     def _take_samples(self) -> None:
         for sample in self._server.samples():

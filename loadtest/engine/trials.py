@@ -9,8 +9,9 @@ from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
-from loadtest.config.credentials import Credentials, full_url, public_url
+from loadtest.config.credentials import Credentials, key_variable
 from loadtest.config.settings import Settings
+from loadtest.config.urls import full_url, public_url
 from loadtest.engine.link import Link
 from loadtest.runs.records import SETUP_STAGE, Request
 from loadtest.tasks.task import Call, Say
@@ -55,6 +56,7 @@ class ServerTrials:
         *,
         writer: Writer,
         deck: Deck | None,
+        salt: str | None,
         folder: Path,
         say: Say,
     ) -> None:
@@ -64,6 +66,7 @@ class ServerTrials:
         self._last = Attempt("")
         self._rate_limited_s = 0.0
         self.writer, self.deck, self.folder, self.say = writer, deck, folder, say
+        self.salt = salt
         self.launched = not settings.host
         self.adapter = Adapter(name="")
 
@@ -139,8 +142,11 @@ class ServerTrials:
         """For the failures that mean the same for every task."""
         if kind in ("http_401", "http_403"):
             what = "refused the key" if self._has_key else "needs a key"
-            name = self._settings.api_key_env or "OPENAI_API_KEY"
-            return f"The server {what}. Put the right one in the variable {name}."
+            name = key_variable(self._settings) or "NAME"
+            return (
+                f"The server {what}. Put the right one in the variable {name}, and give "
+                f"--api-key-env {name} with this --host on the command line."
+            )
         if kind == "http_429":
             return "The key's rate limit or quota is used up. Raise it, or use another key."
         if kind.startswith("http_3"):

@@ -10,8 +10,9 @@ from collections.abc import Sequence
 import msgspec
 
 from loadtest.analysis.binomial import decide
-from loadtest.analysis.misses import MissCount, with_implied
+from loadtest.analysis.misses import MissCount
 from loadtest.analysis.stage import measure_stage
+from loadtest.config.slo import with_implied
 from loadtest.planning.timing import Timing
 from loadtest.runs.records import Health, Request, Run, Stage, StageBegan, StageEnded
 

@@ -26,7 +26,7 @@ def next_ramp_stage(stages: Sequence[StageFigures], timing: Timing) -> Stage | N
     if levelled_off(ramp):
         return None
     # One user's visit takes this long, waits and pacing included.
-    cycles_s = [(s.concurrency or 0) / visits_a_second(s) for s in ramp if s.requests_per_s]
+    cycles_s = [(s.concurrency or 0) / visits_a_second(s) for s in ramp if visits_a_second(s)]
     fastest_s = min(cycles_s, default=timing.visit_s)
     most = min(math.floor(settings.max_rate * fastest_s), settings.max_in_flight)
     if not ramp:

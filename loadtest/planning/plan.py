@@ -99,9 +99,12 @@ class Plan:
         return self._completed(stage, length)
 
     def _completed(self, stage: Stage, length: str | None) -> Stage:
+        users, spawn_rate = stage.concurrency or 1, self.settings.spawn_rate
+        ramp_s = users / spawn_rate if spawn_rate else 0
         return msgspec.structs.replace(
             stage,
-            warmup_s=max(stage.warmup_s, ((stage.concurrency or 1) - 1) * _OPENING_S_A_STREAM),
+            ramp_s=ramp_s,
+            warmup_s=max(stage.warmup_s, ramp_s, (users - 1) * _OPENING_S_A_STREAM),
             input_length=length,
             output_length=self.settings.output_tokens.text if self.generates else None,
         )

@@ -23,9 +23,8 @@ import msgspec
 from loadtest.analysis.binomial import samples_needed
 from loadtest.analysis.capacity import find_capacity, load_of, with_result
 from loadtest.analysis.figures import StageFigures
-from loadtest.analysis.misses import with_implied
 from loadtest.analysis.sweep import flat_out
-from loadtest.config.slo import Limit
+from loadtest.config.slo import Limit, with_implied
 from loadtest.planning.boundary import Boundary, find_boundary
 from loadtest.planning.flat_out import ceiling, next_ramp_stage
 from loadtest.planning.outlook import Outlook

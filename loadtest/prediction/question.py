@@ -10,12 +10,12 @@ import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from loadtest.config.options import LOAD_FLAGS, SIGN_OFF
+from loadtest.config.options import LOAD_FLAGS, PEAK_FLAGS, SIGN_OFF
 from loadtest.config.settings import Flags, Settings, parse_settings
 from loadtest.prediction import samples, traffic
 from loadtest.prediction.sources import Sources
 from loadtest.runs.records import Pattern, RowCounts, Run
-from loadtest.tasks.flags import check_run
+from loadtest.tasks.flags import check_run, without_effect
 from loadtest.workload.dataset import read_dataset
 from loadtest.workload.replay import Replay, prepare_replay
 from loadtest.workload.trace import read_trace
@@ -65,7 +65,7 @@ def read_question(given: Flags, balancer: str | None, sources: Sources) -> Quest
     _refuse_another_server(given, sources)
     scales = _take_scales(given)
     inherited = _inherited(given, sources)
-    flags = inherited | given
+    flags = {name: text for name, text in (inherited | given).items() if text}
     warnings = _drop_floors(flags, given)
     balancer = _settle_fleet(flags, given, balancer)
     recorded = _uses_records(flags, given, sources)
@@ -77,7 +77,12 @@ def read_question(given: Flags, balancer: str | None, sources: Sources) -> Quest
     else:
         for name in list(scales):
             flags[name] = _scaled_length(name, parse_settings(flags), scales.pop(name))
-    settings, pattern = parse_settings(flags), _pattern(flags, given, sources)
+    pattern = _pattern(flags, given, sources)
+    for name, refusal in without_effect(parse_settings(flags), sources.task, pattern).items():
+        if name in given:
+            raise SetupError(refusal)
+        del flags[name]
+    settings = parse_settings(flags)
     check_run(settings, sources.task, pattern)
     question = Question(
         settings=settings,
@@ -146,7 +151,9 @@ def _inherited(given: Flags, sources: Sources) -> dict[str, str]:
     if "currency" in given:
         dropped |= {"exchange-rate"}
     if given.get("slo") == "":
-        dropped |= {"peak-rate", "average-rate", "replicas"}
+        dropped |= {*PEAK_FLAGS, "average-rate", "replicas"}
+    if given.keys() & PEAK_FLAGS:
+        dropped |= {*PEAK_FLAGS}
     if sources.run.pattern == "steady" and not sources.run.flags.keys() & {
         "find-capacity",
         "sweep",
@@ -250,7 +257,7 @@ def _with_traffic(question: Question, recorded: bool, sources: Sources) -> Quest
         limits = settings.speed_up, settings.stage_time, sources.server.context_tokens
         replay, warnings = prepare_replay(trace, *limits)
         rows, warnings = (
-            RowCounts(replay.read, replay.left_out),
+            RowCounts(replay.read, replay.left_out, replay.too_long),
             [*question.warnings, *trace.warnings, *warnings],
         )
         return dataclasses.replace(
@@ -270,7 +277,7 @@ def _with_traffic(question: Question, recorded: bool, sources: Sources) -> Quest
         guess += ", and each answer is taken to run to its limit." if sources.streams else "."
         return dataclasses.replace(
             question,
-            traffic=samples.of_dataset(dataset.packed, settings),
+            traffic=samples.of_dataset(dataset.packed, settings, sources.streams),
             formula=False,
             rows=RowCounts(dataset.read, dataset.left_out, dataset.changed),
             warnings=[*question.warnings, *dataset.warnings],

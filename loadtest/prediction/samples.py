@@ -12,6 +12,7 @@ from loadtest.runs.records import Request, Stage, Visit
 from loadtest.workload.prompts import prompt_of, text_of
 from loadtest.workload.replay import TraceRow
 from loadtest.workload.rows import PackedRows, Row
+from servers.errors import SetupError
 from servers.simulator.cache import BLOCK_TOKENS, block_keys
 
 # Enough to hold a kind of visit that one user in a thousand makes.
@@ -78,18 +79,23 @@ def as_recorded(visits: Sequence[Sequence[Recorded]]) -> Traffic:
     return visit
 
 
-def of_dataset(rows: PackedRows, settings: Settings) -> Traffic:
+def of_dataset(rows: PackedRows, settings: Settings, answers: bool = True) -> Traffic:
     """Lengths are estimated from the text, and every answer runs to its limit."""
     chosen = random.Random(0).sample(range(len(rows)), min(len(rows), MOST_SAMPLED))
     sample = [rows[index] for index in sorted(chosen)]
     keys = _shared_keys([_bytes_of(row)[:_LONGEST_SHARED_BYTES] for row in sample])
     tokens = [[_tokens(turn) for turn in (row, *row.later_turns)] for row in sample]
     cap = "output-tokens" in settings.flags
+    if answers and not (cap or all(_answer(row, None) for row in sample)):
+        raise SetupError(
+            "The dataset does not say how long its answers are. Give --output-tokens, or make a "
+            "short run with it and predict from that."
+        )
 
     def lengths(at: int, rng: random.Random) -> list[tuple[int, int]]:
         turns = zip((sample[at], *sample[at].later_turns), tokens[at], strict=True)
         return [
-            (inputs, prompt_of(turn, settings.output_tokens.draw(rng), cap).output_tokens or 1)
+            (inputs, _answer(turn, settings.output_tokens.draw(rng) if cap else None) or 1)
             for turn, inputs in turns
         ]
 
@@ -106,6 +112,10 @@ def of_dataset(rows: PackedRows, settings: Settings) -> Traffic:
         return turns
 
     return visit
+
+
+def _answer(row: Row, cap: int | None) -> int | None:
+    return prompt_of(row, cap, 1 / _BYTES_A_TOKEN).output_tokens
 
 
 def _bytes_of(row: Row) -> bytes:

@@ -19,6 +19,10 @@ _NEEDS = (
     "tpot_ms_p50"
 )
 _KNOWN = ("input_length", "output_length", "concurrency", "rate", "requests_per_s", *FIGURES)
+_TRUTHS = {
+    **dict.fromkeys(("true", "yes", "1", "1.0", "wahr", "vrai", "verdadero"), True),
+    **dict.fromkeys(("false", "no", "0", "0.0", "falsch", "faux", "falso"), False),
+}
 # Far more than any published set of sweeps. Each row is simulated to check the fit.
 _MOST_ROWS = 2000
 # A stage that failed more of its requests than this did less work than its load says.
@@ -41,7 +45,7 @@ def read_table(path: str) -> tuple[list[Measured], list[str], bool]:
     models: set[str] = set()
     for line, record in rows:
         row = _Row(record, records.separator, mark)
-        if row.says("predicted", "true"):
+        if row.says("predicted"):
             raise SetupError(f"{path} holds predictions. Give figures that were measured.")
         if len(models := models | {row.text("model")}) > 1:
             raise at_line(path, line, "a second model begins here; give one model's stages")
@@ -54,7 +58,7 @@ def read_table(path: str) -> tuple[list[Measured], list[str], bool]:
                 unsound += 1
         except ValueError as error:
             raise at_line(path, line, str(error)) from None
-        simulated |= row.says("simulated", "true")
+        simulated |= bool(row.says("simulated"))
     warnings = list(records.file.warnings)
     if unsound:
         warnings.append(f"{path}: {unsound:,} rows of unsound or failing stages were left out.")
@@ -69,8 +73,11 @@ class _Row:
         value = self._record.get(column_key(name))
         return "" if value is None else str(value).strip().lower()
 
-    def says(self, name: str, word: str) -> bool:
-        return self.text(name) == word
+    def says(self, name: str) -> bool | None:
+        """None for an empty cell."""
+        if (text := self.text(name)) and text not in _TRUTHS:
+            raise ValueError(f"{name} is {shown(text)}; write true or false")
+        return _TRUTHS.get(text)
 
     def number(self, name: str) -> float | None:
         text = self.text(name)
@@ -78,7 +85,7 @@ class _Row:
 
     def sound(self) -> bool:
         failed, ok = self.number("requests_failed") or 0, self.number("requests_ok")
-        spoilt = self.says("valid", "false") or self.says("abandoned", "true") or ok == 0
+        spoilt = self.says("valid") is False or self.says("abandoned") or ok == 0
         return not spoilt and failed <= _MOST_FAILED * (ok or math.inf)
 
     def stage(self) -> Measured:

@@ -3,20 +3,22 @@
 from collections.abc import Iterator
 
 from loadtest.analysis.figures import Bill, Pricing, Summary
+from loadtest.analysis.fleet import shown_by
 from loadtest.report.stages import cost_basis, cost_columns
 from loadtest.report.table import Column, Table
-from loadtest.report.text import given, money, percent, rate
+from loadtest.report.text import amount, given, money, percent, rate, unit_name
 
 
 def fleet_working(summary: Summary) -> str:
     verdict, terms = summary.verdict, summary.terms
-    if not (verdict and verdict.sizing_rps and verdict.replicas and terms.peak_rate):
+    if not (verdict and verdict.replicas and terms.peak):
         return ""
-    each = f"{rate(verdict.sizing_rps)} a replica"
-    if verdict.sizing_rps != verdict.capacity_rps:
+    peak, unit = terms.peak
+    each = f"{rate(shown_by(verdict)[unit])} a replica"
+    if (stage := summary.signed_stage) and stage.whole_pattern and unit == "requests":
         each += " in the pattern's busiest stretch,"
     return (
-        f"The fleet is {given(terms.peak_rate)} requests/s at the peak ÷ ({each} less "
+        f"The fleet is {given(peak)} {unit_name(unit, verdict)} at the peak ÷ ({each} less "
         f"{percent(terms.headroom)} headroom), rounded up, plus {terms.spares:,} spare "
         f"= {verdict.replicas:,} replica{'' if verdict.replicas == 1 else 's'}."
     )
@@ -30,7 +32,7 @@ def money_tables(summary: Summary) -> Iterator[Table]:
         yield _bill(verdict.bill, verdict.planned_bill, pricing)
     if not verdict.cost_at_capacity:
         return
-    costs = {f"At capacity, {rate(verdict.capacity_rps)} requests/s": verdict.cost_at_capacity}
+    costs = {f"At capacity, {amount(verdict.capacity, verdict.unit)}": verdict.cost_at_capacity}
     note = cost_basis(summary)
     if average := summary.terms.average_rate:
         if verdict.cost_at_average:
@@ -40,7 +42,7 @@ def money_tables(summary: Summary) -> Iterator[Table]:
         else:
             note += " The fleet cannot carry --average-rate, so that has no cost."
     columns = cost_columns(
-        list(costs.values()), summary, lambda amount, _: money(amount, pricing.currency)
+        list(costs.values()), summary, lambda price, _: money(price, pricing.currency)
     )
     yield Table("Unit cost", [Column("Load", list(costs), words=True), *columns], note)
 
@@ -50,11 +52,11 @@ def _bill(needed: Bill, planned: Bill | None, pricing: Pricing) -> Table:
 
     def lines(bill: Bill) -> dict[str, str]:
         amounts = [
-            money(amount, pricing.currency, exact=True)
-            for amount in (bill.before_tax, bill.tax, bill.total)
+            money(line, pricing.currency, exact=True)
+            for line in (bill.before_tax, bill.tax, bill.total)
         ]
-        if any("." in amount for amount in amounts):
-            amounts = [amount if "." in amount else f"{amount}.00" for amount in amounts]
+        if any("." in line for line in amounts):
+            amounts = [line if "." in line else f"{line}.00" for line in amounts]
         found = {
             "Replicas": f"{bill.replicas:,}",
             "× hours a month": given(bill.hours),

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from loadtest import tasks
 from loadtest.analysis.capacity import load_of
-from loadtest.analysis.figures import Cost, StageFigures, Summary
+from loadtest.analysis.figures import PER_UNIT, Cost, StageFigures, Summary
 from loadtest.comparison.entry import Entry
 from loadtest.comparison.images import ImageComparison
 from loadtest.comparison.regression import Check, stages_by_load
@@ -100,8 +100,10 @@ def _overall(summaries: Sequence[Summary], comparison: Comparison) -> Iterator[R
     verdicts = [summary.verdict for summary in summaries]
     currencies = [summary.pricing.currency if summary.pricing else None for summary in summaries]
     yield "Verdict", [v.result if v else MISSING for v in verdicts]
-    yield "Capacity, requests/s", [rate(v.capacity_rps if v else None) for v in verdicts]
-    yield "Fails at, requests/s", [rate(v.capacity_upper_rps if v else None) for v in verdicts]
+    for unit in dict.fromkeys(v.unit for v in verdicts if v):
+        alike = [v if v and v.unit == unit else None for v in verdicts]
+        yield f"Capacity, {PER_UNIT[unit]}", [rate(v.capacity if v else None) for v in alike]
+        yield f"Fails at, {PER_UNIT[unit]}", [rate(v.capacity_upper if v else None) for v in alike]
     cameras = [v.cameras if v else None for v in verdicts]
     yield "Cameras a replica", [f"{c.per_replica:,}" if c else MISSING for c in cameras]
     yield "Limiting SLO", [(v.limiting if v else None) or MISSING for v in verdicts]

@@ -68,7 +68,7 @@ def terms(summary: Summary) -> list[Fact]:
             ),
             Fact("Goodput", "Requests a second that succeeded and met every limit."),
         ]
-    if summary.terms.peak_rate:
+    if summary.terms.peak:
         found.append(Fact("Headroom", "The share of capacity that is kept unused at the peak."))
     if any(stage.memory.peak_kv_cache_fraction is not None for stage in summary.stages):
         found.append(Fact("KV cache", "The server's memory for answers in progress."))

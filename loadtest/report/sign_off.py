@@ -5,19 +5,21 @@ The sentences are the analysis's own. Nothing here decides whether a run passes,
 
 from collections.abc import Iterator
 
-from loadtest.analysis.figures import Pricing, StageFigures, Summary, Verdict
+from loadtest.analysis.figures import PEAK_FLAG, Pricing, StageFigures, Summary, Verdict
 from loadtest.report import quality, sweep
 from loadtest.report.details import main_stage
 from loadtest.report.stages import leads_with_images, unit_cost, work_done
 from loadtest.report.table import Fact
 from loadtest.report.text import (
     MISSING,
+    amount,
     given,
     load,
     money,
     number,
     percent,
     rate,
+    unit_name,
 )
 
 
@@ -57,9 +59,9 @@ def headline(summary: Summary) -> list[Fact]:
 
 
 def _capacity(verdict: Verdict, summary: Summary) -> Iterator[Fact]:
-    upper, stage = verdict.capacity_upper_rps, summary.signed_stage
-    fails_at = f"fails at {rate(upper)} requests/s" if upper else ""
-    if verdict.capacity_rps is None or stage is None:
+    upper, stage, unit = verdict.capacity_upper, summary.signed_stage, verdict.unit
+    fails_at = f"fails at {amount(upper, unit)}" if upper else ""
+    if verdict.capacity is None or stage is None:
         yield Fact("Capacity", MISSING, fails_at or "none was shown")
         return
     tested = summary.terms.tested_replicas
@@ -68,23 +70,28 @@ def _capacity(verdict: Verdict, summary: Summary) -> Iterator[Fact]:
         detail = f"{whose}, at {given(cameras.fps)} frames/s"
         detail += f", sending one in {cameras.frame_stride:,}" if cameras.frame_stride > 1 else ""
         yield Fact("Cameras", f"{cameras.per_replica:,}", detail)
-    value, also = f"{rate(verdict.capacity_rps)} requests/s", []
-    if verdict.capacity_visits_per_s:
+    value, also = amount(verdict.capacity, unit), []
+    if verdict.capacity_visits_per_s and unit != "visits":
         also.append(f"{rate(verdict.capacity_visits_per_s)} visits/s")
-    if leads_with_images(summary) and stage.images_per_s and stage.requests_per_s:
+    if (
+        verdict.capacity_rps
+        and leads_with_images(summary)
+        and stage.images_per_s
+        and stage.requests_per_s
+    ):
         images = rate(verdict.capacity_rps * stage.images_per_s / stage.requests_per_s)
         also += [value] if images != rate(verdict.capacity_rps) else []
         value = f"{images} images/s"
     if stage.whole_pattern:
-        busiest = f"{rate(verdict.sizing_rps)} requests/s at its busiest"
-        yield Fact("Carried", value, "; ".join([*also, f"the pattern's mean, {whose}", busiest]))
+        busiest = [f"{rate(verdict.sizing_rps)} requests/s at its busiest"] * (unit == "requests")
+        yield Fact("Carried", value, "; ".join([*also, f"the pattern's mean, {whose}", *busiest]))
     else:
         higher = fails_at or ("" if verdict.limiting else "no higher load failed")
         yield Fact("Capacity", value, "; ".join(filter(None, [*also, whose, higher])))
 
 
 def _fleet(verdict: Verdict, summary: Summary) -> Iterator[Fact]:
-    if verdict.capacity_rps is None:
+    if verdict.capacity is None:
         if verdict.limiting:
             yield Fact("Limiting SLO", verdict.limiting, "the first to break")
         return
@@ -101,20 +108,24 @@ def _fleet(verdict: Verdict, summary: Summary) -> Iterator[Fact]:
 
 def _replicas(verdict: Verdict, summary: Summary) -> Fact:
     if not verdict.replicas:
-        return Fact("Replicas", MISSING, "needs --peak-rate")
-    if not (peak := summary.terms.peak_rate):
-        return Fact("Replicas", f"{verdict.replicas:,}", "as planned; no --peak-rate checks it")
-    detail = f"needed for a peak of {given(peak)} requests/s"
+        return Fact("Replicas", MISSING, _fleet_needs(verdict))
+    if not (peak := summary.terms.peak):
+        unchecked = f"as planned; no {PEAK_FLAG[verdict.unit]} checks it"
+        return Fact("Replicas", f"{verdict.replicas:,}", unchecked)
+    detail = f"needed for a peak of {given(peak[0])} {unit_name(peak[1], verdict)}"
     detail += f"; {verdict.planned_replicas:,} planned" if verdict.planned_replicas else ""
     return Fact("Replicas", f"{verdict.replicas:,}", detail)
+
+
+def _fleet_needs(verdict: Verdict) -> str:
+    return f"needs {'--routing' if verdict.needs_routing else PEAK_FLAG[verdict.unit]}"
 
 
 def _monthly_cost(verdict: Verdict, summary: Summary) -> Fact:
     pricing, bill, planned = summary.pricing, verdict.bill, verdict.planned_bill
     if not (pricing and bill):
-        return Fact(
-            "Monthly cost", MISSING, f"needs --{'peak-rate' if pricing else 'price-per-hour'}"
-        )
+        needs = _fleet_needs(verdict) if pricing else "needs --price-per-hour"
+        return Fact("Monthly cost", MISSING, needs)
     detail = _taxed(pricing)
     if planned and planned.replicas != bill.replicas:
         other = money(planned.total, pricing.currency, exact=True)
@@ -135,9 +146,11 @@ def _where(stage: StageFigures, summary: Summary) -> str:
 
 
 def _throughput(stage: StageFigures, summary: Summary) -> Iterator[Fact]:
-    work, amount = work_done(stage, summary)
+    work, done = work_done(stage, summary)
     figures = {} if leads_with_images(summary) else {"Requests/s": stage.requests_per_s}
-    for name, value in (figures | {work: amount}).items():
+    if stage.counts_visits:
+        figures, work, done = {}, "Visits/s", stage.carried_visits_per_s
+    for name, value in (figures | {work: done}).items():
         yield Fact(name, number(value), _where(stage, summary))
 
 
@@ -156,8 +169,8 @@ def _best_figures(stage: StageFigures, summary: Summary) -> Iterator[Fact]:
         whose = ", without those that failed" if stage.requests.failed else ""
         yield Fact(f"{name} p95", f"{number(spread.p95)} ms", where + whose)
     if summary.pricing:
-        name, amount = unit_cost(stage.cost, summary)
-        cost = money(amount, summary.pricing.currency)
+        name, price = unit_cost(stage.cost, summary)
+        cost = money(price, summary.pricing.currency)
         yield Fact(name, cost, f"{where}, with no limit on latency")
 
 

@@ -23,6 +23,7 @@ UNIT_COSTS = {
     "per_thousand_images": "1,000 images",
     "per_thousand_requests": "1,000 requests",
     "per_request": "request",
+    "per_thousand_visits": "1,000 visits",
 }
 NOT_A_QUOTE = "* Not a quote: the stage is invalid, or was not shown to meet the SLO."
 _SUCCESSES = "Latencies are those of the requests that succeeded."
@@ -108,8 +109,12 @@ def quotable(stage: StageFigures, summary: Summary) -> bool:
 
 def unit_cost(cost: Cost, summary: Summary) -> tuple[str, float | None]:
     """The one that the run's task is priced in, and its name."""
-    field = tasks.find(summary.kind).unit_cost
+    field = "per_thousand_visits" if _in_visits(summary) else tasks.find(summary.kind).unit_cost
     return f"Cost per {UNIT_COSTS[field]}", getattr(cost, field)
+
+
+def _in_visits(summary: Summary) -> bool:
+    return any(stage.counts_visits for stage in summary.stages)
 
 
 def work_done(stage: StageFigures, summary: Summary) -> tuple[str, float | None]:
@@ -138,10 +143,11 @@ def cost_basis(summary: Summary) -> str:
     basis = f"Costs are in {pricing.currency or 'the currency of the price'}, {tax}."
     if pricing.currency and not pricing.exchange_rate:
         basis += f" No exchange rate was given, so the price is taken to be in {pricing.currency}."
-    if not tasks.find(summary.kind).prices_output_tokens:
-        return basis
-    how = "measured" if pricing.ratio_measured else "assumed"
-    return f"{basis} Input:output cost is 1:{pricing.output_cost_ratio:.3g}, {how}."
+    if ratio := pricing.output_cost_ratio:
+        return f"{basis} Input:output cost is 1:{ratio:.3g}, as measured."
+    if tasks.find(summary.kind).prices_output_tokens:
+        return f"{basis} --measure-cost-split would price input and output tokens apart."
+    return basis
 
 
 def cost_columns(
@@ -157,11 +163,15 @@ def cost_columns(
             (tokens, "blended", "per_million_tokens"),
             (tokens, "input", "per_million_input_tokens"),
             (tokens, "output", "per_million_output_tokens"),
-        ]
+        ][: 3 if any(cost.per_million_output_tokens for cost in costs) else 1]
     if any(cost.per_thousand_images for cost in costs):
         fields.append("per_thousand_images")
     if "per_thousand_requests" not in fields:
         fields.append("per_request")
+    if _in_visits(summary):
+        fields = [field for field in fields if "request" not in field]
+    if counts_visits(summary):
+        fields.append("per_thousand_visits")
     wanted += [("Cost per", UNIT_COSTS[field], field) for field in dict.fromkeys(fields)]
     return [
         Column(name, [show(getattr(cost, field), row) for row, cost in enumerate(costs)], group)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from loadtest.analysis.figures import StageFigures, Summary
-from loadtest.analysis.sweep import flat_out
+from loadtest.analysis.sweep import flat_out, visits_a_second
 from loadtest.report import text
 from loadtest.report.table import Fact, Section
 
@@ -13,14 +13,14 @@ _BAR_WIDTH = 40
 def headline(summary: Summary) -> list[Fact]:
     if not (sweep := summary.sweep) or not sweep.max_rps:
         return []
-    most = f"{'' if sweep.saturated else 'at least '}{text.number(sweep.max_rps)} requests/s"
+    most = f"{'' if sweep.saturated else 'at least '}{text.number(sweep.max_rps)} {sweep.unit}/s"
     facts = [Fact("Flat out", most, "with no limit on latency")]
     if (knee := _knee(summary)) and knee.e2e_ms:
         latencies = [f"end to end {text.number(knee.e2e_ms.p95)} ms"]
         if knee.ttft_ms:
             latencies.insert(0, f"TTFT {text.number(knee.ttft_ms.p95)} ms")
         name = "Knee" if sweep.saturated else "Best load tried"
-        at_knee = f"{text.number(sweep.knee_rps)} requests/s"
+        at_knee = f"{text.number(sweep.knee_rps)} {sweep.unit}/s"
         facts.insert(0, Fact(name, at_knee, f"p95: {', '.join(latencies)}"))
     return facts
 
@@ -42,10 +42,11 @@ def curve(summary: Summary) -> list[str]:
     if not points:
         return []
     longest_ms = max(ms for _, ms in points)
-    lines = ["requests/s  end to end, p95"]
+    in_visits = summary.sweep.unit == "visits"
+    lines = [f"{summary.sweep.unit:>8}/s  end to end, p95"]
     for stage, ms in points:
         bar = "#" * max(round(_BAR_WIDTH * ms / longest_ms), 1)
-        rate = text.number(stage.requests_per_s)
+        rate = text.number(visits_a_second(stage) if in_visits else stage.requests_per_s)
         lines.append(f"{rate:>10}  {bar} {text.number(ms)} ms{_remark(stage, knee)}")
     return lines
 
@@ -60,6 +61,8 @@ def _remark(stage: StageFigures, knee: StageFigures | None) -> str:
         return ", invalid"
     if stage.requests.failed:
         return f", {text.percent(stage.requests.failure_rate)} failed"
+    if stage.other_models:
+        return ", partly another model's"
     return "  <- knee" if stage is knee else ""
 
 
@@ -75,7 +78,7 @@ def _findings(summary: Summary) -> Iterator[str]:
             why = "The run ended early."
         yield f"The server was not saturated, so its ceiling and its knee may be higher. {why}"
     if not (knee := _knee(summary)):
-        yield "There is no knee: no open-loop stage was valid and had its requests answered."
+        yield "There is no knee: no open-loop stage was valid and answered by the model."
         return
     if len({stage.input_length for stage in ramp}) > 1:
         yield f"These figures are for {knee.input_length} input tokens, the hardest length."

@@ -4,7 +4,7 @@ from datetime import datetime
 
 from babel.numbers import format_currency, format_decimal
 
-from loadtest.analysis.figures import StageFigures, Summary
+from loadtest.analysis.figures import PER_UNIT, StageFigures, Summary, Unit, Verdict
 
 MISSING = "–"
 # Currencies whose readers group digits in lakhs and crores.
@@ -99,3 +99,14 @@ def _trimmed(value: float, digits: int) -> str:
 
 def _decimals(value: float, digits: int) -> int:
     return min(max(digits - 1 - int(f"{value:.{digits - 1}e}".partition("e")[2]), 0), 10)
+
+
+def amount(value: float | None, unit: Unit) -> str:
+    """A capacity or a demand, with its unit."""
+    if unit == "users" and value is not None:
+        return f"{given(round(value, 2))} user{'s' * (value != 1)}"
+    return f"{rate(value)} {PER_UNIT[unit]}"
+
+
+def unit_name(unit: Unit, verdict: Verdict) -> str:
+    return "cameras" if unit == "users" and verdict.cameras else PER_UNIT[unit]

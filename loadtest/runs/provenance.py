@@ -4,7 +4,7 @@ import os
 import platform
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -40,7 +40,9 @@ def scenario_name(file: str) -> str:
     return Path(file).stem if is_bundled(file) else os.path.relpath(file)
 
 
-def command(file: str, flags: Mapping[str, str], processes: int | None) -> str:
-    """`flags` must already be free of keys."""
-    words = ["loadtest", "run", scenario_name(file), *as_arguments(flags)]
+def command(
+    file: str, flags: Mapping[str, str], processes: int | None, more: Sequence[str] = ()
+) -> str:
+    """`flags` must already be free of keys. `more` are the words that are the scenario's own."""
+    words = ["loadtest", "run", scenario_name(file), *more, *as_arguments(flags)]
     return shlex.join(words + (["--processes", str(processes)] if processes else []))

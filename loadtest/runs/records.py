@@ -46,7 +46,7 @@ class Request(msgspec.Struct, omit_defaults=True):
     estimated: bool = False
     asked_input_tokens: Count | None = None
     asked_output_tokens: Count | None = None
-    repeat: bool = False  # its row of the dataset had been sent before
+    repeat: bool = False  # its row had been sent before, and was not made new to the server
     images: Count = 0
     connect_ms: Amount = 0
     # How late the generator sent it. Inside the latencies only if it was `scheduled`.
@@ -75,6 +75,10 @@ class Request(msgspec.Struct, omit_defaults=True):
     gaps_weight: Count = 1
     # The longest pause that was timed in a stream read in bulk. Any over half a second is.
     stall_ms: Amount | None = None
+    # If it asks something a second time: the time of the quickest first asking on its route.
+    first_asking_ms: Amount | None = None
+    reply_characters: Count | None = None  # of a route's answer, which has no count of tokens
+    reuses: bool = False  # it starts with its conversation's history, or with blocks of a trace
 
     @property
     def tpot_ms(self) -> float | None:
@@ -87,8 +91,9 @@ class Request(msgspec.Struct, omit_defaults=True):
 class Visit(msgspec.Struct, omit_defaults=True):
     """One pass through a user's `visit()`, written when it ends. It may have made no request.
 
-    It has `failed` if any of its requests did, and is `cancelled` if the stage ended first. A
-    camera's frame is `dropped`, and never sent, while the frame before it is unanswered.
+    It has `failed` if any of its requests did or the scenario said so, and is `cancelled` if the
+    stage ended first. A camera's frame is `dropped`, and never sent, while the one before it is
+    unanswered.
     """
 
     stage: int
@@ -100,6 +105,9 @@ class Visit(msgspec.Struct, omit_defaults=True):
     requests: Count = 0
     think_ms: Amount = 0
     behind: bool = False  # its user keeps a set pace, and was already late for it
+    reason: str | None = None  # why the scenario itself failed it
+    # It came back to a route of the user's own: for more, or to ask the same until that changed.
+    came_back: Literal["", "for more", "to poll"] = ""
     labels: dict[str, str] = {}
 
 
@@ -118,6 +126,7 @@ class Stage(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     rate: Span | None = None
     seconds: Span
     warmup_s: Amount
+    ramp_s: Amount = 0  # the part of the warm-up over which Locust's -r starts the users
     input_length: str | None = None
     output_length: str | None = None
     burst: Burst | None = None
@@ -169,7 +178,7 @@ class RunResumed(msgspec.Struct, tag="resumed", tag_field="event"):
 
 
 class RowsReserved(msgspec.Struct, tag="rows", tag_field="event"):
-    """Written ahead of the load: no more than this many rows of the dataset have been sent."""
+    """Only in folders of version 0.1: how far the run had come in its dataset."""
 
     rows: Count
 
@@ -202,6 +211,8 @@ class Server(msgspec.Struct, kw_only=True):
     settings: dict[str, str] = {}  # as the server states them: resolution, batch limit, threads
     caches_replies: bool = False
     cold_start_cached: bool | None = None  # whether its first start found its caches full
+    flags: dict[str, str] = {}  # the values of its own flags, where a launch gives none
+    addresses: Count = 1  # that its name stands for, and that the load took in turn
 
 
 class Run(msgspec.Struct, kw_only=True):
@@ -230,3 +241,7 @@ class Run(msgspec.Struct, kw_only=True):
     directory: str = "."  # where the command was given, as a path from the run folder
     withheld: list[str] = []  # the flags that `flags` does not hold whole, because of their keys
     digests: dict[str, str] = {}  # of each file that a flag names, and of the "scenario"
+    scenario_digests: dict[str, str] = {}  # of its modules and the files that they read, by path
+    withheld_digests: dict[str, str] = {}  # of those flags' texts, by a slow hash
+    chosen_classes: list[str] = []  # those that the command line named
+    scenario_options: dict[str, list[str]] = {}  # the flags that it adds, each with its words

@@ -12,7 +12,9 @@ from typing import Any
 import gevent
 from locust.env import Environment
 
+from loadtest.config.settings import Flags
 from loadtest.swarm import patches
+from loadtest.swarm.own_keys import environment_with
 
 _LONGEST_START_S = 30.0  # a locustfile may import a great deal
 _LONGEST_END_S = 3.0
@@ -27,7 +29,7 @@ class AddedWorkers:
         self.runner: Any = beside.create_master_runner("127.0.0.1", 0)
         self._processes: list[subprocess.Popen[bytes]] = []
 
-    def grow(self, count: int) -> None:
+    def grow(self, count: int, withheld: Flags) -> None:
         """Returns once that many have joined, or those that can."""
         options, known = self._environment.parsed_options, patches.connected_workers(self.runner)
         assert options
@@ -37,7 +39,10 @@ class AddedWorkers:
         for _ in range(count - len(self._processes)):
             # In a session of its own, so that Ctrl-C reaches the master alone.
             started = subprocess.Popen(
-                [*command, *options.user_classes], stdin=subprocess.DEVNULL, start_new_session=True
+                [*command, *options.user_classes],
+                stdin=subprocess.DEVNULL,
+                start_new_session=True,
+                env=environment_with(withheld),
             )
             self._processes.append(started)
         give_up = time.monotonic() + _LONGEST_START_S

@@ -11,6 +11,8 @@ from locust import User, argument_parser
 from loadtest.config.argv import as_flags
 from loadtest.config.config_file import read_config
 from loadtest.config.options import GROUPS, OPTIONS, add_option
+from loadtest.config.urls import HIDDEN
+from loadtest.config.withholding import is_harmless
 from loadtest.swarm import patches
 from servers.errors import SetupError
 
@@ -24,10 +26,16 @@ _OUR_OWN = {
     "added": "store_true",  # this is one of those
     "resume": "store",  # the folder of `loadtest resume`
     "ending-to": "store",  # the file that `loadtest.run()` reads
+    "caller": "store",  # the process of `loadtest.run()` or a tune, which the load must not outlive
 }
+# Locust's flags for what loadtest does itself, with the value that each has when left out.
+_LOCUSTS_UNUSED = {"tags": None, "exclude-tags": None, "stop-timeout": 0, "exit-code-on-error": 1}
+
+_parsers: list[argument_parser.LocustArgumentParser] = []
 
 
 def add_flags(parser: argument_parser.LocustArgumentParser, **_: object) -> None:
+    _parsers[:] = [parser]
     for title, options in GROUPS.items():
         group = parser.add_argument_group(f"loadtest: {title}")
         for option in options:
@@ -47,6 +55,30 @@ def given_flags(options: Namespace) -> dict[str, str]:
     values = {name: getattr(options, option.field, None) for name, option in OPTIONS.items()}
     flags = as_flags(values | {"host": options.host})
     return {name: text for name, text in flags.items() if text or options.headless}
+
+
+def unused_locust_flags(options: Namespace) -> list[str]:
+    values = {name: getattr(options, name.replace("-", "_")) for name in _LOCUSTS_UNUSED}
+    return [name for name, value in values.items() if str(value) != str(_LOCUSTS_UNUSED[name])]
+
+
+def scenario_options(options: Namespace) -> tuple[dict[str, list[str]], dict[str, str]]:
+    """The locustfile's own flags, where they are set: their words, and the texts withheld."""
+    ours = {option.field for option in OPTIONS.values()}
+    words, withheld = {}, {}
+    for action in patches.added_options(_parsers[0]):
+        value, name = getattr(options, action.dest, None), action.option_strings[-1].lstrip("-")
+        if action.dest in ours or name.startswith("loadtest-") or value == action.default:
+            continue
+        flag, items = action.option_strings[-1], value if isinstance(value, list) else [value]
+        harmless = action.choices or all(is_harmless(name, str(item)) for item in items)
+        if action.nargs == 0:
+            words[name] = [flag]
+        elif len(items) == 1 and harmless:
+            words[name] = [f"{flag}={items[0]}"]
+        else:
+            words[name], withheld[name] = [f"{flag}={HIDDEN}"], " ".join(map(str, items))
+    return words, withheld
 
 
 def refuse(message: str) -> NoReturn:

@@ -1,5 +1,6 @@
 """Fitting runs into Locust's life on the master: start, stop, signals and the exit code."""
 
+import os
 import signal
 from pathlib import Path
 from typing import Any
@@ -9,19 +10,24 @@ from locust import LoadTestShape
 from locust.env import Environment
 
 from loadtest.analysis.summary import EXIT_NO_CONCLUSION
-from loadtest.config.credentials import public_url
+from loadtest.config.bundled import is_bundled
 from loadtest.config.options import LOAD_FLAGS, OPTIONS
+from loadtest.config.urls import public_url, same_origin
 from loadtest.engine.observer import Observer
 from loadtest.engine.run import Interrupted, LoadRun, Start
-from loadtest.engine.scenario import Scenario, UserClass, read_scenario
+from loadtest.engine.scenario import Code, Scenario, UserClass, read_scenario
 from loadtest.live.ending import EndingNote
 from loadtest.live.progress import Progress
 from loadtest.swarm import patches
-from loadtest.swarm.command_line import given_flags
+from loadtest.swarm.command_line import given_flags, scenario_options, unused_locust_flags
+from loadtest.swarm.own_files import OWN_FILES, members_named
 from loadtest.swarm.users import our_classes, tasks_of
 from loadtest.swarm.workers import LocustWorkers
 from loadtest.transport.link import ServerLink
 from servers.errors import SetupError
+
+_CALLER_POLL_S = 0.5
+_OF_ONE_HOST = {"api-key-env", "header", "extra-body", "server-metrics-url", "gpu-metrics-url"}
 
 
 class Master:
@@ -35,10 +41,13 @@ class Master:
         # Taken now: Locust later fills in -u, and shows and sends whatever stays in its options.
         self._users, self._run_time_s = self._options.num_users, self._options.run_time
         self._class_hosts = {kind: kind.host for kind in environment.user_classes}
+        self._keys_host: str | None = None
         self._stopping = self._signalled = self._quitting = False
         if environment.web_ui:
             self._move_users_to_form()
         self._given = given_flags(self._options)
+        self._spawn_rate = self._options.spawn_rate
+        self._unused = unused_locust_flags(self._options)
         self._options.run_time = None
         self._hide_private_flags()
 
@@ -51,6 +60,8 @@ class Master:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN or number == signal.SIGINT:
                 gevent.signal_handler(number, self._on_signal)
+        if self._options.loadtest_caller:
+            gevent.spawn(self._outlive_no_caller, int(self._options.loadtest_caller))
         self._add_live_views()  # last, so that their listeners find the run finished
 
     def _move_users_to_form(self) -> None:
@@ -113,14 +124,22 @@ class Master:
             self._environment.process_exit_code = self._run.exit_code
 
     def _take_flags(self) -> dict[str, str]:
-        """The form may change any flag that is not private. A key in the first host is kept."""
+        """The form may change any flag that is not private.
+
+        What may hold a key belongs to one origin: the command line's host, or else the first that
+        the form names.
+        """
         flags = given_flags(self._options)
         private = {name for name, option in OPTIONS.items() if option.private}
         flags = {name: text for name, text in flags.items() if name not in private}
-        flags |= {name: text for name, text in self._given.items() if name in private}
         known = self._given.get("host") or next(filter(None, self._class_hosts.values()), None)
         if known and flags.get("host") == public_url(known):
             flags["host"] = known
+        host = flags.get("host") or next(filter(None, self._class_hosts.values()), None)
+        self._keys_host = self._keys_host or known or host
+        if host and self._keys_host and not same_origin(host, self._keys_host):
+            private -= _OF_ONE_HOST
+        flags |= {name: text for name, text in self._given.items() if name in private}
         self._hide_private_flags()
         return flags
 
@@ -134,6 +153,15 @@ class Master:
                 "Every class of a scenario must derive from one of loadtest.swarm's. For plain "
                 "HTTP, use ServiceUser and self.request()."
             )
+        for flag in self._unused:
+            raise SetupError(f"Locust's --{flag} has no effect on loadtest's classes. Drop it.")
+        for name in (c.__name__ for c in ours if c.tasks or c.fixed_count):
+            raise SetupError(
+                f"{name} has a @task or a fixed_count, which would have no effect. Make its "
+                "requests in visit(), and give its share of the visits as `weight`."
+            )
+        if self._spawn_rate:
+            flags["spawn-rate"] = f"{self._spawn_rate:g}"
         classes = [
             UserClass(
                 name=c.__name__,
@@ -144,8 +172,16 @@ class Master:
             )
             for c in ours
         ]
-        file = (self._environment.parsed_locustfiles or ["scenario"])[0]
-        return read_scenario(file, classes, flags, self._users, self._run_time_s)
+        files = self._environment.parsed_locustfiles or ["scenario"]
+        options, withheld = scenario_options(self._options)
+        code = Code(
+            members=members_named(ours),
+            files=lambda: [file for file in OWN_FILES.found(files) if not is_bundled(file)],
+            chosen=self._options.user_classes,
+            options=options,
+            withheld=withheld,
+        )
+        return read_scenario(files[0], classes, flags, code, self._users, self._run_time_s)
 
     def _hide_private_flags(self) -> None:
         for option in OPTIONS.values():
@@ -170,6 +206,11 @@ class Master:
     def _on_quitting(self, **_: object) -> None:
         self._quitting = True
         self._finish("It was interrupted.")
+
+    def _outlive_no_caller(self, caller: int) -> None:
+        while os.getppid() == caller:
+            gevent.sleep(_CALLER_POLL_S)
+        self._on_signal()
 
     def _on_signal(self) -> None:
         self._finish("It was interrupted.")

@@ -3,6 +3,7 @@
 Before raising that cap, check each function here against the new release's source.
 """
 
+import argparse
 import functools
 import logging
 import re
@@ -77,6 +78,12 @@ def wrap_parser(
         return options
 
     members.error, members.parse_args = lambda text: refuse(reword_error(text)), parse_and_check
+
+
+def added_options(parser: argument_parser.LocustArgumentParser) -> list[argparse.Action]:
+    """Those that are not Locust's own."""
+    locusts = {*argument_parser.default_args_dict(), "help", "version"}
+    return [a for a in parser._actions if a.option_strings and a.dest not in locusts]
 
 
 def show_in_web_form(action: object, shown: bool) -> None:

@@ -24,7 +24,7 @@ from loadtest.runs.records import Request, Stage
 from loadtest.swarm import patches
 from loadtest.swarm.supplies import Supplies
 from loadtest.swarm.users import BaseUser, briefed_classes
-from loadtest.swarm.visit import Visit
+from loadtest.swarm.visit import Visit, VisitFailed
 from loadtest.transport.sender import Sender
 from loadtest.workload.prompts import Writer
 from loadtest.workload.replay import TraceRow
@@ -56,7 +56,9 @@ class StageLoad:
         self._weights = list(itertools.accumulate(c.weight for c in self._classes))
         self._rng = random.Random(f"{briefing.seed} {stage.index} {briefing.worker}")
         calibration = briefing.checked.calibration
-        self._writer = Writer(briefing.seed, stage.index, briefing.worker + draw, calibration)
+        # The same --seed gives the same words only where a salt keeps them from the cache.
+        words = briefing.seed if briefing.checked.salt else briefing.nonce
+        self._writer = Writer(words, stage.index, briefing.worker + draw, calibration)
         self._lengths = {
             name: (
                 parse_length(stage.input_length or own.settings.input_tokens[0].text),
@@ -86,6 +88,7 @@ class StageLoad:
             emit=self.requests.append,
             worker=briefing.worker,
             most_in_flight=math.ceil(settings.max_in_flight / briefing.workers),
+            leaves_successes=True,
         )
 
     def start(self) -> None:
@@ -190,6 +193,7 @@ class StageLoad:
             number=next(self._numbers),
             due=None if at_s is None else self.began + at_s,
             trace_row=row,
+            random_words=self._stage.role == "cost-split",
         )
         return visit
 
@@ -226,6 +230,9 @@ class StageLoad:
         visit.enter()
         try:
             yield
+            finished = True
+            visit.check_its_row()
+        except VisitFailed:
             finished = True
         except StopUser:
             finished = True

@@ -4,15 +4,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import msgspec
+import numpy as np
 
 from loadtest.config.credentials import read_credentials
 from loadtest.config.settings import Settings, parse_settings
 from loadtest.engine.briefing import Briefing
+from loadtest.swarm.askings import Askings
+from loadtest.swarm.prompting import OwnPrompts
 from loadtest.tasks import route
 from loadtest.tasks.task import Call, Job, Task
 from loadtest.transport.client import Client
 from loadtest.transport.clock import LoopClock
-from loadtest.workload.prompts import Deck
 
 
 @dataclass(frozen=True)
@@ -27,13 +29,15 @@ class ClassSupplies:
 class Supplies:
     def __init__(self, briefing: Briefing, tasks_by_class: Mapping[str, Sequence[Task]]) -> None:
         self.briefing = briefing
-        self.settings = parse_settings(briefing.flags)
+        self.settings = parse_settings(briefing.flags | briefing.withheld)
         self.credentials = read_credentials(self.settings)
         self.clock = LoopClock()
-        self.client = Client(briefing.url, self.credentials.headers, self.settings, self.clock)
+        url = briefing.launched_url or self.settings.host or ""
+        self.client = Client(url, self.credentials.headers, self.settings, self.clock)
         self.client.keep_alive = briefing.keep_alive
-        rows, share = briefing.inputs.rows, (briefing.worker, briefing.workers)
-        self.deck = Deck(rows, briefing.seed, *share, briefing.rows_used) if rows else None
+        self.prompts, self.askings = OwnPrompts(briefing), Askings()
+        self.deck = self.prompts.deck
+        self.renewing = np.random.default_rng()  # unseeded, as an earlier run's may be cached
         self._made: dict[tuple[str, str | None], Callable[..., Call]] = {}
         self.by_class = {name: self._of_class(name, own) for name, own in tasks_by_class.items()}
 
@@ -41,7 +45,7 @@ class Supplies:
         own = self.briefing.own_flags[name]
         # Any class may send to a route.
         calls = {task.name: self._calls(task, own.get("model")) for task in (*tasks, route.TASK)}
-        return ClassSupplies(parse_settings(self.briefing.flags | own), own, calls)
+        return ClassSupplies(parse_settings({**self.settings.flags, **own}), own, calls)
 
     def _calls(self, task: Task, model: str | None) -> Callable[..., Call]:
         """Made once for all the classes that ask the same model, since it may hold many images."""

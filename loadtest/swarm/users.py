@@ -1,9 +1,8 @@
 """The classes that scenarios build on. Their methods without an underscore are public."""
 
-import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, TypeVar
+from dataclasses import replace
+from typing import Any, ClassVar, NoReturn, TypeVar
 
 import gevent
 from locust import User
@@ -11,29 +10,16 @@ from locust.env import Environment
 
 from loadtest.config.lengths import parse_length
 from loadtest.engine.briefing import Briefing
-from loadtest.swarm.visit import Visit
+from loadtest.swarm.reply import Reply
+from loadtest.swarm.visit import Visit, VisitFailed
 from loadtest.tasks import chat, embeddings, pictures, rerank, route, vision
 from loadtest.tasks.task import Task
-from loadtest.workload.prompts import Prompt, join_history, user_says
+from loadtest.workload.prompts import Prompt, join_history, text_of, user_says
 from servers.errors import SetupError
 
 T = TypeVar("T")
 Messages = Sequence[Mapping[str, Any]]
 Labels = Mapping[str, object] | None
-
-
-@dataclass(frozen=True)
-class Reply:
-    """`status` is 0 if no reply came. For a chat, `text` is the answer without its reasoning."""
-
-    ok: bool
-    text: str = ""
-    status: int = 0
-    headers: Mapping[str, str] = field(default_factory=dict)
-    tool_calls: Sequence[Mapping[str, Any]] = ()
-
-    def json(self) -> Any:
-        return json.loads(self.text)
 
 
 class BaseUser(User):
@@ -56,6 +42,11 @@ class BaseUser(User):
         """Pause for a random time whose mean is --think-time."""
         visit = self._visit
         visit.think(visit.rng.uniform(0.5, 1.5) * visit.own.settings.think_time)
+
+    def fail(self, reason: object) -> NoReturn:
+        """End this visit as failed. The request that it has just made, if any, fails with it."""
+        self._visit.fail(str(reason))
+        raise VisitFailed
 
     def parallel(self, *calls: Callable[[], T]) -> list[T]:
         """Run these side by side, and give their results in order."""
@@ -87,12 +78,14 @@ class BaseUser(User):
         headers: Mapping[str, str] | None = None,
         labels: Labels = None,
         images: int | None = None,
+        any_body: bool = False,
     ) -> Reply:
         """Any route of --host. `json`, `data` and `files` are as in the `requests` library.
 
         Uploaded images are counted for the cost. `images` gives the count where they are in JSON.
+        `any_body` is for a route whose good replies may be empty, or look like an error.
         """
-        arguments = method, path, json, data, files, headers or {}, images
+        arguments = method, path, json, data, files, headers or {}, images, any_body
         return self._send(route.TASK, *arguments, labels=labels)
 
     def send(self, task: Task, *arguments: Any, labels: Labels = None) -> Reply:
@@ -100,11 +93,14 @@ class BaseUser(User):
         return self._send(task, *arguments, labels=labels)
 
     # Scenarios are free to use the public names for their own ends, so nothing here calls those.
-    def _send(self, task: Task, *arguments: Any, labels: Labels) -> Reply:
+    def _send(
+        self, task: Task, *arguments: Any, labels: Labels, has_history: bool = False
+    ) -> Reply:
         call = self._visit.own.calls[task.name](*arguments)
-        ok, response = self._visit.send(task.name, call, labels), call.response
-        tool_calls = getattr(response, "tool_calls", ()) if ok else ()
-        return Reply(ok, task.text_of(call), response.status, response.headers, tool_calls)
+        pending, response = self._visit.send(task.name, call, labels, has_history), call.response
+        tool_calls = getattr(response, "tool_calls", ()) if pending else ()
+        text = task.text_of(call)
+        return Reply(bool(pending), text, response.status, response.headers, tool_calls, pending)
 
     def _pick(self, choices: Sequence[T]) -> list[T]:
         count = self._visit.own.settings.images_per_request or 1
@@ -115,39 +111,81 @@ class _TextUser(BaseUser):
     abstract = True
 
     def prompt(
-        self, *, input_tokens: int | str | None = None, output_tokens: int | str | None = None
+        self,
+        *,
+        input_tokens: int | str | None = None,
+        output_tokens: int | str | None = None,
+        as_written: bool = False,
     ) -> Prompt:
         """The next prompt: a row of --dataset or --trace, or else random words.
 
-        The lengths take the same forms as their flags, and replace them for this prompt.
+        The lengths take the same forms as their flags, and replace them for this prompt. A row is
+        made new to the server by a short opening, unless it must stay `as_written`.
         """
         visit = self._visit
-        settings, row = visit.own.settings, visit.trace_row
-        if prompt := visit.next_turn:
-            visit.next_turn = None
-            return prompt
-        if row and not (input_tokens or output_tokens):
-            inputs = max(row.input_tokens, 1)
-            text = visit.writer.text_of_blocks(inputs, row.blocks, row.block_tokens)
-            return Prompt(user_says(text), row.output_tokens, inputs)
-        length = parse_length(str(output_tokens)) if output_tokens else visit.output_length
-        outputs = length.draw(visit.rng)
-        if deck := visit.supplies.deck:
-            return deck.deal(outputs, bool(output_tokens) or "output-tokens" in settings.flags)
-        length = parse_length(str(input_tokens)) if input_tokens else visit.input_length
-        inputs = length.draw(visit.rng)
-        return Prompt(user_says(visit.writer.text(inputs, settings.shared_prefix)), outputs, inputs)
+        if not (prompt := visit.next_turn):
+            prompt = self._draw(input_tokens, output_tokens, as_written)
+        visit.next_turn, visit.drawn = None, prompt
+        return prompt
 
     @property
     def turns(self) -> range:
-        """The turn numbers of a conversation, from 1 to --turns."""
-        return range(1, self._visit.own.settings.turns + 1)
+        """From 1 to --turns, or without that flag, to the last turn of a row that has several."""
+        visit = self._visit
+        briefing, count = visit.supplies.briefing, visit.own.settings.turns
+        if briefing.inputs.row_parts.get("later turns") and "turns" not in briefing.given:
+            turn: Prompt | None = visit.next_turn or self._draw(None, None, False)
+            visit.next_turn, count = turn, 0
+            while turn:
+                turn, count = turn.next_turn, count + 1
+        return range(1, count + 1)
+
+    def _draw(
+        self, input_tokens: int | str | None, output_tokens: int | str | None, as_written: bool
+    ) -> Prompt:
+        visit = self._visit
+        settings, row = visit.own.settings, visit.trace_row
+        if row and not (input_tokens or output_tokens):
+            inputs, visit.took_its_row = max(row.input_tokens, 1), True
+            text = visit.writer.text_of_blocks(inputs, row.blocks, row.block_tokens)
+            return Prompt(user_says(text), row.output_tokens, inputs, fixed=True, own=True)
+        length = parse_length(str(output_tokens)) if output_tokens else visit.output_length
+        outputs = length.draw(visit.rng)
+        if visit.supplies.deck and not visit.random_words:
+            # Two lengths together describe random words, and a row takes the place of both.
+            cap = outputs if output_tokens and not input_tokens else self._limit_given()
+            to_a_model = isinstance(self, LlmUser | EmbeddingUser | RerankUser)
+            return visit.supplies.prompts.next_row(cap, as_written, only_prose=not to_a_model)
+        length = parse_length(str(input_tokens)) if input_tokens else visit.input_length
+        inputs = length.draw(visit.rng)
+        text = visit.writer.text(inputs, settings.shared_prefix)
+        return Prompt(user_says(text), outputs, inputs, fixed=True)
+
+    def _limit_given(self) -> int | None:
+        visit = self._visit
+        given = "output-tokens" in visit.own.settings.flags
+        return visit.output_length.draw(visit.rng) if given else None
 
     def _as_prompt(self, given: Prompt | str | Messages) -> Prompt:
+        """The scenario's text is the user's own work, unless it goes on from random words."""
         if isinstance(given, Prompt):
             return given
+        visit, drawn = self._visit, self._visit.drawn
         messages = user_says(given) if isinstance(given, str) else [dict(m) for m in given]
-        return Prompt(messages, self._visit.output_length.draw(self._visit.rng))
+        if drawn and text_of(drawn.messages[-1:]) in text_of(messages[-1:]):  # it is wrapped
+            return replace(drawn, messages=messages, input_tokens=None)
+        if drawn and not drawn.own:
+            return Prompt(messages, visit.output_length.draw(visit.rng), fixed=True)
+        limit = self._limit_given()
+        return Prompt(messages, limit, fixed=bool(limit) and not visit.supplies.deck, own=True)
+
+    def _made_new(self, prompt: Prompt) -> Prompt:
+        """What `prompt()` gives is new already, and so is all that follows it in a visit."""
+        visit, prompts = self._visit, self._visit.supplies.prompts
+        if visit.drawn:
+            return prompt
+        lap, again = visit.own_lap = visit.own_lap or prompts.lap_of(prompt.messages)
+        return replace(prompt, messages=prompts.made_new(prompt.messages, lap), again=again)
 
 
 class LlmUser(_TextUser):
@@ -157,10 +195,12 @@ class LlmUser(_TextUser):
     sends = chat.TASK
 
     def images(self) -> list[str]:
-        """--images-per-request pictures from --images, as data URLs."""
+        """--images-per-request pictures from --images, as data URLs, each new to the server."""
         calls = self._visit.own.calls[chat.TASK.name]
         assert isinstance(calls, chat.ChatCalls)
-        return self._pick(calls.image_urls)
+        return [
+            picture.url(self._visit.supplies.renewing) for picture in self._pick(calls.pictures)
+        ]
 
     def chat(
         self,
@@ -182,7 +222,14 @@ class LlmUser(_TextUser):
         if history:
             messages = join_history(chat.answerable(history, prompt.messages), prompt.messages)
             prompt = replace(prompt, messages=messages, input_tokens=None)
-        reply = self._send(chat.TASK, prompt, images, model, stream, body, labels=labels)
+        prompt = self._made_new(prompt)
+        if images:
+            prompt = replace(prompt, messages=chat.with_images(prompt.messages, images))
+        follows = self._visit.requests and any(
+            m.get("role") == "assistant" for m in prompt.messages
+        )
+        arguments = prompt, model, stream, body
+        reply = self._send(chat.TASK, *arguments, labels=labels, has_history=bool(follows))
         if not reply.ok:
             return replace(reply, text="")
         if history is not None:
@@ -201,7 +248,8 @@ class EmbeddingUser(_TextUser):
     def embed(
         self, prompt: Prompt | str, *, labels: Labels = None, model: str | None = None
     ) -> Reply:
-        return self._send(embeddings.TASK, self._as_prompt(prompt), model, labels=labels)
+        prompt = self._made_new(self._as_prompt(prompt))
+        return self._send(embeddings.TASK, prompt, model, labels=labels)
 
 
 class RerankUser(_TextUser):
@@ -219,7 +267,8 @@ class RerankUser(_TextUser):
         labels: Labels = None,
         model: str | None = None,
     ) -> Reply:
-        prompts = self._as_prompt(query), [self._as_prompt(each) for each in documents]
+        texts = [d if isinstance(d, Prompt) else Prompt(user_says(d)) for d in documents]
+        prompts = self._made_new(self._as_prompt(query)), texts
         return self._send(rerank.TASK, *prompts, top_n, model, labels=labels)
 
 
@@ -244,7 +293,8 @@ class ServiceUser(_TextUser):
         """--images-per-request pictures from --images, each as `files=` takes it."""
         calls = self._visit.own.calls[route.TASK.name]
         assert isinstance(calls, route.RouteCalls)
-        return self._pick(calls.files)
+        rng = self._visit.supplies.renewing
+        return [(name, one.file(rng), one.media_type) for name, one in self._pick(calls.pictures)]
 
 
 def our_classes(environment: Environment) -> list[type[BaseUser]]:

@@ -14,13 +14,18 @@ Calls that leave side by side are all first requests. Later ones are timed from 
 import math
 import random
 import time
+import weakref
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import gevent
 
 from loadtest.config.lengths import Length
 from loadtest.runs import records
+from loadtest.swarm.askings import TELLING_BYTES, fingerprint, route_of
+from loadtest.swarm.reply import Pending
 from loadtest.swarm.supplies import ClassSupplies, Supplies
 from loadtest.tasks.task import Call
 from loadtest.transport.sender import Sender
@@ -29,6 +34,10 @@ from loadtest.workload.replay import TraceRow
 
 # A user whose request failed at once waits this long, or a dead server would be hammered.
 _PAUSE_AFTER_FAILURE_S = 0.05
+
+
+class VisitFailed(BaseException):
+    """Ends a visit that the scenario has failed. Its own `except Exception` lets this through."""
 
 
 @dataclass(kw_only=True, slots=True, eq=False)
@@ -44,7 +53,11 @@ class Visit:
     number: int | None  # None for a trial visit, which does not wait while it thinks
     due: float | None = None
     trace_row: TraceRow | None = None
+    random_words: bool = False  # the stage sets its own lengths, even beside a dataset
     next_turn: Prompt | None = None  # what its row of the dataset says next
+    drawn: Prompt | None = None  # the last that `prompt()` gave
+    took_its_row: bool = False  # of the trace
+    own_lap: tuple[int, bool] | None = None  # for the scenario's own text, as `lap_of` gives it
     lag_s: float = 0  # from the last reply's arrival until its user resumed
     requests: int = 0
     thought_s: float = 0
@@ -57,6 +70,12 @@ class Visit:
     _failed: bool = False
     _failure_pauses_s: float = 0
     _thinking_until: float = 0
+    _reason: str | None = None
+    _ended: bool = False
+    _last: Pending | None = None  # which `fail` would count as failed
+    _pending: list["weakref.ref[Pending]"] = field(default_factory=list)
+    _replies: dict[str, tuple[int, int]] = field(default_factory=dict)  # the last, by route
+    _came_back: Literal["", "for more", "to poll"] = ""
 
     @property
     def start(self) -> float:
@@ -75,7 +94,7 @@ class Visit:
         if self.number is None:
             self.thought_s += seconds
             return
-        began = time.monotonic()
+        began, self._last = time.monotonic(), None
         try:
             gevent.sleep(seconds)
         finally:
@@ -83,8 +102,22 @@ class Visit:
             self.thought_s += ended - max(began, self._thinking_until)
             self._thinking_until = ended
 
-    def send(self, task: str, call: Call, labels: Mapping[str, object] | None) -> bool:
-        """Whether the reply was good. Ends the greenlet if the stage sends no more."""
+    def fail(self, reason: str) -> None:
+        self._reason = self._note_failure(reason)
+        if self._last:
+            with suppress(ValueError):  # the scenario has failed that one already
+                self._last.fail(reason)
+
+    def check_its_row(self) -> None:
+        if self.trace_row and self.drawn and not self.took_its_row:
+            raise ValueError(
+                "every prompt() sets its own lengths, so those of --trace would have no effect"
+            )
+
+    def send(
+        self, task: str, call: Call, labels: Mapping[str, object] | None, has_history: bool = False
+    ) -> Pending | None:
+        """None if the reply was no good. Ends the greenlet if the stage sends no more."""
         briefing = self.supplies.briefing
         if self.labels or labels:
             own = {str(name): str(value) for name, value in (labels or {}).items()}
@@ -93,7 +126,9 @@ class Visit:
         record.step, record.visit = self.requests, self.number
         record.task = None if briefing.kind.partition("+")[0] == task else task
         record.model = None if call.model == briefing.checked.model else call.model
+        record.reuses = has_history or bool(self.trace_row and self.trace_row.blocks)
         self.requests += 1
+        self._last = None
         lag_s, self.lag_s = self.lag_s, 0
         if not (self.sender.sending and self.sender.send(call, record, self._due(), lag_s)):
             self.requests -= 1
@@ -103,14 +138,18 @@ class Visit:
             self.tried.append((record, call))
         if record.outcome == "ok":
             self.lag_s = max(time.monotonic() - call.response.at, 0)
-            return True
+            self._note_asking(call, record)
+            return self._held(record)
         self._failed = True
         self._failure_pauses_s += (pause_s := max(_PAUSE_AFTER_FAILURE_S - record.e2e_ms / 1000, 0))
         gevent.sleep(pause_s)
-        return False
+        return None
 
     def record(self, finished: bool) -> records.Visit:
         """Taken as the visit ends."""
+        self._ended, self._last = True, None
+        for pending in filter(None, (reference() for reference in self._pending)):
+            pending.release()
         waited_s = self.thought_s * (self.number is not None) + self._failure_pauses_s
         return records.Visit(
             stage=self.sender.stage,
@@ -122,7 +161,35 @@ class Visit:
             requests=self.requests,
             think_ms=round(self.thought_s * 1000, 3),
             labels=self.labels,
+            reason=self._reason,
+            came_back=self._came_back,
         )
+
+    def _held(self, record: records.Request) -> Pending:
+        pending = Pending(record, self.sender.emit, self._note_failure)
+        if self._ended:  # a greenlet of the scenario's own has outlived it
+            pending.release()
+        else:
+            self._pending = [*(ref for ref in self._pending if ref()), weakref.ref(pending)]
+            self._last = pending
+        return pending
+
+    def _note_failure(self, reason: str) -> str:
+        self._failed = True
+        return self.sender.recordable(reason)
+
+    def _note_asking(self, call: Call, record: records.Request) -> None:
+        askings, route, again = self.supplies.askings, route_of(call), call.again
+        if again is None:  # the body is the scenario's own
+            asking, reply = fingerprint(call), hash(bytes(call.response.body[:TELLING_BYTES]))
+            again = askings.was_asked(asking)
+            if self.drawn and self.drawn.again and not self._replies:
+                again, record.repeat = True, self.drawn.repeat
+            if before := self._replies.get(route):
+                polls = self._came_back == "to poll" or (before[0] == asking and before[1] != reply)
+                self._came_back = "to poll" if polls else "for more"
+            self._replies[route] = asking, reply
+        askings.note(route, record, again)
 
     def _note_a_wait(self) -> None:
         self._has_waited = True

@@ -18,6 +18,7 @@ from loadtest.engine.workers import Batch
 from loadtest.runs.records import SETUP_STAGE, Health, Stage
 from loadtest.swarm.locust_stats import tell_locust
 from loadtest.swarm.messages import Begin, Dismiss, Drain, Order, Ready, Report, TryVisits
+from loadtest.swarm.own_keys import OwnKeys
 from loadtest.swarm.stage_load import StageLoad
 from loadtest.swarm.supplies import Supplies
 from loadtest.swarm.users import briefed_classes, tasks_of
@@ -42,6 +43,7 @@ class Worker:
         self._environment, self._report = environment, report
         self._orders: Queue[Order] = Queue()
         self._supplies: Supplies | None = None
+        self._own_keys = OwnKeys(environment)
         gevent.spawn(self._obey)
 
     @property
@@ -67,6 +69,7 @@ class Worker:
     def _prepare(self, briefing: Briefing) -> str | None:
         try:
             classes = briefed_classes(self._environment, briefing)
+            briefing = self._own_keys.put_into(briefing)
             supplies = Supplies(briefing, {kind.__name__: tasks_of(kind) for kind in classes})
             supplies.client.give_back(supplies.client.connect())
         except SetupError as error:

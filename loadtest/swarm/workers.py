@@ -14,6 +14,7 @@ from loadtest.engine.workers import Batch
 from loadtest.runs.records import Stage
 from loadtest.swarm import messages, patches
 from loadtest.swarm.added_workers import AddedWorkers
+from loadtest.swarm.own_keys import without_keys
 from loadtest.swarm.worker import Worker
 from servers.errors import SetupError
 
@@ -71,7 +72,7 @@ class LocustWorkers:
         if not self._added:
             self._added = AddedWorkers(self._runner.environment)
             self._listen_to(self._added.runner)
-        self._added.grow(count - 1)
+        self._added.grow(count - 1, self._briefing.withheld)
         so_far = {"rows_used": self.rows_used, "keep_alive": self._keep_alive}
         self.brief(msgspec.structs.replace(self._briefing, **so_far))
 
@@ -133,7 +134,7 @@ class LocustWorkers:
             if self._local and member == _LOCAL:
                 self._local.order(order)
             else:
-                channel.send_message(messages.ORDER, messages.pack(order), member)
+                channel.send_message(messages.ORDER, messages.pack(without_keys(order)), member)
 
     def _answer_of(self, name: str) -> messages.Ready | TrialVisits:
         while (answer := self._members[name].answer) is None:

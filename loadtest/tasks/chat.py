@@ -1,29 +1,33 @@
 """The task "llm": one answer from an OpenAI-style chat or completions route."""
 
-import base64
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, cast
 
 import msgspec
+import numpy as np
 
 from loadtest.config.settings import Settings
 from loadtest.runs.records import Grade, Request
 from loadtest.tasks import pictures, structured, text
-from loadtest.tasks.chat_reply import count_output
+from loadtest.tasks.chat_reply import count_output, cut_by_the_server, fault_of
 from loadtest.tasks.models import LIST_PATH
-from loadtest.tasks.task import LATENCIES, Body, Call, Checked, Inputs, Job, Task, Trials
+from loadtest.tasks.task import LATENCIES, Call, Checked, Inputs, Job, Task, Trials
 from loadtest.workload.dataset import matches
-from loadtest.workload.prompts import Prompt, Writer, text_of
+from loadtest.workload.prompts import Prompt, Writer, has_shape, text_of
+from loadtest.workload.rows import image_urls
 from loadtest.workload.trace import Trace
 from servers.protocols.openai import ChatStream
 
 # Fields that are not every server's, and what it means to go without each.
 _WITHOUT = {
     "ignore_eos": "The server refuses ignore_eos, so requests go without it, and answers may be "
-    "shorter than --output-tokens.",
+    "shorter than was asked for.",
     "stream_options": "The server refuses stream_options, so requests go without it.",
+    "cache_salt": None,  # an opening makes the prompts new instead
 }
+_NULL = msgspec.Raw(b"null")
 _LIMITS = ("max_tokens", "max_completion_tokens")
 _LEAST_HOSTED_LIMIT = 16  # some hosted models refuse a lower limit on the answer
 _LIMIT_TOO_SMALL = re.compile(r"max_\w*tokens|output limit", re.I)
@@ -46,29 +50,23 @@ class ChatCalls:
     """Builds each call. Of its body, the run's fields come first, then the row's, then
     --extra-body's, and last the call's own."""
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
+    def __init__(self, job: Job, judges: bool = True) -> None:
+        """A trial only shows that the server works, so it `judges` no answer."""
+        self._job, self._judges = job, judges
         self._refused = _dialect(job).refused
-        self.image_urls = [
-            f"data:{media_type};base64,{base64.b64encode(data).decode()}"
-            for data, media_type in pictures.load(job.inputs.images)
-        ]
-        # A picture's URL runs to megabytes, so the JSON gets its number between two zero bytes,
-        # which JSON never has, and is then cut there.
-        self._marks = {url: msgspec.Raw(b'"\0%d\0"' % n) for n, url in enumerate(self.image_urls)}
+        self.pictures = pictures.load(job.inputs.images)
+        for picture in self.pictures:
+            _ = picture.url_start  # encoded now, and not under load
 
     def __call__(
         self,
         prompt: Prompt,
-        images: Sequence[str] = (),
         model: str | None = None,
         stream: bool = True,
         own: Mapping[str, Any] | None = None,
     ) -> Call:
-        """`images` are data URLs, added to the last message."""
         job, settings = self._job, self._job.settings
-        urls = [self._marks.get(url, url) for url in images]
-        body = self._body(prompt, urls, model, stream, own or {})
+        body = self._body(prompt, model, stream, own or {})
         asked_model = str(body.get("model", job.checked.model))
         # A server that refuses ignore_eos was still asked for that length, and is held to it.
         forced = bool(body.get("ignore_eos"))
@@ -80,14 +78,16 @@ class ChatCalls:
         reply = ChatStream(choices=body.get("n", 1), fixed_length=fixed_length)
 
         def read(record: Request) -> None:
-            exact = not (images or structured.asks_for_a_shape(body))
-            text.count_input(record, reply, prompt, exact)
+            record.images = sum(1 for _ in image_urls(prompt.messages))
+            text.count_input(record, reply, prompt, exact=not (record.images or has_shape(body)))
             count_output(record, reply)
             record.asked_output_tokens = limit * reply.choices if forced and limit else None
-            record.images = len(images) or _count_images(prompt.messages)
             text.note_model(record, job, asked_model, reply)
-            if structured.asks_for_a_shape(body) and not forced:
+            if has_shape(body) and not forced:
                 record.valid = structured.is_valid(body, reply.text, reply.tool_calls)
+            if self._judges:
+                cut = cut_by_the_server(record, reply, limit) if prompt.own else None
+                reply.fault = reply.fault or cut or (None if forced else fault_of(record, reply))
             if prompt.expected is not None:
                 record.grades = [Grade(matches(prompt.expected, reply.text), groups=prompt.labels)]
             if settings.save_text:
@@ -95,39 +95,34 @@ class ChatCalls:
 
         return Call(
             path="/v1/chat/completions" if settings.endpoint == "chat" else "/v1/completions",
-            body=self._with_pictures(text.encode_body(body)),
+            body=text.encode_body(body),
             response=reply,
             read=read,
             labels=prompt.labels,
             model=asked_model,
+            again=prompt.again,
         )
 
-    def _with_pictures(self, encoded: bytes) -> Body:
-        pieces = enumerate(encoded.split(b"\0"))
-        return [self.image_urls[int(piece)] if n % 2 else piece for n, piece in pieces]
-
     def _body(
-        self,
-        prompt: Prompt,
-        images: Sequence[object],
-        model: str | None,
-        stream: bool,
-        own: Mapping[str, Any],
+        self, prompt: Prompt, model: str | None, stream: bool, own: Mapping[str, Any]
     ) -> dict[str, Any]:
-        job, messages = self._job, _with_images(prompt.messages, images)
+        job, messages = self._job, prompt.messages
         chat = job.settings.endpoint == "chat"
         body: dict[str, Any] = {
             "model": text.model_for(job, prompt),
             **({"messages": messages} if chat else {"prompt": text_of(messages)}),
             "stream": True,
         }
+        given = {**prompt.body, **job.settings.extra_body, **own}
         if not any(name in own for name in _LIMITS):
-            body[_LIMITS["max_tokens" in self._refused]] = prompt.output_tokens
-        # The user's own prompts, and answers with a shape, end naturally. Synthetic ones are given
-        # a length that is known.
-        if not (job.inputs.rows or structured.asks_for_a_shape(own)):
+            # Left out, the completions route would stop at 16 tokens.
+            unlimited = None if chat else _NULL
+            body[_LIMITS["max_tokens" in self._refused]] = prompt.output_tokens or unlimited
+        if prompt.fixed and not has_shape(given):
             body["ignore_eos"] = True
-        body |= {**prompt.body, **job.settings.extra_body, **own}
+        body |= given
+        if salt := job.checked.salt:
+            body["cache_salt"] = f"{given.get('cache_salt') or ''}{salt}"
         body |= ({"model": model} if model else {}) | ({} if stream else {"stream": False})
         if body["stream"]:
             body.setdefault("stream_options", {"include_usage": True})
@@ -143,7 +138,7 @@ def answerable(history: list[Message], following: Sequence[Message]) -> list[Mes
     return [*history[:-1], {"role": last["role"], "content": said}]
 
 
-def _with_images(messages: list[Message], urls: Sequence[object]) -> list[Message]:
+def with_images(messages: list[Message], urls: Sequence[str]) -> list[Message]:
     if not urls:
         return messages
     content = messages[-1]["content"]
@@ -152,16 +147,13 @@ def _with_images(messages: list[Message], urls: Sequence[object]) -> list[Messag
     return [*messages[:-1], {**messages[-1], "content": [*parts, *added]}]
 
 
-def _count_images(messages: list[Message]) -> int:
-    contents = (m["content"] for m in messages if isinstance(m.get("content"), list))
-    return sum(isinstance(p, dict) and "image_url" in p for parts in contents for p in parts)
-
-
 def _trial(job: Job, prompt: Prompt) -> Call:
     """With as many pictures as the load will send, but only the first one is read."""
     inputs = msgspec.structs.replace(job.inputs, images=job.inputs.images[:1])
-    calls = ChatCalls(Job(settings=job.settings, inputs=inputs, checked=job.checked))
-    return calls(prompt, calls.image_urls * (job.settings.images_per_request or 1))
+    calls = ChatCalls(Job(settings=job.settings, inputs=inputs, checked=job.checked), judges=False)
+    count = job.settings.images_per_request or 1
+    urls = [picture.url(np.random.default_rng()) for picture in calls.pictures * count]
+    return calls(replace(prompt, messages=with_images(prompt.messages, urls)))
 
 
 def _small_call(job: Job, writer: Writer) -> Call:
@@ -172,14 +164,22 @@ class _Check(text.TextCheck):
     def greet(self) -> Request:
         """Change the request, one thing at a time, until the server takes it."""
         dialect: Dialect | None = Dialect()
+        takes_a_salt = self._facts.server.takes_cache_salt
+        salt = (
+            self._trials.salt
+            if takes_a_salt and "cache_salt" not in self._settings.extra_body
+            else None
+        )
         while dialect:
-            self._learn(details=msgspec.msgpack.encode(dialect))
             self._short_answer, refused = dialect.short_answer, dialect.refused
+            self._learn(details=msgspec.msgpack.encode(dialect))
+            self._learn(salt=None if "cache_salt" in refused else salt)
             record = self._send_short()
             dialect = self._next_dialect(dialect, record)
-        for name in _WITHOUT:
-            if name in refused:
-                self._warn(_WITHOUT[name])
+        fixes_lengths = not self._inputs.rows or self._inputs.answers_sample
+        for name, warning in _WITHOUT.items():
+            if name in refused and warning and (fixes_lengths or name != "ignore_eos"):
+                self._warn(warning)
         return record
 
     def _next_dialect(self, tried: Dialect, record: Request) -> Dialect | None:

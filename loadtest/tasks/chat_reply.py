@@ -1,5 +1,6 @@
-"""What a chat reply adds to its request's record, beyond the times of its chunks."""
+"""What a chat reply adds to its record beyond its times, and whether it is an answer."""
 
+from loadtest.config.lengths import falls_short
 from loadtest.runs.records import Request
 from servers.protocols.openai import ChatStream
 from servers.protocols.timed_tokens import timed_tokens
@@ -18,3 +19,30 @@ def count_output(record: Request, reply: ChatStream) -> None:
     record.unanswered = reply.unanswered
     if (answer_at := reply.answer_at) is not None and record.ttft_ms is not None:
         record.answer_ms = round(record.ttft_ms + max(answer_at - reply.times[0], 0) * 1000, 3)
+
+
+def fault_of(record: Request, reply: ChatStream) -> tuple[str, str] | None:
+    """Why nobody could use an answer that was left to end by itself."""
+    at_its_limit = reply.finish_reason == "length"
+    cure = " It ran to its limit on tokens, so raise that." * at_its_limit
+    if record.valid is False:
+        return "invalid", f"The answer does not fit the schema or tool that was asked for.{cure}"
+    if record.reasoning_tokens and reply.unanswered:
+        return "empty", f"The reply is all reasoning, with no answer.{cure}"
+    if not (reply.tool_calls or reply.text.strip()):
+        return "empty", f"The answer is blank.{cure}"
+    return None
+
+
+def cut_by_the_server(
+    record: Request, reply: ChatStream, limit: int | None
+) -> tuple[str, str] | None:
+    """It stopped at a limit of its own, or at the end of its context."""
+    tokens = record.output_tokens or 0
+    short = limit is None or (not record.estimated and falls_short(tokens, limit))
+    if reply.finish_reason != "length" or not short:
+        return None
+    return "cut", (
+        f"The server cut the answer at {tokens:,} tokens. Raise its context or its own limit, or "
+        "give --output-tokens if your application sets one."
+    )

@@ -1,4 +1,4 @@
-"""The task "embeddings": one text to an OpenAI-style embeddings route."""
+"""The task "embeddings": a text, or a row's list of them, to an OpenAI-style embeddings route."""
 
 import functools
 
@@ -10,16 +10,24 @@ from servers.protocols.openai import Embeddings
 
 
 def _call(job: Job, prompt: Prompt, model: str | None = None) -> Call:
-    reply, model = Embeddings(), text.model_for(job, prompt, model)
-    ours = {"model": model, "input": text_of(prompt.messages)}
+    texts = _texts(prompt)
+    reply, model = Embeddings(max(len(texts), 1)), text.model_for(job, prompt, model)
+    ours = {"model": model, "input": texts if len(texts) > 1 else text_of(prompt.messages)}
     return Call(
         path="/v1/embeddings",
-        body=text.encode_body(ours, job.settings.extra_body),
+        body=text.encode_body(ours, text.row_fields(prompt), job.settings.extra_body),
         response=reply,
         read=text.reads_input(job, prompt, model, reply),
         labels=prompt.labels,
         model=model,
+        again=prompt.again,
     )
+
+
+def _texts(prompt: Prompt) -> list[str]:
+    """A row's list of inputs is one message, with a part for each."""
+    parts = prompt.messages[0].get("content") if len(prompt.messages) == 1 else None
+    return [part["text"] for part in parts if "text" in part] if isinstance(parts, list) else []
 
 
 TASK = Task(

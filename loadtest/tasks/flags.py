@@ -1,15 +1,13 @@
 """Which flags apply to a task, and the refusal of those that it would silently ignore."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
+from loadtest.config.effects import idle_flags
 from loadtest.config.settings import Settings, run_problems, sign_off_problems
 from loadtest.tasks.registry import built_in
 from loadtest.tasks.task import LATENCIES, Task
 from servers.errors import SetupError
-
-# Passing over these changes no figure, and one config file often serves several scenarios.
-_HARMLESS = frozenset({"endpoint", "turns", "speed-up", "shared-prefix", "images-per-request"})
 
 
 def applies(flag: str, task: Task) -> bool:
@@ -24,16 +22,25 @@ def check_sign_off(settings: Settings, task: Task) -> None:
 
 
 def check_run(settings: Settings, task: Task, pattern: str) -> None:
-    """Refuse flags that contradict each other, or that this scenario would silently ignore."""
-    for flag in settings.flags:
-        if not applies(flag, task) and flag not in _HARMLESS:
-            takers = " and ".join(t.name for t in built_in() if flag in t.flags)
-            raise SetupError(
-                f"--{flag} applies to {takers} scenarios, and this one is {task.name}. Drop it."
-            )
+    """Refuse flags that contradict each other."""
     for problem in run_problems(settings, pattern):
         raise SetupError(problem)
     check_sign_off(settings, task)
+
+
+def without_effect(
+    settings: Settings, task: Task, pattern: str, members: Collection[str] | None = None
+) -> dict[str, str]:
+    """Each flag that this run would pass over, and the refusal of it."""
+    needs = dict(idle_flags(settings, pattern, members))
+    for flag in settings.flags:
+        if not applies(flag, task):
+            takers = " or ".join(t.name for t in built_in() if flag in t.flags)
+            needs[flag] = f"a scenario of the kind {takers}, and this one is {task.name}"
+    return {
+        n: f"--{n} would have no effect: it needs {x}. Drop it, or mend that."
+        for n, x in needs.items()
+    }
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """The pictures of --images, for the tasks that attach them to a request."""
 
 import random
+import time
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -11,6 +12,7 @@ from loadtest.runs.records import RowCounts
 from loadtest.tasks.task import Inputs, Say
 from loadtest.tasks.text import read_rows
 from loadtest.workload.images import Image, bundled_images, image_file, read_images
+from loadtest.workload.new_pixels import Picture
 from servers.errors import SetupError
 
 T = TypeVar("T")
@@ -38,24 +40,22 @@ def read_rows_and_pictures(settings: Settings, say: Say) -> Inputs:
     if not (settings.images or settings.images_per_request):
         return inputs
     pictures = read_pictures(settings.images, say)
-    repeats = (
-        f"The requests draw on {len(pictures.images):,} images. A server that caches images "
-        "answers repeats faster than new ones; give more with --images."
-    )
-    warnings = [*inputs.warnings, *pictures.warnings, repeats]
+    warnings = [*inputs.warnings, *pictures.warnings]
     return msgspec.structs.replace(inputs, images=pictures.images, warnings=warnings)
 
 
-def load(images: Sequence[Image]) -> list[tuple[bytes, str]]:
-    """Each one's bytes and media type, read before the load starts."""
-    files, size = [], 0
+def load(images: Sequence[Image]) -> list[Picture]:
+    """Made ready before the load starts."""
+    pictures, size = [], 0
     for image in images:
-        files.append(image_file(image))
-        if (size := size + len(files[-1][0])) > _MOST_BYTES:
+        data, media_type = image_file(image)
+        if (size := size + len(data)) > _MOST_BYTES:
             raise SetupError(
                 f"--images holds more than {_MOST_BYTES >> 20} MiB. Give a sample of it."
             )
-    return files
+        pictures.append(Picture(data, media_type))
+        time.sleep(0)  # under Locust, lets the worker's heartbeat out
+    return pictures
 
 
 def pick(pictures: Sequence[T], count: int, rng: random.Random) -> list[T]:

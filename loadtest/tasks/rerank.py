@@ -63,22 +63,25 @@ def _call(
         "documents": [text_of(document.messages) for document in documents],
         "top_n": top_n,
     }
-    top_n = job.settings.extra_body.get("top_n", top_n)
+    fields = {**text.row_fields(query), **job.settings.extra_body}
+    top_n = fields.get("top_n", top_n)
     reply = _Reply(min(top_n or len(documents), len(documents)))
     sent = [message for part in (query, *documents) for message in part.messages]
     whole = replace(query, messages=sent, input_tokens=None)
     return Call(
         path="/v1/rerank",
-        body=text.encode_body(ours, job.settings.extra_body),
+        body=text.encode_body(ours, fields),
         response=reply,
         read=text.reads_input(job, whole, model, reply),
         labels=query.labels,
         model=model,
+        again=query.again,
     )
 
 
-def _trial(job: Job, document: Prompt) -> Call:
-    return _call(job, _TRIAL_QUERY, [document])
+def _trial(job: Job, prompt: Prompt) -> Call:
+    documents = [Prompt(user_says(document)) for document in prompt.documents]
+    return _call(job, prompt, documents) if documents else _call(job, _TRIAL_QUERY, [prompt])
 
 
 TASK = Task(

@@ -1,4 +1,4 @@
-"""The task "route": any HTTP request to the user's own service. Any status under 300 is good."""
+"""The task "route": any HTTP request to the user's own service."""
 
 import io
 import mimetypes
@@ -8,6 +8,7 @@ from typing import Any
 
 from loadtest.config.credentials import header_secrets
 from loadtest.config.settings import Settings
+from loadtest.config.withholding import without_keys
 from loadtest.runs.records import Request
 from loadtest.tasks import pictures, text
 from loadtest.tasks.task import Call, Checked, Inputs, Job, Task, Trials
@@ -26,10 +27,8 @@ class RouteCalls:
 
         self._prepared, self._job = requests.PreparedRequest, job
         images = job.inputs.images
-        self.files: list[File] = [
-            (Path(image.path).name, *file)
-            for image, file in zip(images, pictures.load(images), strict=True)
-        ]
+        names = [Path(image.path).name for image in images]
+        self.pictures = list(zip(names, pictures.load(images), strict=True))
 
     def __call__(
         self,
@@ -40,6 +39,7 @@ class RouteCalls:
         files: Any,
         headers: Mapping[str, str],
         images: int | None,
+        any_body: bool,
     ) -> Call:
         if hasattr(data, "read"):
             data = data.read()
@@ -50,14 +50,18 @@ class RouteCalls:
         body = request.body.encode() if isinstance(request.body, str) else request.body or b""
         if not isinstance(body, bytes):
             raise TypeError("data= takes a dict, text, bytes or an open file")
-        reply = RouteReply(method)
+        reply = RouteReply(method, any_body)
         if images is None:
             images = sum(map(_is_image, _files_of(files) if files else [data]))
 
         def read(record: Request) -> None:
-            record.images = images
+            record.images, opened_at = images, reply.times[0] if reply.times else 0
+            record.reply_characters = reply.keep_the_answer()
+            if record.ttft_ms is not None:
+                record.ttft_ms = round(record.ttft_ms + (reply.times[0] - opened_at) * 1000, 3)
             if self._job.settings.save_text:
-                record.prompt, record.answer = json, reply.body.decode(errors="replace")
+                record.prompt = without_keys(json)
+                record.answer = reply.body.decode(errors="replace")
 
         return Call(
             method=method,

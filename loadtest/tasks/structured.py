@@ -6,13 +6,7 @@ from typing import Any
 
 import msgspec
 
-# Fields that ask for a shape: OpenAI's, then vLLM's two and llama.cpp's.
-_SHAPING = ("tools", "response_format", "structured_outputs", "guided_json", "json_schema")
 _ANY_OBJECT = {"type": "object"}
-
-
-def asks_for_a_shape(body: Mapping[str, Any]) -> bool:
-    return any(body.get(name) for name in _SHAPING)
 
 
 def get_ready() -> None:

@@ -21,6 +21,7 @@ from loadtest.config.settings import Settings
 from loadtest.runs.records import Request, RowCounts
 from loadtest.workload.images import Image
 from loadtest.workload.prompts import Calibration, Deck, Writer
+from loadtest.workload.renewal import Shared
 from loadtest.workload.replay import Replay
 from loadtest.workload.rows import PackedRows
 from loadtest.workload.trace import Trace
@@ -53,6 +54,8 @@ class Call:
     exact_path: bool = False
     model: str | None = None  # the one it asks for, if that may not be the run's
     secrets: Sequence[str] = ()  # its own keys, to be kept out of its record
+    # Whether it asks something a second time. None leaves that to be told from its bytes.
+    again: bool | None = None
 
 
 class Inputs(msgspec.Struct, frozen=True, kw_only=True):
@@ -61,6 +64,9 @@ class Inputs(msgspec.Struct, frozen=True, kw_only=True):
     rows: PackedRows = PackedRows()
     row_counts: RowCounts | None = None
     row_models: dict[str, int] = {}  # how many rows name each model
+    row_parts: dict[str, int] = {}  # and have each part that only some scenarios send
+    shared: Shared = Shared()
+    answers_sample: str = ""
     images: list[Image] = []
     calibration_images: list[str] = []  # for a launched server that quantises its model
     warnings: list[str] = []
@@ -78,6 +84,7 @@ class Checked(msgspec.Struct, frozen=True, kw_only=True):
     request_s: float | None = None
     first_request_ms: float | None = None
     calibration: Calibration = Calibration()
+    salt: str | None = None  # for the server's cache, if it takes one
     replay: Replay | None = None
     rows: RowCounts | None = None
     details: bytes = b""  # the task's own facts, in any encoding
@@ -90,6 +97,7 @@ class Trials(Protocol):
     launched: bool  # whether loadtest started it
     writer: Writer  # of random words that the load will not use
     deck: Deck | None  # and of the dataset's rows
+    salt: str | None  # of this run alone. None if its prompts also go where no salt can
     folder: Path  # the run's
     say: Say
 

@@ -2,21 +2,30 @@
 
 import functools
 import re
+import time
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import msgspec
 
+from loadtest.config.lengths import TEMPLATE_TOKENS, falls_short
 from loadtest.config.settings import Settings
 from loadtest.runs.records import Request, RowCounts
 from loadtest.tasks.models import ModelList, other_model
 from loadtest.tasks.task import Call, Checked, Inputs, Job, Say, Trials
+from loadtest.workload import renewal
 from loadtest.workload.dataset import read_dataset
+from loadtest.workload.dataset_fields import CHAT_FIELDS
 from loadtest.workload.prompts import (
+    CHARACTERS_A_TOKEN,
     Calibration,
+    Deck,
     Prompt,
     Writer,
     calibrate,
     estimate_tokens,
+    prompt_of,
+    text_of,
     user_says,
 )
 from loadtest.workload.replay import prepare_replay
@@ -28,6 +37,7 @@ FLAGS = frozenset({"input-tokens", "shared-prefix"})
 SHORT_WORDS, SHORT_ANSWER = 8, 4  # enough to show that a request works, and quick on any server
 _LONGEST_CALIBRATION_WORDS = 1024  # a longer prompt tells no more about tokens a word
 _MOST_MODELS_TRIED = 8  # of the rows' models that the list lacks; each costs a request
+_MOST_ROWS_TRIED = 5  # a file of which half is refused still starts 31 times in 32, and is judged
 _NO_SUCH_MODEL = "loadtest-no-such-model"
 _TOO_LONG = re.compile(
     r"context.(length|size|window)|too long|too large|max_model_len|maximum.*(length|tokens)", re.I
@@ -44,6 +54,9 @@ def read_rows(settings: Settings, say: Say) -> Inputs:
         rows=dataset.packed,
         row_counts=dataset.counts,
         row_models=dataset.models,
+        row_parts=dataset.parts,
+        shared=dataset.shared,
+        answers_sample=dataset.answers_sample,
         warnings=dataset.warnings,
     )
 
@@ -62,7 +75,7 @@ def with_replay(checked: Checked, settings: Settings, trace: Trace | None) -> Ch
 
 
 def short_prompt(writer: Writer, words: int = SHORT_WORDS, answer: int = SHORT_ANSWER) -> Prompt:
-    return Prompt(user_says(writer.words(words)[:-1]), answer)
+    return Prompt(user_says(writer.words(words)[:-1]), answer, fixed=True)
 
 
 def encode_body(*layers: Mapping[str, object]) -> bytes:
@@ -80,6 +93,25 @@ def count_input(record: Request, usage: Usage, prompt: Prompt, exact: bool = Tru
     record.cached_tokens = usage.cached_tokens
     record.asked_input_tokens = prompt.input_tokens if exact else None
     record.repeat = prompt.repeat
+    if prompt.own and usage.input_tokens and (least := _cut_from(prompt, usage.input_tokens)):
+        usage.fault = "cut", f"The server read {usage.input_tokens:,} tokens of {least:,} or more."
+
+
+def _cut_from(prompt: Prompt, counted: int) -> int | None:
+    """The fewest tokens that the prompt can have, if the server counted clearly fewer.
+
+    No tokenizer makes one token of several words. A template may drop a model's earlier reasoning.
+    """
+    least = prompt.input_tokens
+    if least is None:
+        text = text_of([turn for turn in prompt.messages if turn.get("role") != "assistant"])
+        least = len(text.split()) if text.count(" ") > counted else 0  # counting is far quicker
+    return least if falls_short(counted, least, TEMPLATE_TOKENS) else None
+
+
+def row_fields(prompt: Prompt) -> dict[str, object]:
+    """Those of its row that a model which makes no text can use, such as `dimensions`."""
+    return {name: value for name, value in prompt.body.items() if name not in CHAT_FIELDS}
 
 
 def note_model(record: Request, job: Job, asked: str, reply: Usage) -> None:
@@ -122,16 +154,17 @@ class TextCheck:
         self._facts = Checked(model=model, aliases=aliases, rows=inputs.row_counts)
 
     def run(self, trace: Trace | None) -> Checked:
+        self._learn(server=self._trials.describe(self._facts.model))
         first = self.greet()
         self._settle_model(first)
-        self._learn(first_request_ms=first.e2e_ms, server=self._trials.describe(self._facts.model))
+        self._learn(first_request_ms=first.e2e_ms)
         self._facts = with_replay(self._facts, self._settings, trace)
+        if not self._trials.deck or self._settings.measure_cost_split:
+            self._calibrate(first)
         if deck := self._trials.deck:
             self._settle_row_models()
-            row = deck.deal(self._longest_answer, "output-tokens" in self._settings.flags)
-            self._learn(request_s=self._try_long(row).e2e_ms / 1000)
-        else:
-            self._calibrate(first)
+            self._measure_answers(first)
+            self._learn(request_s=self._try_rows(deck).e2e_ms / 1000)
         return self._facts
 
     def greet(self) -> Request:
@@ -153,13 +186,47 @@ class TextCheck:
         prompt = short_prompt(self._trials.writer, words, self._short_answer)
         return self._trials.send(self._maker(prompt, **facts))
 
-    def _try_long(self, prompt: Prompt) -> Request:
-        return self._must_succeed(self._trials.send(self._maker(prompt), prompt.output_tokens))
+    def _send_long(self, prompt: Prompt) -> Request:
+        return self._trials.send(
+            self._maker(prompt), prompt.output_tokens if prompt.fixed else None
+        )
+
+    def _try_rows(self, deck: Deck) -> Request:
+        """One row that the server refuses is a failure for the load to count, not a bad set-up."""
+        given = "output-tokens" in self._settings.flags
+        for _ in range(min(_MOST_ROWS_TRIED, len(self._inputs.rows))):
+            limit = self._longest_answer if given else None
+            row = prompt_of(deck.deal()[0], limit, self._facts.calibration.tokens_a_byte)
+            words = renewal.opening(time.time_ns(), 0)
+            messages = renewal.with_opening(row.messages, words, self._inputs.shared)
+            record = self._send_long(replace(row, messages=messages, own=False))
+            if record.error not in (*_REFUSALS, "http_413", "empty", "filtered"):
+                break
+        return self._must_succeed(record)
+
+    def _measure_answers(self, first: Request) -> None:
+        """How the server would count the recorded answers.
+
+        They leave out any reasoning, so a model that reasons is not held to them.
+        """
+        sample = self._inputs.answers_sample
+        if not (sample and self._longest_answer) or first.reasoning_tokens or first.unanswered:
+            return
+        short = short_prompt(self._trials.writer, answer=self._short_answer)
+        longer = replace(short, messages=user_says(f"{text_of(short.messages)} {sample}"))
+        without, within = (self._trials.send(self._maker(prompt)) for prompt in (short, longer))
+        more = (within.input_tokens or 0) - (without.input_tokens or 0)
+        counted = more > 0 and not (within.estimated or without.error)
+        each = more / (len(sample.encode()) + 1) if counted else 1 / CHARACTERS_A_TOKEN
+        self._learn(
+            calibration=msgspec.structs.replace(self._facts.calibration, tokens_a_byte=each)
+        )
 
     def _must_succeed(self, record: Request) -> Request:
         said, cure = record.message or "", None
         if record.error == "http_413" or (record.error in _REFUSALS and _TOO_LONG.search(said)):
-            cure = "The prompt is too long. Lower --input-tokens or --output-tokens."
+            lengths = "the rows" if self._trials.deck else "--input-tokens or --output-tokens"
+            cure = f"The prompt is too long for the model's context. Shorten {lengths}."
         elif record.error in ("http_404", "http_405"):
             cure = f"Check the path in --host, --endpoint and --model. {self._models.served()}"
         elif record.error in _REFUSALS and "template" in said:
@@ -239,7 +306,8 @@ class TextCheck:
         words = min(max(inputs // 2, 3 * SHORT_WORDS), _LONGEST_CALIBRATION_WORDS)
         counted = [(SHORT_WORDS, first), (words, self._must_succeed(self._send_short(words)))]
         words = self._calibration(counted).words_for(inputs)
-        largest = self._try_long(short_prompt(self._trials.writer, words, outputs))
+        largest = self._send_long(short_prompt(self._trials.writer, words, outputs))
+        self._must_succeed(largest)
         typical = settings.output_tokens.mean / settings.output_tokens.largest
         first_ms = largest.ttft_ms or largest.e2e_ms
         self._learn(

@@ -8,7 +8,8 @@ import dataclasses
 import functools
 import random
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -23,22 +24,30 @@ from loadtest.workload.prompts import Writer
 from loadtest.workload.trace import Trace
 from servers.adapter import Facts
 from servers.protocols.http import Response
+from servers.vision.formats import content_digest
 
 if TYPE_CHECKING:
     from loadtest.workload.vision import Http, Payload, VisionPlan
 
+_ONE_CALIBRATES_IN = 4  # of a dataset's images, for INT8. The rest are left to score it
 _IMAGES_FOR_ACCURACY = 50  # with fewer, even a perfect score's interval reaches below 93%
+
+
+class _Reply(Response):
+    """Judged by its tensors."""
 
 
 def _read_inputs(settings: Settings, say: Say) -> Inputs:
     from loadtest.workload import coco_scoring
+    from loadtest.workload.vision import spread
 
     inputs = read_pictures(settings.dataset, say)
     if any(image.boxes for image in inputs.images):
         coco_scoring.require_library()
     if not settings.dataset:
         return msgspec.structs.replace(inputs, row_counts=None)
-    return msgspec.structs.replace(inputs, calibration_images=[one.path for one in inputs.images])
+    held_out = spread(inputs.images)[: len(inputs.images) // _ONE_CALIBRATES_IN]
+    return msgspec.structs.replace(inputs, calibration_images=[one.path for one in held_out])
 
 
 def _plan(job: Job) -> "VisionPlan":
@@ -52,6 +61,7 @@ def _calls(job: Job) -> Callable[[random.Random], Call]:
     from servers.protocols.oip import error_message
 
     payloads, names = Payloads(_plan(job), job.inputs.images), item_names(job.inputs.images)
+    unscored = set(_plan(job).unscored)
 
     def read(payload: "Payload", reply: Response, record: Request) -> None:
         def naming_the_files(cause: str) -> str:
@@ -71,17 +81,18 @@ def _calls(job: Job) -> Callable[[random.Random], Call]:
         record.grades = [
             Grade(answer.correct, names[image.path], answer.predicted, groups_of(image))
             for image, answer in zip(payload.images, found, strict=True)
-            if answer
+            if answer and image.path not in unscored
         ]
 
     def make(rng: random.Random) -> Call:
-        payload, reply = payloads.next(rng), Response()
+        again, payload, reply = payloads.going_round_again, payloads.next(rng), _Reply()
         return Call(
             path=payload.path,
             headers=payload.headers,
             body=payload.body,
             response=reply,
             read=functools.partial(read, payload, reply),
+            again=again,
         )
 
     return make
@@ -93,9 +104,8 @@ def _small_call(job: Job, writer: Writer) -> Call:
 
 
 def _check(trials: Trials, settings: Settings, inputs: Inputs, trace: Trace | None) -> Checked:
-    """Agree on the request's form, time a warm request, look for a cache, and score the images."""
+    """Agree on the request's form, time a warm request, and score the images."""
     from loadtest.workload.vision import negotiate
-    from loadtest.workload.vision_cache import answers_from_a_cache
 
     first_ms: list[float] = []
 
@@ -118,6 +128,7 @@ def _check(trials: Trials, settings: Settings, inputs: Inputs, trace: Trace | No
         embedding=settings.embedding_output,
     )
     facts = trials.describe(plan.model)
+    plan = msgspec.structs.replace(plan, unscored=_among(inputs, facts.calibrated_on))
     checked = Checked(model=plan.model, details=msgspec.msgpack.encode(plan))
     job = Job(settings=settings, inputs=inputs, checked=checked)
     warm = trials.must_succeed(trials.send(lambda: _small_call(job, trials.writer)))
@@ -127,7 +138,6 @@ def _check(trials: Trials, settings: Settings, inputs: Inputs, trace: Trace | No
         server=dataclasses.replace(
             facts,
             settings={**sent, **facts.settings},
-            caches_replies=facts.caches_replies or answers_from_a_cache(http, plan),
         ),
         request_s=warm.e2e_ms / 1000,
         first_request_ms=first_ms[0],
@@ -140,14 +150,23 @@ def _check(trials: Trials, settings: Settings, inputs: Inputs, trace: Trace | No
     )
 
 
+def _among(inputs: Inputs, digests: Collection[str]) -> list[str]:
+    paths = dict.fromkeys(image.path for image in inputs.images) if digests else ()
+    return [path for path in paths if content_digest(Path(path)) in digests]
+
+
 def _score(http: "Http", plan: "VisionPlan", inputs: Inputs, trials: Trials) -> list[str]:
     """Writes the answers to the run's folder, unless it is being resumed. Returns warnings."""
     from loadtest.workload.vision_scoring import score
 
     if (trials.folder / answers.ANSWERS).exists():
         return []
-    if not (scores := score(http, plan, inputs.images, trials.say)):
-        return []
+    unscored = set(plan.unscored)
+    images = [image for image in inputs.images if image.path not in unscored]
+    held_out = [f"INT8 was calibrated on {len(unscored):,} of the images, so they are not scored."]
+    if not (scores := images and score(http, plan, images, trials.say)):
+        return held_out * bool(unscored)
+    scores.warnings.extend(held_out * bool(unscored))
     answers.write_answers(trials.folder, scores.answers, scores.detection)
     judged = sum(one.correct is not None or one.box_errors is not None for one in scores.answers)
     few = (

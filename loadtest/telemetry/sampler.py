@@ -5,27 +5,30 @@ import sys
 
 import msgspec
 
+from loadtest.config.urls import same_origin
 from servers.adapter import Metric
 
 
 class Sources(msgspec.Struct, kw_only=True):
     """What to read. `metrics_urls` has a page for each replica, and `gpus` is --gpus.
 
-    `headers` hold the server's key, so they go only to those of its pages that are on `key_host`.
+    `headers` hold the server's key, so they go only to those of its pages that are at `key_origin`.
     """
 
     adapter: str
     model: str
     metrics_urls: list[str] = []
-    metrics_url: str | None = None
     headers: dict[str, str]
-    key_host: str | None = None
+    key_origin: str
     ca_file: str | None
     pid: int | None
     gpu_urls: list[str]
     gpus: list[str] = []
     metrics: dict[str, Metric] = {}  # `Facts.metrics`
     interval_s: float = 0.5
+
+    def headers_for(self, url: str) -> dict[str, str]:
+        return self.headers if same_origin(url, self.key_origin) else {}
 
 
 def start(sources: Sources) -> "subprocess.Popen[bytes]":

@@ -10,7 +10,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from urllib.parse import urlsplit
 
 import msgspec
 
@@ -71,8 +70,10 @@ def samples(sources: Sources) -> Iterator[Sample]:
             nvml = _Source("NVML", Nvml(tree, sources.gpus).read)
     read = partial(read_server_page, adapter=adapter, model=sources.model)
     server_pages = [
-        _Source(page_name(url), partial(scrape, url, _headers(url, sources), sources.ca_file, read))
-        for url in dict.fromkeys(filter(None, [*sources.metrics_urls, sources.metrics_url]))
+        _Source(
+            page_name(url), partial(scrape, url, sources.headers_for(url), sources.ca_file, read)
+        )
+        for url in dict.fromkeys(sources.metrics_urls)
     ]
     gpu_pages = [
         _Source(page_name(url), partial(scrape, url, {}, sources.ca_file, read_gpu_page))
@@ -91,13 +92,6 @@ def samples(sources: Sources) -> Iterator[Sample]:
             [page.collect(deadline) for page in server_pages],
             [page.collect(deadline) for page in gpu_pages],
         )
-
-
-def _headers(url: str, sources: Sources) -> dict[str, str]:
-    with contextlib.suppress(ValueError):  # a URL that is not valid is reported when it is read
-        if sources.key_host in (None, urlsplit(url).hostname):
-            return sources.headers
-    return {}
 
 
 def main() -> None:

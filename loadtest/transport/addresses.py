@@ -20,8 +20,8 @@ class Addresses:
         self._resolved_at = 0.0
 
     @property
-    def several(self) -> bool:
-        return len(self._in_turn) > 1
+    def count(self) -> int:
+        return max(len(self._in_turn), 1)
 
     def to_try(self) -> list[Address]:
         """For one new connection: the address whose turn it is, and then all the others."""

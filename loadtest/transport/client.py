@@ -18,8 +18,8 @@ from urllib.parse import quote, urlsplit
 import gevent
 from gevent.event import Event
 
-from loadtest.config.credentials import full_url
 from loadtest.config.settings import Settings
+from loadtest.config.urls import full_url
 from loadtest.tasks.task import Body
 from loadtest.transport.addresses import Addresses
 from loadtest.transport.clock import LoopClock
@@ -66,7 +66,7 @@ class Client:
             "accept-encoding": "identity",  # a compressor would hold tokens back
             **headers,
         }
-        self._addresses = Addresses(self._host, self._port)
+        self.addresses = Addresses(self._host, self._port)
         self._idle: deque[Connection] = deque()
         self._connections: set[Connection] = set()
 
@@ -123,7 +123,7 @@ class Client:
         while self._idle and self._idle[0].idle_since < stale:
             self._idle.popleft().close()
         # The newest lets spare connections lapse. The oldest gives every address its share.
-        take = self._idle.popleft if self._addresses.several else self._idle.pop
+        take = self._idle.popleft if self.addresses.count > 1 else self._idle.pop
         while self._idle:
             if (connection := take()).open:
                 return connection
@@ -183,7 +183,7 @@ class Client:
         self.offered = None
 
     def _connect(self) -> Connection:
-        addresses = self._addresses.to_try()
+        addresses = self.addresses.to_try()
         for family, address in addresses:
             connection = None
             try:
@@ -195,9 +195,9 @@ class Client:
                 refused = isinstance(error, OSError) and error.errno
                 if not refused or isinstance(error, ssl.SSLError) or address == addresses[-1][1]:
                     raise
-                self._addresses.refused((family, address))
+                self.addresses.refused((family, address))
             else:
-                self._addresses.answered((family, address))
+                self.addresses.answered((family, address))
                 self._remember(connection)
                 return connection
         raise OSError(errno.EHOSTUNREACH, "the name has no address")

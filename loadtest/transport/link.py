@@ -54,6 +54,10 @@ class ServerLink:
     def keep_alive(self) -> bool:
         return self._client.keep_alive
 
+    @property
+    def addresses(self) -> int:
+        return self._client.addresses.count
+
     def url_of(self, path: str) -> str:
         return self._client.url_of(path)
 

@@ -1,7 +1,7 @@
 """Making one call and turning what happened into its record."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gevent
@@ -15,12 +15,16 @@ from loadtest.transport.clock import LoopClock
 from loadtest.transport.connection import Connection, Timing
 from loadtest.transport.message import Message
 from servers.protocols.http import Response
+from servers.protocols.route_content import fault_of_whole
 
 _LONGEST_MESSAGE = 400
 
 
 class Sender:
-    """Sends for one stage, whose clock reads 0 at `began`, and hands each record to `emit`."""
+    """Sends for one stage, whose clock reads 0 at `began`, and hands each record to `emit`.
+
+    If it `leaves_successes`, the caller emits those, once the scenario can no longer fail them.
+    """
 
     def __init__(
         self,
@@ -33,10 +37,12 @@ class Sender:
         emit: Callable[[Request], None],
         worker: int = 0,
         most_in_flight: int = 1,
+        leaves_successes: bool = False,
     ) -> None:
         self._client, self._clock, self._credentials = client, clock, credentials
         self.stage, self.began, self._worker = stage, began, worker
-        self._emit, self._most_in_flight = emit, most_in_flight
+        self.emit, self._most_in_flight = emit, most_in_flight
+        self._leaves_successes = leaves_successes
         self.sending = True
         self.started = 0
         self.in_flight: dict[int, Call] = {}
@@ -46,6 +52,9 @@ class Sender:
     def blank(self, call: Call) -> Request:
         """The call's record, for the caller to add to before it is sent."""
         return Request(self.stage, 0, "cancelled", 0, self._worker, labels=call.labels)
+
+    def recordable(self, message: str, secrets: Sequence[str] = ()) -> str:
+        return self._credentials.including(secrets).redact(message)[:_LONGEST_MESSAGE]
 
     def cancel_all(self) -> None:
         """End the calls that are left: those of greenlets that a scenario started itself."""
@@ -89,7 +98,8 @@ class Sender:
             self._callers.discard(caller)
             if timing.sent_at or call.response.fault:
                 self._complete(record, call, timing, due or timing.sent_at or entered)
-                self._emit(record)
+                if record.outcome != "ok" or not self._leaves_successes:
+                    self.emit(record)
         return record
 
     def _connection(self, record: Request, due: float) -> tuple[Connection, float]:
@@ -119,10 +129,11 @@ class Sender:
             record.ttft_ms = _ms(response.times[0] - start)
         if response.settled and not response.fault:
             call.read(record)
+        if type(response) is Response and response.settled:  # no protocol has read it
+            response.fault = response.fault or fault_of_whole(response.status, response.body)
         if response.fault:
             record.outcome, (record.error, message) = "failed", response.fault
-            record.message = self._credentials.including(call.secrets).redact(message)
-            record.message = record.message[:_LONGEST_MESSAGE]
+            record.message = self.recordable(message, call.secrets)
         elif response.settled:
             record.outcome = "ok"
             record.answer = record.answer and self._credentials.redact(record.answer)

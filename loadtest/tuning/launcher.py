@@ -15,7 +15,7 @@ from loadtest.runs.records import RunEnded
 from loadtest.tuning.process import Ending, run_child
 from loadtest.tuning.reading import is_worth_reading, read_summary
 from loadtest.tuning.records import Trial, Tune
-from loadtest.tuning.space import adapter_of
+from loadtest.tuning.space import TRAFFIC_FLAGS, adapter_of
 from servers.errors import SetupError
 
 # A launcher's message ends with this many lines of the server's log.
@@ -42,6 +42,8 @@ class RealLauncher:
         server_log = run / folder.SERVER_LOG
         trial.run = str(run) if started else None
         trial.log = str(server_log if server_log.exists() else output)
+        if started:
+            self._check_same_inputs(run, trial)
         summary = summarise(run) if started else None
         events = folder.Reader(run).events() if started else []
         load_s = max((e.at_s for e in events if isinstance(e, RunEnded)), default=math.inf)
@@ -61,6 +63,22 @@ class RealLauncher:
             trial.reason = summary.problem or "" if summary else _last_words(output)
         trial.reason = read_credentials(settings).redact(trial.reason)
         self._refuse_a_bad_command(trial, ending, server_log)
+
+    def _check_same_inputs(self, run: Path, trial: Trial) -> None:
+        """Only a run sees all that its scenario reads, such as a module beside it."""
+        first = next((earlier for earlier in self._tune.trials if earlier.run), None)
+        before = self._path / Path(first.run or "").name if first else run
+        if not (before / folder.RUN).exists():
+            return
+        old, new = (folder.Reader(path).run() for path in (before, run))
+        changed = [
+            f for f, was in old.scenario_digests.items() if new.scenario_digests.get(f, was) != was
+        ]
+        same_traffic = not trial.settings.keys() & TRAFFIC_FLAGS
+        if same_traffic and old.digests.get("contents") not in (None, new.digests["contents"]):
+            changed.append("An image, or a row of the dataset,")
+        for what in changed:
+            raise SetupError(f"{what} has changed since the tune began. Put it back, and resume.")
 
     def _refuse_a_bad_command(self, trial: Trial, ending: Ending, server_log: Path) -> None:
         """If the first two candidates are refused in the same words, the fault is in neither."""

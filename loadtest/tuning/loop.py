@@ -59,7 +59,7 @@ def conclude(tune: Tune, costs: Costs) -> None:
     passed = [trial for trial in results if trial.result == "pass"]
     # At the same cost, named settings are more use than a baseline that leaves them to the server.
     if len(passed) > 1 and costs.space[passed[0].candidate].place is None:
-        same_bill = not costs.settings.peak_rate or costs.cost(passed[0]) == costs.cost(passed[1])
+        same_bill = not costs.settings.peak or costs.cost(passed[0]) == costs.cost(passed[1])
         if same_bill and not costs.told_apart(passed[0], passed[1]):
             del passed[0]
     best = tune.best = passed[0] if passed else None
@@ -67,10 +67,15 @@ def conclude(tune: Tune, costs: Costs) -> None:
     baseline = tune.baseline = next(trial for trial in results if trial.candidate == 0)
     rivals = (trial for trial in results if trial is not best and costs.rate(trial))
     tune.runner_up = next(rivals, None) if best else None
-    tune.told_apart = costs.told_apart(best, tune.runner_up) if best and tune.runner_up else None
-    tune.monthly_saving = None
+    # Where a launch does not even agree with itself, no difference between two is shown.
+    tune.repeat_gap = costs.repeat_gap(tune.trials)
+    tune.told_apart = tune.monthly_saving = None
+    if best and tune.runner_up:
+        tune.told_apart = not tune.repeat_gap and costs.told_apart(best, tune.runner_up)
     if best and best.monthly_cost is not None and baseline.monthly_cost is not None:
-        tune.monthly_saving = round(baseline.monthly_cost - best.monthly_cost, 2)
+        saving = round(baseline.monthly_cost - best.monthly_cost, 2)
+        shown = not tune.repeat_gap and costs.surely_cheaper(best, baseline)
+        tune.monthly_saving = saving if shown or not saving else None
 
 
 def _spent_s(tune: Tune) -> float:
@@ -78,7 +83,7 @@ def _spent_s(tune: Tune) -> float:
 
 
 def _flags(launch: Launch, own: Flags, tune: Tune) -> Flags:
-    flags = dict(own)
+    flags = {name: text for name, text in own.items() if name != "time-budget"}  # the tune's
     if launch.search_s:
         flags |= {"find-capacity": "true", "time-budget": f"{launch.search_s:.0f}s"}
     settings = parse_settings(flags)

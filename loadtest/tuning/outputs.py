@@ -18,6 +18,7 @@ from loadtest.tuning import wording
 from loadtest.tuning.costs import Costs
 from loadtest.tuning.records import PAGE, TUNE, Trial, Tune
 from loadtest.tuning.space import Candidate, adapter_of
+from loadtest.tuning.state import withheld_names
 from servers.adapter import Launch
 
 _USUAL_PORT = 8000
@@ -55,8 +56,12 @@ def launch_command(candidate: Candidate) -> str | None:
 
 
 def write(tune: Tune, costs: Costs, path: Path) -> None:
-    folder.write_json(path / TUNE, tune)
-    folder.write_whole(path / PAGE, _page(tune, costs, path).encode())
+    try:
+        folder.write_json(path / TUNE, tune)
+        folder.write_whole(path / PAGE, _page(tune, costs, path).encode())
+    except OSError as error:
+        cure = f"Free some space, then carry on: loadtest resume {path}"
+        raise OSError(error.errno, f"Cannot write the tune: {error.strerror}. {cure}") from None
 
 
 def print_trial(trial: Trial) -> None:
@@ -83,7 +88,8 @@ def print_result(tune: Tune, costs: Costs, path: Path) -> None:
         screen.path("Launch it:", tune.launch_command)
     screen.path("Page:", path / PAGE)
     if not tune.complete:
-        screen.path("To carry on:", shlex.join(["loadtest", "resume", str(path)]))
+        again = "".join(f" --{name} ..." for name in withheld_names(tune.request))
+        screen.path("To carry on:", shlex.join(["loadtest", "resume", str(path)]) + again)
 
 
 def _notices(tune: Tune) -> Iterator[tuple[str, str]]:

@@ -5,7 +5,6 @@ the last of its processes, since the next trial must have the whole machine.
 """
 
 import contextlib
-import ctypes
 import os
 import signal
 import subprocess
@@ -17,8 +16,6 @@ from pathlib import Path
 import psutil
 
 from loadtest.tuning.plan import STOP_S
-
-_PR_SET_PDEATHSIG = 1
 
 
 @dataclass(frozen=True)
@@ -32,14 +29,21 @@ def run_child(arguments: Sequence[str], output: Path, limit_s: float, directory:
     with output.open("wb") as file:
         # In its own session, so that Ctrl-C reaches it once, from here.
         child = subprocess.Popen(
-            [sys.executable, "-P", "-m", "loadtest", "run", *arguments],
+            [
+                sys.executable,
+                "-P",
+                "-m",
+                "loadtest",
+                "run",
+                *arguments,
+                f"--loadtest-caller={os.getpid()}",
+            ],
             stdin=subprocess.DEVNULL,
             stdout=file,
             stderr=subprocess.STDOUT,
             cwd=directory,
             env={**os.environ, "COLUMNS": "1000"},  # so that a message stays on one line
             start_new_session=True,
-            preexec_fn=_end_with_parent,
         )
     try:
         return Ending(child.wait(limit_s), overran=False)
@@ -47,12 +51,6 @@ def run_child(arguments: Sequence[str], output: Path, limit_s: float, directory:
         return Ending(-signal.SIGINT, overran=True)
     finally:
         _stop(child)
-
-
-def _end_with_parent() -> None:
-    """Even if the tune is killed. Elsewhere than on Linux, the run goes on to its own end."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
 
 
 def _stop(child: "subprocess.Popen[bytes]") -> None:

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from loadtest.analysis.capacity import by_input_length, load_of
+from loadtest.analysis.capacity import by_input_length, load_of, with_result
 from loadtest.analysis.figures import LimitResult, StageFigures, Summary
+from loadtest.analysis.fleet import shown_by
 from loadtest.analysis.limits import share_used
 from loadtest.config.settings import Settings
 from loadtest.planning.boundary import find_boundary
@@ -33,12 +34,16 @@ def read_summary(trial: Trial, summary: Summary, settings: Settings) -> None:
     shown = summary.signed_stage or max(met, key=load_of, default=stages[-1] if stages else None)
     trial.server_version = summary.server.version
     trial.result, trial.reason = verdict.result, verdict.reason
+    trial.in_force = summary.server.flags
+    trial.unit = summary.terms.peak[1] if summary.terms.peak else verdict.unit
+    if verdict.unit != "requests" or any(stage.counts_visits for stage in stages):
+        trial.unit = "users" if verdict.unit == "users" else "visits"
     if not shown:
         return
     # On a slow server, a search may use up its time before any proof.
     proved_from = [stage.window_start_s for stage in stages if stage.role == "proof"]
     trial.scouting_s = round(min(proved_from, default=stages[-1].window_start_s), 1)
-    trial.visits_a_request = 1 / (shown.requests_per_visit or 1)
+    trial.visits_a_request = 1 / ((trial.unit == "requests" and shown.requests_per_visit) or 1)
     trial.accuracy = shown.accuracy.share if shown.accuracy else None
     if latency := getattr(shown, f"{latency_figure(settings)}_ms"):
         trial.latency_ms = latency.p95
@@ -56,9 +61,18 @@ def read_summary(trial: Trial, summary: Summary, settings: Settings) -> None:
     if trial.role == "sign-off":
         if verdict.result == "pass":
             trial.capacity_rps, trial.replicas = verdict.capacity_rps, verdict.replicas
+            trial.capacity = (
+                verdict.capacity if trial.unit == "requests" else shown_by(verdict)[trial.unit]
+            )
             trial.monthly_cost = verdict.monthly_cost
+            unsure = [load_of(s) for s in with_result(stages, "inconclusive")]
+            trial.unsure_up_to = (trial.capacity or 0) * max(unsure, default=0) / load_of(
+                shown
+            ) or None
+            if settings.peak and not verdict.replicas:
+                trial.reason += f" {verdict.notes[0]} {verdict.next_step}"
             trial.cameras = verdict.cameras.per_replica if verdict.cameras else None
-            trial.limit_found = bool(verdict.capacity_upper_rps)
+            trial.limit_found = bool(verdict.capacity_upper)
     elif not trial.estimate:
         trial.result = "inconclusive"
     elif met or not shown.slo:

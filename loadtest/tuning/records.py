@@ -7,6 +7,8 @@ from typing import Literal
 
 import msgspec
 
+from loadtest.analysis.figures import Unit
+
 TUNE, PAGE = "tune.json", "tune.html"
 FORMAT = 1
 
@@ -23,7 +25,7 @@ Result = Literal[
 
 
 class Estimate(msgspec.Struct, frozen=True):
-    """Requests a second at which one replica may break the SLO. It ranks, and is never quoted."""
+    """The load at which one replica may break the SLO. It ranks, and is never quoted."""
 
     low: float
     likely: float
@@ -49,12 +51,19 @@ class Trial(msgspec.Struct, kw_only=True):
     latency_ms: float | None = None  # the p95 of `Tune.latency`, at its heaviest sound load
     accuracy: float | None = None
     visits_a_request: float = 1
+    unit: Unit = "requests"  # of `estimate` and `capacity`
+    in_force: dict[str, str] = {}  # the server's values for flags that the launch left out
+    unsure_up_to: float | None = None  # at a given load: the heaviest that was not shown to fail
     # Only a sign-off that passed has these.
+    capacity: float | None = None
     capacity_rps: float | None = None
     replicas: int | None = None
     monthly_cost: float | None = None
     cameras: int | None = None  # a replica
     limit_found: bool = False  # whether a heavier load was seen to fail
+
+    def __post_init__(self) -> None:
+        self.capacity = self.capacity or self.capacity_rps  # version 0.1 wrote only that
 
 
 class Request(msgspec.Struct, kw_only=True):
@@ -66,7 +75,9 @@ class Request(msgspec.Struct, kw_only=True):
     candidates_file: str | None = None
     locust_flags: list[str] = []
     directory: str  # that relative paths start from
-    keys_hidden: bool = False  # whether `flags` lost a key, and so cannot be run again
+    keys_hidden: bool = False  # whether `flags` lost a key, which `resume` must be given again
+    withheld_digests: dict[str, str] = {}  # of those flags' texts, by a slow hash
+    version: str = "0.1.0"  # of loadtest
     digests: dict[str, str] = {}  # of the files that it names
 
 
@@ -78,7 +89,9 @@ class Tune(msgspec.Struct, kw_only=True):
     baseline: Trial | None = None
     runner_up: Trial | None = None
     told_apart: bool | None = None  # the best from the runner-up
-    monthly_saving: float | None = None  # the baseline's cost less the best's
+    monthly_saving: float | None = None  # the baseline's cost less the best's, if beyond chance
+    # How many times apart two launches of the same settings came out, if by more than chance.
+    repeat_gap: float | None = None
     launch_command: str | None = None
     trials: list[Trial] = []
     candidates: int = 0

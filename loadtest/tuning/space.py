@@ -13,6 +13,8 @@ from dataclasses import dataclass
 
 from loadtest.config.options import CONNECTION, OPTIONS, SERVER, WORKLOAD
 from loadtest.config.settings import Flags, Settings, parse_settings
+from loadtest.config.urls import origin
+from loadtest.config.withholding import is_secret_name, withheld_flags
 from loadtest.files import read_toml
 from loadtest.files.problems import shown
 from servers import registry
@@ -24,7 +26,7 @@ MOST_CANDIDATES = 20_000
 TRAFFIC_FLAGS = frozenset(option.name for option in WORKLOAD)
 _SERVER_FLAGS = frozenset({"host", *(option.name for option in (*SERVER, *CONNECTION))})
 # These say which server is launched and how, so they mean nothing for one that already runs.
-_LAUNCH_ONLY = ("launch", "server-args", "server-python", "provider", "precision")
+_LAUNCH_ONLY = ("launch", "server-args", "server-python", "provider", "precision", "start-timeout")
 _FILE_KEYS = _SERVER_FLAGS | {"name", "price-per-hour", "tested-replicas"}
 _NUMBER = re.compile(r"\d+(\.\d+)?")
 
@@ -63,19 +65,30 @@ def read_space(flags: Flags, vary: Sequence[str], candidates_file: str | None) -
     return [baseline, *(other for other in space if other.settings != baseline.settings)]
 
 
+def as_launched(candidate: Candidate, in_force: Mapping[str, str]) -> dict[str, str]:
+    """What it comes to, with the values that its server had where the launch gave none."""
+    flags = {name: text for name, text in candidate.flags.items() if name != "price-per-hour"}
+    arguments = shlex.split(flags.pop("server-args", ""))
+    names = (word.partition("=")[0] for word in arguments if re.match(r"-\D", word))
+    given = {n.removeprefix("--").replace("_", "-"): _value(arguments, n) or "" for n in names}
+    return {**in_force, **flags, **given}
+
+
 def adapter_of(flags: Flags) -> Adapter | None:
     return registry.find(flags["launch"]) if "launch" in flags else None
 
 
 def _candidate(name: str, server: Flags, values: Mapping[str, str], axes: Axes) -> Candidate:
-    flags = dict(server)
+    flags, adapter = dict(server), adapter_of(server)
     arguments = shlex.split(flags.pop("server-args", ""))
     for setting, value in values.items():
         if setting in OPTIONS:
             flags[setting] = value
         else:
-            switch = {"true": [f"--{setting}"], "false": []}
-            arguments = _without(arguments, setting) + switch.get(value, [f"--{setting}", value])
+            negated = value == "false" and adapter and adapter.has_negation(setting)
+            switch = {"true": [f"--{setting}"], "false": [f"--no-{setting}"] * bool(negated)}
+            arguments = _without(_without(arguments, setting), f"no-{setting}")
+            arguments += switch.get(value, [f"--{setting}", value])
     if arguments:
         flags["server-args"] = shlex.join(arguments)
     if price := parse_settings(flags).price_per_hour:
@@ -115,7 +128,7 @@ def _spans(arguments: Sequence[str], name: str) -> list[range]:
     spans = []
     for at, word in enumerate(arguments):
         flag, equals, _ = word.partition("=")
-        if flag.replace("_", "-") == f"--{name}".replace("_", "-"):
+        if flag.replace("_", "-") == (name if name[0] == "-" else f"--{name}").replace("_", "-"):
             alone = equals or at + 1 == len(arguments) or re.match(r"-\D", arguments[at + 1])
             spans.append(range(at, at + (1 if alone else 2)))
     return spans
@@ -123,7 +136,7 @@ def _spans(arguments: Sequence[str], name: str) -> list[range]:
 
 def _value(arguments: Sequence[str], name: str) -> str | None:
     if not (spans := _spans(arguments, name)):
-        return None
+        return "false" if _spans(arguments, f"no-{name}") else None
     flag, *value = (arguments[at] for at in spans[-1])
     return value[0] if value else flag.partition("=")[2] or "true"
 
@@ -137,7 +150,7 @@ def _read_axes(vary: Sequence[str]) -> Axes:
     axes: dict[str, list[str]] = {}
     for text in vary:
         name, _, listed = text.partition("=")
-        name, values = name.strip().lstrip("-"), [value.strip() for value in listed.split(",")]
+        name, values = name.strip().lstrip("-"), _split(listed)
         name = ours if (ours := name.replace("_", "-")) in OPTIONS else name
         if not re.fullmatch(r"\w[\w.-]*", name) or not any(values):
             raise SetupError(f"--vary takes NAME=A,B,C, as in parallel=1,2,4, not {shown(text)}.")
@@ -147,12 +160,32 @@ def _read_axes(vary: Sequence[str]) -> Axes:
                 f"--vary cannot change --{name}. For servers with their own address, arguments or "
                 "price, list them in a file: --candidates FILE."
             )
+        for value in filter(None, values):
+            if withheld_flags({name: value}) if name in OPTIONS else is_secret_name(name):
+                raise SetupError(
+                    f"--vary {name} may hold a key, and its values are shown on the tune's page. "
+                    "List those servers in a file instead: --candidates FILE."
+                )
         switches = (v.lower() if v.lower() in ("true", "false") else v for v in values if v)
         axes[name] = list(dict.fromkeys([*axes.get(name, ()), *switches]))
     for values in axes.values():
         if all(map(_NUMBER.fullmatch, values)):
             values.sort(key=float)
     return axes
+
+
+def _split(listed: str) -> list[str]:
+    """At the commas that are outside any JSON value."""
+    values, depth = [""], 0
+    for piece in re.findall(r'"(?:[^"\\]|\\.)*"|.', listed, re.S):
+        depth += (piece in "[{") - (piece in "]}")
+        if piece == "," and not depth:
+            values.append("")
+        else:
+            values[-1] += piece
+    if depth:
+        raise SetupError("--vary has a JSON value whose brackets are not closed. Put it in quotes.")
+    return [value.strip() for value in values]
 
 
 def _usual_axes(flags: Flags) -> Axes:
@@ -181,9 +214,23 @@ def _read_servers(path: str, flags: Flags) -> dict[str, Flags]:
             _check_server(parse_settings(servers[name]))
         except SetupError as error:
             raise SetupError(f"{path}, candidate {number}: {error}") from None
+    _check_keys(flags, servers, path)
     if len({"price-per-hour" in server for server in servers.values()}) > 1:
         raise SetupError(f"{path}: only some candidates have a price-per-hour. Give each one.")
     return servers
+
+
+def _check_keys(flags: Flags, servers: Mapping[str, Flags], path: str) -> None:
+    """A key belongs to one origin, so the command line's cannot be for several."""
+    origins = {origin(server["host"]) if "host" in server else "" for server in servers.values()}
+    headers = parse_settings(flags).header
+    keyed = any(is_secret_name(name) for name in headers)
+    for name in ["api-key-env"] * ("api-key-env" in flags) + ["header"] * keyed:
+        if len(origins) > 1:
+            raise SetupError(
+                f"--{name} would send one key to every server of {path}. Give it in the entry of "
+                "each server that should have it."
+            )
 
 
 def _entry_flags(entry: Mapping[str, object]) -> dict[str, str]:

@@ -9,9 +9,13 @@ from pathlib import Path
 
 import msgspec
 
-from loadtest.config.credentials import public_flags, read_credentials
+from loadtest.config.credentials import read_credentials
 from loadtest.config.settings import Flags, parse_settings
+from loadtest.config.urls import HIDDEN
+from loadtest.config.withholding import public_flags, withheld_flags
 from loadtest.runs import folder
+from loadtest.runs.digests import of_withheld
+from loadtest.runs.provenance import versions
 from loadtest.tuning.reading import latency_figure
 from loadtest.tuning.records import FORMAT, TUNE, Request, Tune
 from servers.errors import SetupError
@@ -46,7 +50,8 @@ def new_tune(
     locust_flags: Sequence[str],
 ) -> Tune:
     settings = parse_settings(flags)
-    public = public_flags(flags, read_credentials(settings))
+    read_credentials(settings)  # for its refusals
+    public, withheld, directory = public_flags(flags), withheld_flags(flags), str(Path.cwd())
     files = [scenario, candidates_file, *(flags.get(name) for name in _FILE_FLAGS)]
     request = Request(
         scenario=scenario,
@@ -54,8 +59,10 @@ def new_tune(
         vary=list(vary),
         candidates_file=candidates_file,
         locust_flags=list(locust_flags),
-        directory=str(Path.cwd()),
-        keys_hidden=public != dict(flags),
+        directory=directory,
+        keys_hidden=bool(withheld),
+        withheld_digests=of_withheld(withheld, directory),
+        version=versions()["loadtest"],
         digests={name: digest for name in files if name and (digest := _digest(Path(name)))},
     )
     return Tune(request=request, latency=latency_figure(settings))
@@ -71,10 +78,12 @@ def unfinished_tune(path: Path) -> Tune:
         raise SetupError(f"{path} is from a newer loadtest. Upgrade to resume it.")
     if tune.complete:
         raise SetupError(f"The tune in {path} is finished, so there is nothing to resume.")
-    if request.keys_hidden:
+    # Version 0.1 cut answers short, and signed a closed loop for a rate.
+    differs = request.flags.keys() & {"dataset", "concurrency"} or request.scenario.endswith(".py")
+    if request.version == "0.1.0" and differs:
         raise SetupError(
-            "The tune's flags held a key, which is never stored, so it cannot be resumed. Start a "
-            "new one with the key in a variable: --api-key-env NAME, or ${NAME} in a --header."
+            f"The tune in {path} was begun by loadtest 0.1.0, which measured this traffic in "
+            "another way. Its page and its runs still open; start a new tune."
         )
     if not Path(request.directory).is_dir():
         raise SetupError(f"The tune was started in {request.directory}, which is gone.")
@@ -86,7 +95,30 @@ def unfinished_tune(path: Path) -> Tune:
     return tune
 
 
-_FILE_FLAGS = ("dataset", "images", "class-names")
+def withheld_names(request: Request) -> list[str]:
+    """The flags that `resume` must be given again. Version 0.1 only marked them, but for a host."""
+    marked = [name for name, text in request.flags.items() if HIDDEN in text]
+    return marked or ["host"] * request.keys_hidden
+
+
+def flags_with(request: Request, given: Flags, path: Path) -> Flags:
+    """The tune's whole flags, from those that were given again."""
+    if missing := [name for name in withheld_names(request) if name not in given]:
+        raise SetupError(
+            f"--{missing[0]} may hold a key, so the folder does not keep it. Give it again, as it "
+            f"was: loadtest resume {path} --{missing[0]} ..."
+        )
+    digests = of_withheld(withheld_flags(given), request.directory)
+    for name, text in public_flags(given).items():
+        same = request.withheld_digests.get(name) in (None, digests.get(name))
+        if not (same and (name in withheld_names(request) or text == request.flags.get(name))):
+            raise SetupError(
+                f"--{name} is not as the tune had it. Give it as it was, or start anew."
+            )
+    return {**request.flags, **given}
+
+
+_FILE_FLAGS = ("dataset", "trace", "images", "class-names")
 
 
 def _digest(path: Path) -> str | None:

@@ -6,6 +6,7 @@ winner's, as "about 1.3×", so that nobody can copy it into a budget.
 
 from collections.abc import Iterator
 
+from loadtest.analysis.figures import PEAK_FLAG
 from loadtest.report import text
 from loadtest.report.table import Column, Fact, Table, measured
 from loadtest.tuning.costs import Costs
@@ -14,6 +15,7 @@ from loadtest.tuning.records import Trial, Tune
 from loadtest.tuning.space import TRAFFIC_FLAGS, Candidate
 
 LATENCIES = {"ttft": "TTFT", "tpot": "TPOT", "itl": "ITL", "e2e": "End to end", "visit": "Visit"}
+_CAPACITIES = {"visits": "visits/s", "users": "users"}
 
 
 def name(candidate: Candidate | Trial, number: int) -> str:
@@ -41,13 +43,11 @@ def headline(tune: Tune, costs: Costs) -> list[Fact]:
     if not (best := tune.best):
         return []
     currency = costs.settings.currency
-    facts = [
-        Fact("Capacity", f"{text.rate(best.capacity_rps)} requests/s", "a replica, signed off")
-    ]
+    facts = [Fact("Capacity", text.amount(best.capacity, best.unit), "a replica, signed off")]
     if best.cameras:
         facts.append(Fact("Cameras", f"{best.cameras:,}", "a replica"))
     if best.replicas:
-        peak = f"for a peak of {text.rate(costs.settings.peak_rate)} requests/s"
+        peak = f"for a peak of {text.amount(costs.settings.peak, best.unit)}"
         facts.append(Fact("Replicas", f"{best.replicas:,}", peak))
     if best.monthly_cost is not None:
         tax = "with tax" if costs.settings.tax else ""
@@ -60,9 +60,14 @@ def headline(tune: Tune, costs: Costs) -> list[Fact]:
 
 def findings(tune: Tune, costs: Costs) -> Iterator[str]:
     best, baseline, second = tune.best, tune.baseline, tune.runner_up
+    if gap := tune.repeat_gap:
+        yield (
+            f"Two launches of the same settings came out {gap:.2g} times apart, so these trials "
+            "cannot be trusted, and no saving is stated. Tune again on an idle machine."
+        )
     if best and baseline and best.candidate:
-        yield _against_the_baseline(best, baseline, costs)
-    if best and second and not tune.told_apart:
+        yield _against_the_baseline(best, baseline, tune, costs)
+    if best and second and not (tune.told_apart or costs.are_equal(best, second)):
         other = name(second, second.candidate)
         if second.role == "trial" and costs.order(second) < costs.order(best):
             yield f"The trial of {other} looked as good or better, but it was not signed off."
@@ -73,7 +78,8 @@ def findings(tune: Tune, costs: Costs) -> Iterator[str]:
     if best and not best.limit_found:
         yield "No load was seen to fail with these settings, so they may carry more."
     if best and best.monthly_cost is None:
-        yield "For a monthly cost and saving, give --peak-rate and --price-per-hour."
+        needs = f"For a monthly cost and saving, give {PEAK_FLAG[best.unit]} and --price-per-hour."
+        yield best.reason if costs.settings.peak and not best.replicas else needs
     tried = len(last_words(tune))
     if tried < tune.candidates:
         yield f"{tried:,} of the {tune.candidates:,} candidates were tried, chosen as they went."
@@ -100,10 +106,10 @@ def candidates_table(tune: Tune, costs: Costs) -> Table:
     numbers = [f"{n}{'' if t.candidate else ' (baseline)'}" for n, t in enumerate(rows, 1)]
     columns = [
         Column("#", numbers, words=True),
-        *(Column(key, [t.settings.get(key, "default") for t in rows], words=True) for key in shown),
+        *(Column(key, [_setting(t, key) for t in rows], words=True) for key in shown),
         Column("result", [trial.result for trial in rows], words=True),
         Column("cost", [_relative(trial, tune, costs) for trial in rows]),
-        Column("capacity/s", [text.rate(trial.capacity_rps) for trial in rows]),
+        Column(_CAPACITIES.get(rows[0].unit, "capacity/s"), [text.rate(t.capacity) for t in rows]),
         Column("a month", [text.money(trial.monthly_cost, currency) for trial in rows]),
         Column(f"{LATENCIES[tune.latency]} p95 ms", [text.number(t.latency_ms) for t in rows]),
         Column("accuracy", [text.percent(trial.accuracy) for trial in rows]),
@@ -114,18 +120,25 @@ def candidates_table(tune: Tune, costs: Costs) -> Table:
     return Table("Candidates", measured(columns), note, marked_row=0 if tune.best else None)
 
 
+def _setting(trial: Trial, key: str) -> str:
+    left_to_it = f"{trial.in_force[key]} (default)" if key in trial.in_force else "default"
+    return trial.settings.get(key, left_to_it)
+
+
 def _relative(trial: Trial, tune: Tune, costs: Costs) -> str:
     if (times := relative_cost(trial, tune, costs)) is None:
         return text.MISSING
     return f"{times:.2f}×" if trial.result == "pass" else f"~{times:.1f}×"
 
 
-def _against_the_baseline(best: Trial, baseline: Trial, costs: Costs) -> str:
-    if not (baseline.capacity_rps and best.capacity_rps):
+def _against_the_baseline(best: Trial, baseline: Trial, tune: Tune, costs: Costs) -> str:
+    if costs.are_equal(best, baseline) and best.price_per_hour == baseline.price_per_hour:
+        return "These are the baseline's own settings, so there is nothing to change."
+    if not (baseline.capacity and best.capacity):
         why = baseline.reason.partition("\n")[0] or "There was no time: raise --time-budget."
         return f"The baseline has no sign-off that passed, so there is no saving to state. {why}"
-    said = f"The baseline is signed for {text.rate(baseline.capacity_rps)} requests/s a replica"
+    said = f"The baseline is signed for {text.amount(baseline.capacity, baseline.unit)} a replica"
     said += f", and needs {baseline.replicas:,}." if baseline.replicas else "."
-    if not costs.told_apart(best, baseline):
-        said += " The difference is within chance, so a saving may not last."
+    if not (tune.repeat_gap or costs.surely_cheaper(best, baseline)):
+        said += " The difference in cost is within chance, so no saving is stated."
     return said

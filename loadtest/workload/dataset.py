@@ -1,5 +1,6 @@
 """The user's prompts as requests, and the rule by which an answer matches the one expected."""
 
+import random
 import re
 import unicodedata
 from array import array
@@ -15,7 +16,16 @@ from loadtest.files.problems import at_line, lines_named, listed
 from loadtest.files.records import TABLES, Record, no_rows
 from loadtest.runs.records import RowCounts
 from loadtest.workload.dataset_row import COLUMN_KEYS, NEEDS, RowReader
-from loadtest.workload.rows import PackedRows, Question, encode_row, pack_rows, shortest_form
+from loadtest.workload.renewal import Shared, SharedStart
+from loadtest.workload.rows import (
+    PackedRows,
+    Question,
+    encode_row,
+    image_urls,
+    pack_rows,
+    shortest_form,
+    user_says,
+)
 from loadtest.workload.rows import Row as Row
 from servers.errors import SetupError
 
@@ -26,6 +36,9 @@ _MOST_LABELS_KEPT = 100
 # Larger batches are no quicker, and rows with images in them would fill the memory.
 _MOST_IN_A_BATCH, _BATCH_BYTES = 250, 1 << 20
 
+# Some 300 tokens of English in all, which fits any model's context.
+_SAMPLED_ANSWERS, _SAMPLED_CHARACTERS = 20, 60
+
 _Rows = Sequence[Row | Question]
 
 
@@ -33,7 +46,8 @@ class Dataset(msgspec.Struct, frozen=True):
     """`read` counts the file's rows, of which `left_out` give no request.
 
     `changed` counts the requests that lack something of their row that could change their cost.
-    `models` and `labels` count the requests that have each.
+    `models` and `labels` count the requests that have each, and `parts` those that have something
+    that only some scenarios send: "documents", "images" or "later turns".
     """
 
     packed: PackedRows
@@ -44,6 +58,9 @@ class Dataset(msgspec.Struct, frozen=True):
     changed: int
     models: dict[str, int]
     labels: dict[str, int]
+    parts: dict[str, int]
+    shared: Shared
+    answers_sample: str  # from all over the recorded answers, to learn how they count in tokens
 
     @property
     def rows(self) -> list[Row]:
@@ -66,11 +83,31 @@ class _Tally:
         self.digests = array("q")
         self.models: Counter[str] = Counter()
         self.labels: Counter[str] = Counter()
+        self.parts: Counter[str] = Counter()
+        self.start = SharedStart()
+        self.answered = 0
+        self.answers: list[str] = []
+        self._rng = random.Random(0)
+
+    def add_answer(self, answer: str) -> None:
+        """Keeps a piece of it, with the same chance for every answer of the file."""
+        self.answered += 1
+        if (place := self._rng.randrange(self.answered)) < _SAMPLED_ANSWERS:
+            at = max(len(answer) - _SAMPLED_CHARACTERS, 0) // 2
+            piece = answer[at : at + _SAMPLED_CHARACTERS]
+            self.answers.append(piece)
+            if len(self.answers) > _SAMPLED_ANSWERS:
+                self.answers[place] = self.answers.pop()
 
     def add(self, lines: Sequence[int], rows: _Rows, encoded: list[bytes]) -> None:
         self.digests.fromlist(list(map(hash, encoded)))
         self.labels.update([row.label for row in rows if row.label])
-        self.models.update([row.model for row in rows if type(row) is Row and row.model])
+        full = [row for row in rows if type(row) is Row]
+        self.models.update([row.model for row in full if row.model])
+        self.parts.update(part for row in full for part in _parts_of(row))
+        for row in full if self.start.is_settled else rows:
+            whole = row if isinstance(row, Row) else Row(user_says(row.text))
+            self.start.add(whole.messages, whole.body.get("tools"))
         if b"?? ??" in b"".join(encoded):
             self.garbled += compress(lines, map(_LOST_TEXT.search, encoded))
 
@@ -78,6 +115,11 @@ class _Tally:
         digests = np.frombuffer(self.digests, np.int64)
         digests.sort()
         return int(np.count_nonzero(digests[1:] == digests[:-1]))
+
+
+def _parts_of(row: Row) -> list[str]:
+    has = {"documents": row.documents, "later turns": row.later_turns}
+    return [name for name, part in has.items() if part] + ["images"] * any(image_urls(row.messages))
 
 
 def read_dataset(path: str) -> Dataset:
@@ -100,6 +142,9 @@ def read_dataset(path: str) -> Dataset:
         changed=reader.changed,
         models=dict(tally.models),
         labels=dict(tally.labels),
+        parts=dict(tally.parts),
+        shared=tally.start.shared,
+        answers_sample=" ".join(tally.answers),
     )
 
 
@@ -138,6 +183,8 @@ def _read(
         else:
             lines.append(line)
             rows.append(shortest_form(row))
+            if reader.answer:
+                tally.add_answer(reader.answer)
     return lines, rows
 
 
@@ -165,17 +212,12 @@ def _warnings(reader: RowReader, tally: _Tally, rows: int) -> Iterator[str]:
         yield f"question marks stand for words on {lines}; save the original as UTF-8"
     if tally.empty:
         yield f"skipped {lines_named(tally.empty)}, with no prompt or user turn"
-    if reader.answered:
-        yield f"the answer that ends a row is not sent ({reader.answered:,} rows have one)"
-    if reader.with_later_turns:
-        yield (
-            f"{reader.with_later_turns:,} of {rows:,} rows have several turns; only a scenario "
-            "that keeps a history, such as `conversation`, sends more than the first"
-        )
+    if tally.answered:
+        yield f"a recorded answer is not sent, but gives its length ({tally.answered:,} rows)"
     if reader.lost:
         lost = listed(list(reader.lost), 10)
         yield (
-            f"{reader.changed:,} of {rows:,} rows are sent without {lost}, "
+            f"{reader.changed:,} of {rows:,} rows would go without {lost}, "
             "which may make them cheaper; put it in the prompt, mend it, or remove it from the file"
         )
     if reader.unused:

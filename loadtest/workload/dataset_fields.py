@@ -10,6 +10,8 @@ from loadtest.workload.messages import from_json
 Reader = Callable[[Any], Any]
 """Gives the value to send, from JSON's or from a cell's text. Raises ValueError if it has none."""
 
+_PYTHONS_TYPES = {"dict": "object", "float": "number", "tuple": "array"}
+
 
 def _number(value: Any) -> Any:
     if not isinstance(value, str):
@@ -54,7 +56,28 @@ def _wrapped(tool: object) -> object:
         return tool
     names = {"input_schema": "parameters"}
     function = {names.get(key, key): value for key, value in tool.items() if key != "type"}
-    return {"type": "function", "function": function}
+    return {"type": "function", "function": _in_json_schemas_types(function)}
+
+
+def _in_json_schemas_types(value: Any) -> Any:
+    """Berkeley's function-calling sets write Python's types, and "any" for no type."""
+    if isinstance(value, list):
+        return [_in_json_schemas_types(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    schema = {name: _in_json_schemas_types(inner) for name, inner in value.items()}
+    if (kind := schema.get("type")) == "any":
+        del schema["type"]
+    elif isinstance(kind, str):
+        schema["type"] = _PYTHONS_TYPES.get(kind, kind)
+    return schema
+
+
+def _schema(value: Any) -> Any:
+    """A bare JSON schema, as sets of structured answers keep it."""
+    if not isinstance(schema := from_json(value), dict):
+        raise ValueError
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
 
 
 # OpenAI's fields, and those that vLLM, SGLang and llama.cpp add.
@@ -84,9 +107,16 @@ _READERS: dict[str, Reader] = {
     "grammar": str,
 }
 # fmt: on
-FIELDS = {column_key(name): (name, reader) for name, reader in _READERS.items()}
+FIELDS = {column_key(name): (name, reader) for name, reader in _READERS.items()} | {
+    "function": ("tools", _tools),
+    "schema": ("response_format", _schema),
+    "dimensions": ("dimensions", _number),
+    "topn": ("top_n", _number),
+}
 """By column key: the field's name in a request, and its reader."""
+
+CHAT_FIELDS = frozenset(_READERS)  # they mean nothing to a model that makes no text
 
 # In a list of prompts, `n` is as likely a row's number and `prediction` a model's answer. These
 # count as fields only in a row that is a request in some other way too.
-EVERYDAY_WORDS = ("n", "seed", "stop", "prediction", "grammar")
+EVERYDAY_WORDS = ("n", "seed", "stop", "prediction", "grammar", "dimensions")

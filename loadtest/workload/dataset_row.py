@@ -1,12 +1,13 @@
 """One record of a dataset as a request.
 
-Each key of a record is sent, or is bookkeeping, or is reported as not used. A file's records
+Each key of a record is sent, or is bookkeeping, or is reported as not used. One that could have
+made the request heavier, being bulky or structured, makes it a changed row. A file's records
 nearly all have the same keys, so what each key is for is worked out once, as a `_Shape`. A record
 that cannot be read raises ValueError.
 """
 
 from collections.abc import Sequence
-from itertools import repeat
+from itertools import chain, repeat
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, Literal
@@ -19,6 +20,7 @@ from loadtest.files.records import BARE, Record
 from loadtest.files.table import column_key
 from loadtest.workload.dataset_fields import EVERYDAY_WORDS, FIELDS
 from loadtest.workload.messages import ASKING_ROLES, IMAGE_KEYS, TurnReader, from_json
+from loadtest.workload.prompts import text_of
 from loadtest.workload.rows import Message, Question, Row, user_says
 
 _CHAT_KEYS = ("messages", "conversations", "conversation")
@@ -29,6 +31,8 @@ PROMPT_KEYS = (*_CHAT_KEYS, *_TEXT_KEYS, "turns", "texts", "contents")
 REQUEST_KEYS = ("body", "params", "request", "requestbody", "payload")
 _SYSTEM_KEYS = ("system", "systemprompt", "instructions", "systeminstruction")
 _EXPECTED_KEYS = ("expected", "expectedanswer", "expectedoutput")
+_ANSWER_KEYS = ("output", "completion", "response")  # the answer that was recorded
+_DOCUMENT_KEYS = ("documents", "texts", "passages")  # beside a `query`
 _LENGTH_KEYS = (
     *("maxcompletiontokens", "maxtokens", "maxoutputtokens", "maxnewtokens"),
     *("outputtokens", "outputlength", "outputlen"),
@@ -51,6 +55,13 @@ _COSTLY = {
     *("audio", "audios", "video", "videos", "files", "attachments", "previousresponseid"),
     *("generationconfig", "samplingparams", *_IMAGE_KEYS, *_SYSTEM_KEYS),
 }
+# These hold answers to judge by, which no application would send, however long they are.
+_ANSWERS_TO_JUDGE_BY = {
+    *("answer", "answers", "reference", "references", "referenceanswer", "groundtruth", "solution"),
+    *("target", "chosen", "rejected", "usage", *_ANSWER_KEYS, *_EXPECTED_KEYS),
+}
+# Longer than a title, an id or an address, and enough tokens to show in a short prompt's time.
+_BULKY_CHARACTERS = 200
 
 
 class _Shape(msgspec.Struct, frozen=True):
@@ -81,7 +92,8 @@ class RowReader:
         self.layouts: dict[str, None] = {}
         self.unused: dict[str, None] = {}  # by the user's own names
         self.lost: dict[str, None] = {}  # the same, for those that would have cost something
-        self.changed = self.answered = self.with_later_turns = 0
+        self.changed = 0
+        self.answer: str | None = None  # the one that the last row recorded
         self._names, self._separator = records.names, records.separator
         self._turns = TurnReader(Path(records.file.path).expanduser().parent)
         self._shapes: dict[tuple[str, ...], _Shape] = {}
@@ -113,10 +125,12 @@ class RowReader:
         request = self._unwrap(record, shape) if shape.request else None
         if request:
             shape = self._shape(record)
+        documents = _take_documents(record)
+        if documents:
+            shape = self._shape(record)
         layout, messages, later = self._take_messages(record, shape)
         body = self._take_fields(record, shape) if shape.fields else {}
-        if messages and messages[-1]["role"] != "user":
-            self._drop_answer(messages, body)
+        self.answer = _take_answer(record, messages, body)
         if not messages:
             return None
         if shape.images or shape.system:
@@ -130,6 +144,8 @@ class RowReader:
             self._length(_take(record, shape.length)) if shape.length else None,
             cells.label(record.pop("model"), "the model") if "model" in record else None,
             body,
+            documents=documents,
+            answer_bytes=len(self.answer.encode(errors="replace")) if self.answer else None,
         )
         if request:
             layout = "OpenAI batch" if "customid" in record else "requests"
@@ -141,7 +157,7 @@ class RowReader:
             row = self._with_later_turns(row, later)
         self.layouts[layout] = None
         if record or self._turns.left_over:
-            self._note_unused(record)
+            self._note_unused(record, messages, request)
         return row
 
     def _shape(self, record: Record) -> _Shape:
@@ -195,7 +211,10 @@ class RowReader:
 
         value = from_json(value)
         if isinstance(value, list):
-            if key == "texts":
+            if value and all(isinstance(turn, list) for turn in value):  # Berkeley's
+                value = list(chain.from_iterable(value))
+                key = "turns" if len(value) > 1 and all(map(_is_users_turn, value)) else key
+            if key == "texts" or (key == "input" and all(isinstance(v, str) for v in value)):
                 return "prompts", self._turns.messages([{"role": "user", "content": value}]), []
             if key == "turns" and all(map(_is_users_turn, value)):
                 return "turns", self._users_turn(value[0]) if value else [], value
@@ -222,7 +241,6 @@ class RowReader:
             Row(self._users_turn(turn), row.label, None, length(turn), row.model, row.body)
             for turn in turns[1:]
         ]
-        self.with_later_turns += bool(later)
         return msgspec.structs.replace(row, output_tokens=length(turns[0]), later_turns=later)
 
     def _take_fields(self, record: Record, shape: _Shape) -> dict[str, Any]:
@@ -240,14 +258,6 @@ class RowReader:
         if isinstance(body.get("extra_body"), dict):  # as OpenAI's own client does
             body.update(body.pop("extra_body"))
         return body
-
-    def _drop_answer(self, messages: list[Message], body: dict[str, Any]) -> None:
-        if body.get("continue_final_message"):
-            return
-        asking = (n for n, turn in enumerate(messages, 1) if turn["role"] in ASKING_ROLES)
-        last = max(asking, default=0)
-        self.answered += 0 < last < len(messages)
-        del messages[last:]
 
     def _add_images_and_system(
         self, record: Record, shape: _Shape, messages: list[Message]
@@ -270,11 +280,16 @@ class RowReader:
             raise ValueError("the output length is 0; ask for a token or more, or leave it empty")
         return length
 
-    def _note_unused(self, record: Record) -> None:
+    def _note_unused(
+        self, record: Record, messages: list[Message], request: dict[str, str] | None
+    ) -> None:
+        """Beside a whole `request`, the other keys only tell of it."""
         changed = False
         for key, value in record.items():
             if key not in _BOOKKEEPING and not _is_empty(value):
                 costly = key in _COSTLY or (key in FIELDS and key not in EVERYDAY_WORDS)
+                if not (costly or request or key in _ANSWERS_TO_JUDGE_BY):
+                    costly = _is_bulky(value) and str(value).strip() not in text_of(messages)
                 (self.lost if costly else self.unused)[self._names[key] or f"column {key}"] = None
                 changed |= costly
         while self._turns.left_over:
@@ -283,6 +298,38 @@ class RowReader:
             (self.lost if costly else self.unused)[name] = None
             changed |= costly
         self.changed += changed
+
+
+def _take_documents(record: Record) -> list[str]:
+    """Those of a rerank request, as texts or as objects with a `text`."""
+    for key in _DOCUMENT_KEYS if "query" in record else ():
+        if isinstance(items := from_json(record.get(key)), list) and items:
+            texts = [item.get("text") if isinstance(item, dict) else item for item in items]
+            if all(isinstance(text, str) for text in texts):
+                del record[key]
+                return [str(text) for text in texts]
+    return []
+
+
+def _take_answer(record: Record, messages: list[Message], body: dict[str, Any]) -> str | None:
+    """Takes the recorded answer off the end of the turns, or out of its column."""
+    if body.get("continue_final_message"):
+        return None
+    last = max((n for n, turn in enumerate(messages, 1) if turn["role"] in ASKING_ROLES), default=0)
+    said = text_of(messages[last : last + 1])
+    del messages[last:]
+    keys = [key for key in _ANSWER_KEYS if isinstance(record.get(key), str)]
+    # A gateway's log keeps the whole reply under `response`, whose size is not the answer's.
+    keys = [key for key in keys if not isinstance(from_json(record[key]), dict | list)]
+    return said or _take(record, keys)
+
+
+def _is_bulky(value: object) -> bool:
+    if isinstance(value, str):
+        value = from_json(value) if value.startswith(("[", "{")) else value
+    if isinstance(value, dict | list):
+        return bool(value)
+    return isinstance(value, str | bytes) and len(value) > _BULKY_CHARACTERS
 
 
 def _take(record: Record, keys: list[str]) -> Any:

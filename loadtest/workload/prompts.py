@@ -1,13 +1,13 @@
 """Prompts: synthetic ones of a known length, or the rows of the user's file."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from loadtest.workload.rows import Message, PackedRows, Row
+from loadtest.workload.rows import INSTRUCTING_ROLES, Message, PackedRows, Row
 from loadtest.workload.rows import user_says as user_says
 from loadtest.workload.words import WORDS
 
@@ -17,22 +17,30 @@ _WORDS_AHEAD = 4096
 _SCRAMBLE = 0x9E3779B97F4A7C15  # odd, so that no two numbers give the same product
 # Four words tell billions of prompts apart.
 _FEWEST_WORDS = 4
-_CHARACTERS_A_TOKEN = 4
+CHARACTERS_A_TOKEN = 4
+# OpenAI's fields, then vLLM's and llama.cpp's.
+_SHAPING = (
+    *("tools", "functions", "response_format", "structured_outputs", "guided_json"),
+    *("guided_choice", "guided_regex", "guided_grammar", "json_schema", "grammar"),
+)
 # Parts of a seed, so that no two uses of randomness draw the same words.
 _OWN, _PREFIX, _BLOCK, _ORDER = 1, 2, 3, 4
-_INSTRUCTING_ROLES = ("system", "developer")
 
 
 @dataclass(frozen=True)
 class Prompt:
-    """One request's input. `messages` is public; the rest tells the recorder what was asked for."""
+    """One request's input. `messages` and `documents` are public; the rest is for the tasks."""
 
     messages: list[dict[str, Any]]
-    output_tokens: int | None = None
-    input_tokens: int | None = None  # set only for synthetic prompts, whose lengths are exact
+    output_tokens: int | None = None  # the limit on its answer, if it has one
+    input_tokens: int | None = None  # set only for random words, whose lengths are exact
+    fixed: bool = False  # the answer is made to run to its limit
+    own: bool = False  # it is the user's own work: a row of a file, or the scenario's text
+    documents: list[str] = field(default_factory=list)  # of a row that is a rerank request
     labels: dict[str, str] = field(default_factory=dict)
     expected: str | None = None
-    repeat: bool = False
+    again: bool = False  # it was asked before in this run
+    repeat: bool = False  # and could not be made new to the server
     model: str | None = None  # the model that its row names
     body: dict[str, Any] = field(default_factory=dict)  # its row's other fields, to send as written
     next_turn: "Prompt | None" = None  # what its row says next, once this has been answered
@@ -43,6 +51,7 @@ class Calibration(msgspec.Struct, frozen=True):
 
     overhead: float = 0
     tokens_a_word: float = 1
+    tokens_a_byte: float | None = None  # of the dataset's recorded answers, if they are to be used
 
     def words_for(self, tokens: int) -> int:
         return max(round((tokens - self.overhead) / self.tokens_a_word), _FEWEST_WORDS)
@@ -117,7 +126,7 @@ def join_history(history: Sequence[Message], messages: Sequence[Message]) -> lis
     """
     if not history:
         return list(messages)
-    return [*history, *(turn for turn in messages if turn.get("role") not in _INSTRUCTING_ROLES)]
+    return [*history, *(turn for turn in messages if turn.get("role") not in INSTRUCTING_ROLES)]
 
 
 def text_of(messages: Sequence[dict[str, Any]]) -> str:
@@ -130,7 +139,7 @@ def text_of(messages: Sequence[dict[str, Any]]) -> str:
 
 
 def estimate_tokens(messages: Sequence[dict[str, Any]]) -> int:
-    return max(round(len(text_of(messages)) / _CHARACTERS_A_TOKEN), 1)
+    return max(round(len(text_of(messages)) / CHARACTERS_A_TOKEN), 1)
 
 
 class Deck:
@@ -148,26 +157,40 @@ class Deck:
         self._worker, self._workers = worker, workers
         self.used = used
 
-    def deal(self, output_tokens: int, cap: bool) -> Prompt:
-        """`output_tokens` is the limit of a row that sets none. With `cap` it lowers any other."""
+    def deal(self) -> tuple[Row, int]:
+        """The next row, and how many times the deck has been gone through before."""
         lap, place = divmod(self.used + self._worker, len(self._order))
         self.used += self._workers
-        row = self._rows[int(self._order[place])]
-        prompt = None
-        for turn in reversed([row, *row.later_turns]):
-            prompt = replace(prompt_of(turn, output_tokens, cap), repeat=lap > 0, next_turn=prompt)
-        assert prompt
-        return prompt
+        return self._rows[int(self._order[place])], lap
 
 
-def prompt_of(row: Row, output_tokens: int, cap: bool) -> Prompt:
-    """A row as a request. The limit on its answer is as `Deck.deal` says."""
-    own = row.output_tokens or output_tokens
+def prompt_of(row: Row, cap: int | None, tokens_a_byte: float | None) -> Prompt:
+    """A row as a request, with its own limit, or else its recorded answer's length, or else none.
+
+    `cap` is a limit that the user gave for all. An answer that must be right or have a shape is
+    left to end by itself.
+    """
+    limit, fixed = row.output_tokens, False
+    if row.answer_bytes and tokens_a_byte and not (limit or row.expected or has_shape(row.body)):
+        limit, fixed = max(round(row.answer_bytes * tokens_a_byte), 1), True
+    next_turn = None
+    for turn in reversed(row.later_turns):
+        next_turn = replace(prompt_of(turn, cap, tokens_a_byte), next_turn=next_turn)
     return Prompt(
         list(row.messages),
-        min(own, output_tokens) if cap else own,
+        min(filter(None, (limit, cap)), default=None),
+        fixed=fixed,
+        own=True,
+        documents=row.documents,
         labels={"label": row.label} if row.label else {},
         expected=row.expected,
         model=row.model,
         body=row.body,
+        next_turn=next_turn,
     )
+
+
+def has_shape(body: Mapping[str, Any]) -> bool:
+    """Whether these fields ask for an answer of some form, which ends when that is complete."""
+    plain_text = body.get("response_format") == {"type": "text"}
+    return any(body.get(n) for n in _SHAPING if not (plain_text and n == "response_format"))

@@ -1,4 +1,4 @@
-"""A trace made ready to replay: the rows that fit, packed to travel to the workers."""
+"""A trace made ready to replay: its rows, packed to travel to the workers."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -25,10 +25,11 @@ class TraceRow:
 class Replay(msgspec.Struct, frozen=True):
     count: int
     seconds: float
-    longest_input: int
+    longest_input: int  # of those that fit
     rows: bytes
     read: int = 0  # the rows of the time that is replayed
-    left_out: int = 0  # those of them that are not sent
+    left_out: int = 0  # those of them that have no lengths
+    too_long: int = 0  # those that are beyond the model's context. They are sent, and fail
     spans: bytes = b""  # each row's part of `blocks`
     blocks: bytes = b""
     block_tokens: int = 0
@@ -45,15 +46,15 @@ class Replay(msgspec.Struct, frozen=True):
 def prepare_replay(
     trace: Trace, speed_up: float, most_s: float | None, context_tokens: int | None
 ) -> tuple[Replay, list[str]]:
-    """The rows to send, and a warning about each kind of row that is left out."""
+    """The rows to send, and a warning about each kind of row that cannot be served."""
     at_s, outputs = trace.at_s / speed_up, np.maximum(trace.output_tokens, 1)
     # The last row is followed by a mean gap, as every other row is.
     whole_s = max(float(at_s[-1]) * (1 + 1 / max(len(at_s) - 1, 1)), 1.0)
     seconds = min(whole_s, most_s or whole_s)
     in_time = at_s < seconds
     fits = trace.input_tokens.astype(np.int64) + outputs <= (context_tokens or np.inf)
-    keep = np.flatnonzero(in_time & fits)
-    if not len(keep):
+    keep = np.flatnonzero(in_time)
+    if not fits[keep].any():
         raise SetupError(
             f"No row of the trace fits the model's context of {context_tokens:,} tokens. "
             "Serve the model with a longer context, or use another trace."
@@ -62,7 +63,7 @@ def prepare_replay(
     if too_long := int((in_time & ~fits).sum()):
         warnings.append(
             f"{too_long:,} of the trace's {int(in_time.sum()):,} rows are beyond the model's "
-            f"context of {context_tokens:,} tokens, and were not sent."
+            f"context of {context_tokens:,} tokens, so they fail, as they would in service."
         )
     if late := int((~in_time).sum()):
         warnings.append(f"--stage-time ends the replay before the trace's last {late:,} rows.")
@@ -78,10 +79,11 @@ def prepare_replay(
     replay = Replay(
         len(keep),
         seconds,
-        int(rows["input"].max()),
+        int(rows["input"][fits[keep]].max()),
         rows.tobytes(),
         read=int(in_time.sum()) + uncounted,
-        left_out=too_long + uncounted,
+        left_out=uncounted,
+        too_long=too_long,
     )
     if trace.block_ids is not None and trace.block_offsets is not None:
         spans = np.empty(len(keep), _SPAN)

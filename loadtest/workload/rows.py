@@ -14,6 +14,7 @@ from typing import Any
 import msgspec
 
 Message = dict[str, Any]
+INSTRUCTING_ROLES = ("system", "developer")
 
 # One block is unpacked for each request. This size takes some 30 µs, and still packs text by half.
 _BLOCK_BYTES = 8_192
@@ -33,6 +34,8 @@ class Row(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     model: str | None = None
     body: dict[str, Any] = {}  # tools, a schema, sampling fields: sent as written
     later_turns: list["Row"] = []  # what the user says next, for a scenario that keeps a history
+    documents: list[str] = []  # to rank against its query
+    answer_bytes: int | None = None  # the size of the answer that it records
 
 
 class Question(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
@@ -49,6 +52,13 @@ _decode_full, _decode_question = (msgspec.json.Decoder(kind).decode for kind in 
 
 def user_says(text: str) -> list[Message]:
     return [{"role": "user", "content": text}]
+
+
+def image_urls(messages: Iterable[Message]) -> Iterator[str]:
+    for parts in (m["content"] for m in messages if isinstance(m.get("content"), list)):
+        for image in (part.get("image_url") for part in parts if isinstance(part, dict)):
+            if isinstance(image, dict):
+                yield str(image.get("url"))
 
 
 def shortest_form(row: Row) -> Row | Question:

@@ -34,15 +34,10 @@ _LAYOUTS = {
     ("timestamp", "inputlength", "outputlength"): "Mooncake",
 }
 _MOONCAKE_BLOCK_TOKENS = 512
-# Mooncake counts whole milliseconds, so fractions under its keys are seconds. But nobody records
-# a trace with fewer requests than one in this many seconds.
-_LONGEST_MEAN_GAP_S = 100
 # Excel counts days from 1900. These are the years 2015 to 2039.
 _EXCEL_DAYS = (42_005, 51_136)
 # Under this mean gap, numbers in that range are days: as seconds, 1,000 requests would come in one.
 _SURELY_DAYS_GAP = 1e-3
-# Over this span they are seconds, as a trace seldom covers more than a month.
-_SURELY_SECONDS_SPAN = 32
 
 
 class Trace(msgspec.Struct, frozen=True):
@@ -107,7 +102,7 @@ def read_trace(path: str) -> Trace:
     values = times.values()
     unit_s = 1.0
     if times.kind == NUMBER:
-        unit_s = TIME_KEYS[when.key] or _unstated_unit_s(file, when.name, values, layout, bool(ids))
+        unit_s = TIME_KEYS[when.key] or _unstated_unit_s(file, when.name, values, layout)
     # Rounding hides the noise of subtraction. Microseconds are finer than any replay, and Excel
     # keeps milliseconds.
     at_s = np.round((values - values.min()) * unit_s, 3 if unit_s == UNITS_S["days"] else 6)
@@ -152,37 +147,29 @@ def _tokens(column: Column, record: Record, separator: str) -> int:
     return tokens
 
 
-def _unstated_unit_s(
-    file: Source, name: str, values: NDArray[np.float64], layout: str, has_blocks: bool
-) -> float:
+def _unstated_unit_s(file: Source, name: str, values: NDArray[np.float64], layout: str) -> float:
+    """From a published layout, or from numbers that can be dates in only one unit."""
     cure = "name the column `time_s` or `time_ms` to state the unit"
     # From 2001 to 2096, Unix time has a different number of digits in each unit.
     for unit in ("seconds", "milliseconds", "microseconds", "nanoseconds"):
         if values.min() * UNITS_S[unit] >= 1e9 and values.max() * UNITS_S[unit] < 4e9:
             file.warn(f"{shown(name)} is read as Unix time in {unit}; {cure}")
             return UNITS_S[unit]
-    span, fractions = float(np.ptp(values)), bool((values % 1).any())
-    mean_gap = span / max(len(values) - 1, 1)
+    fractions = bool((values % 1).any())
+    mean_gap = float(np.ptp(values)) / max(len(values) - 1, 1)
     if fractions and _EXCEL_DAYS[0] <= values.min() and values.max() < _EXCEL_DAYS[1]:
-        cure_days = "name the column `time_days` or `time_s` to state the unit"
+        cure = "name the column `time_days` or `time_s` to state the unit"
         if mean_gap < _SURELY_DAYS_GAP or layout == "Azure":
-            file.warn(f"{shown(name)} is read as Excel's dates, which count days; {cure_days}")
+            file.warn(f"{shown(name)} is read as Excel's dates, which count days; {cure}")
             return UNITS_S["days"]
-        if span < _SURELY_SECONDS_SPAN:
-            raise SetupError(
-                f"{file.path}: {shown(name)} starts at {values[0]:.6f}, which may be seconds or "
-                f"one of Excel's dates; {cure_days}"
-            )
-    if layout in ("BurstGPT", "Bailian"):
+    elif layout in ("BurstGPT", "Bailian") or not np.ptp(values):
         return 1.0
-    if layout == "Mooncake" and (not fractions or mean_gap > _LONGEST_MEAN_GAP_S):
-        if not has_blocks or fractions:
-            file.warn(f"{shown(name)} is read as milliseconds, as in Mooncake; {cure}")
+    if layout == "Mooncake" and not fractions:
         return 1e-3
-    if values.max() >= 4e9:
-        raise SetupError(f"{file.path}: {shown(name)} reaches {values.max():.0f}; {cure}")
-    file.warn(f"{shown(name)} is read as seconds; {cure}")
-    return 1.0
+    raise SetupError(
+        f"{file.path}: {shown(name)} runs from {values.min():.12g} to {values.max():.12g}, and "
+        f"nothing says in what unit; {cure}"
+    )
 
 
 def _append_blocks(ids: "array[int]", blocks: object) -> None:

@@ -8,7 +8,7 @@ import base64
 import random
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from msgspec.structs import replace
 from loadtest.files import read_text
 from loadtest.workload import vision_labels, vision_replies
 from loadtest.workload.images import Image
+from loadtest.workload.new_pixels import trailer
 from loadtest.workload.oip_model import Http, Metadata, call, choose_input, find_model, model_path
 from loadtest.workload.vision_replies import Answer, Reader, Reading
 from servers.errors import SetupError
@@ -30,6 +31,7 @@ __all__ = ["Answer", "Http", "Payload", "Payloads", "VisionPlan", "negotiate"]
 
 MEMORY_BYTES = 512 * 2**20  # what one worker may spend on prepared images
 BUSY_STATUSES = (429, 502, 503, 504)
+_CHANGED_VALUES = 48  # of a tensor, each in its lowest bit, to make it new to the server
 _SETTLING_IMAGES = 100  # enough to tell a right numbering of the classes from a wrong one
 
 
@@ -46,6 +48,7 @@ class VisionPlan(msgspec.Struct, frozen=True, kw_only=True):
     trial_image: Image  # one that the server is known to take
     asked_outputs: list[str] = []  # none means the server's usual ones
     reading: Reading = Reading()
+    unscored: list[str] = []  # the images that the server's INT8 was calibrated on
 
     @property
     def client_preprocessing(self) -> bool:
@@ -57,8 +60,9 @@ class Prepared:
     """An image as its part of a request."""
 
     image: Image
-    data: bytes
     placement: pixels.Placement | None  # of a tensor
+    # Its bytes as they are, or with a generator, as the server has never seen them.
+    data: Callable[[np.random.Generator | None], bytes]
 
 
 @dataclass(frozen=True)
@@ -70,7 +74,7 @@ class Payload:
 
 
 class Payloads:
-    """Does the slow work up front, so that a request under load costs one copy of its bytes."""
+    """Does the slow work up front, so that a request under load costs little but copying."""
 
     def __init__(self, plan: VisionPlan, images: Sequence[Image]) -> None:
         self._plan, self._reader = plan, Reader(plan.reading)
@@ -78,7 +82,8 @@ class Payloads:
         for image in spread(images)[: plan.sample_size]:
             self._prepared.append(prepare(plan, image))
             time.sleep(0)  # under Locust, lets the worker's heartbeat out
-        self._sent = 0
+        self._sent = self._dealt = 0
+        self._renewing = np.random.default_rng()  # unseeded, as an earlier run's may be cached
 
     def next(self, rng: random.Random) -> Payload:
         """Every image is sent once, in random order, before any is sent again."""
@@ -89,7 +94,12 @@ class Payloads:
             prepared[top], prepared[pick] = prepared[pick], prepared[top]
             chosen.append(prepared[top])
             self._sent = (top + 1) % len(prepared)
-        return payload_of(self._plan, chosen)
+        self._dealt += len(chosen)
+        return payload_of(self._plan, chosen, renewing=self._renewing)
+
+    @property
+    def going_round_again(self) -> bool:
+        return self._dealt >= len(self._prepared)
 
     def read(
         self, payload: Payload, headers: Mapping[str, str], body: bytes
@@ -170,28 +180,48 @@ def prepare(plan: VisionPlan, image: Image, file: bytes | None = None) -> Prepar
         file = file or Path(image.path).read_bytes()
         if plan.recipe:
             array, placement = pixels.prepare(file, plan.recipe)
-        elif plan.input.datatype == "UINT8":
-            array = np.frombuffer(file, np.uint8)
-        else:
-            array = np.array([file if plan.binary else base64.b64encode(file)], object)
     except (OSError, formats.BadImage) as error:
         raise SetupError(f"Cannot use {image.path}: {error}. Take it out of --dataset.") from None
-    return Prepared(image, oip.encode_data(array, binary=plan.binary), placement)
+    if not placement:
+        return Prepared(
+            image, None, lambda rng: _of_file(plan, file + trailer(rng) if rng else file)
+        )
+    first = array.ravel()[:_CHANGED_VALUES].copy()
+    data, bits = oip.encode_data(array, binary=plan.binary), first.view(f"u{first.itemsize}")
+    rest = len(oip.encode_data(first, binary=plan.binary))
+
+    def with_other_lowest_bits(rng: np.random.Generator | None) -> bytes:
+        if not rng:
+            return data
+        changed = (bits ^ rng.integers(0, 2, len(bits), bits.dtype)).view(first.dtype)
+        return oip.encode_data(changed, binary=plan.binary) + memoryview(data)[rest:]
+
+    return Prepared(image, placement, with_other_lowest_bits)
+
+
+def _of_file(plan: VisionPlan, file: bytes) -> bytes:
+    if plan.input.datatype == "UINT8":
+        return oip.encode_data(np.frombuffer(file, np.uint8), binary=plan.binary)
+    element = file if plan.binary else base64.b64encode(file)
+    return oip.encode_data(np.array([element], object), binary=plan.binary)
 
 
 def payload_of(
-    plan: VisionPlan, chosen: Sequence[Prepared], parameters: Mapping[str, float] | None = None
+    plan: VisionPlan,
+    chosen: Sequence[Prepared],
+    parameters: Mapping[str, float] | None = None,
+    renewing: np.random.Generator | None = None,
 ) -> Payload:
-    spec, first = plan.input, chosen[0]
+    spec, first, parts = plan.input, chosen[0], [one.data(renewing) for one in chosen]
     if plan.recipe and first.placement:
         shape = list(plan.recipe.shape_at(*reversed(first.placement.tensor)))
     elif spec.datatype == "UINT8":
-        shape = [len(first.data) if plan.binary else first.data.count(b",") + 1]
+        shape = [len(parts[0]) if plan.binary else parts[0].count(b",") + 1]
     else:
         shape = [1] * (len(spec.shape) - 1)
     headers, body = oip.encode_request(
         replace(spec, shape=[len(chosen), *shape] if _has_batch_dimension(spec) else shape),
-        [one.data for one in chosen],
+        parts,
         binary=plan.binary,
         outputs=plan.asked_outputs,
         parameters=parameters,
@@ -229,7 +259,7 @@ def _raw_family(
 
 def _affordable(plan: VisionPlan, ordered: Sequence[Image]) -> int:
     """How many images, from the start, fit in the memory allowed."""
-    first = len(prepare(plan, ordered[0]).data)
+    first = len(prepare(plan, ordered[0]).data(None))
     if plan.recipe:
         return max(1, min(len(ordered), MEMORY_BYTES // first))
     file_bytes = np.cumsum([Path(image.path).stat().st_size for image in ordered])

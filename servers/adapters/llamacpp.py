@@ -1,7 +1,10 @@
 """llama.cpp's `llama-server`."""
 
+import functools
 import re
 import shutil
+import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 from servers.adapter import Adapter, Command, Facts, Get, Launch, Metric
@@ -9,6 +12,7 @@ from servers.adapters.openai import count_at, model_card, owned_by, text_at
 from servers.errors import SetupError
 
 _REPOSITORY = re.compile(r"\w[\w.-]*/[\w.-]+(:[\w.-]+)?")
+_HELP_S = 30  # it loads its GPU libraries first
 _MODEL_CURE = "a .gguf file, or a Hugging Face repository as OWNER/NAME[:QUANT]"
 
 
@@ -33,10 +37,20 @@ def _command(launch: Launch) -> Command:
 
 
 def _describe(get: Get, model: str) -> Facts:
+    slots = count_at(get("/props"), "total_slots")
     return Facts(
+        flags={"parallel": str(slots)} if slots else {},
         version=text_at(get("/props"), "build_info"),
         context_tokens=count_at(model_card(get, model).get("meta"), "n_ctx"),
     )
+
+
+@functools.cache
+def _help() -> str:
+    with suppress(OSError, subprocess.TimeoutExpired):
+        asked = ["llama-server", "--help"]
+        return subprocess.run(asked, capture_output=True, text=True, timeout=_HELP_S).stdout
+    return ""
 
 
 ADAPTER = Adapter(
@@ -46,6 +60,7 @@ ADAPTER = Adapter(
     command=_command,
     ready_path="/health",
     metrics_path="/metrics",
+    has_negation=lambda switch: f"--no-{switch}" in re.split(r"[\s,]+", _help()),
     tuning={"parallel": ("1", "2", "4", "8", "16"), "ubatch-size": ("128", "512")},
     metrics={
         "kv_cache_fraction": Metric(["llamacpp:kv_cache_usage_ratio"], combine="max"),

@@ -22,6 +22,7 @@ _SETTINGS = (
     ("calibration", "calibration set"),
     ("preprocess", "pre-processing"),
 )
+_FLAGS = ("provider", "precision", "max_batch", "threads")
 
 
 def require_runtime(provider: str | None) -> None:
@@ -63,6 +64,8 @@ def _describe(get: Get, model: str) -> Facts:
         provider=parameters.get("provider"),
         precision=parameters.get("precision"),
         settings={name: str(parameters[key]) for key, name in _SETTINGS if key in parameters},
+        calibrated_on=str(parameters.get("calibrated_on", "")).split(),
+        flags={n.replace("_", "-"): str(parameters[n]) for n in _FLAGS if n in parameters},
         cache_was_full=parameters.get("cache_was_full"),
     )
 

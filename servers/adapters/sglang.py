@@ -35,7 +35,17 @@ ADAPTER = Adapter(
         "chunked-prefill-size": ("1024", "2048", "4096", "8192", "16384"),
         "kv-cache-dtype": ("auto", "fp8_e4m3"),
     },
-    gpu_flags=("tp-size", "pp-size", "dp-size", "tensor-parallel-size", "data-parallel-size"),
+    gpu_flags=(
+        "tp-size",
+        "pp-size",
+        "dp-size",
+        "tensor-parallel-size",
+        "data-parallel-size",
+        "pipeline-parallel-size",
+        "tp",
+        "pp",
+        "dp",
+    ),
     metrics={
         "kv_cache_fraction": Metric(["sglang:token_usage"], combine="max"),
         "running": Metric(["sglang:num_running_reqs"]),

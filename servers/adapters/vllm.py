@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import sys
 
 from servers.adapter import Adapter, Command, Facts, Get, Launch, Metric
@@ -17,6 +18,10 @@ _ENVIRONMENT = {
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
 }
+_FIRST_WITH_A_SALT = (0, 9)  # earlier versions accept the field, and pass over it
+_GPU_FLAGS = ("tensor-parallel-size", "pipeline-parallel-size", "data-parallel-size")
+# Those that are the same on every GPU.
+_DEFAULTS = {"kv-cache-dtype": "auto", "dtype": "auto", **dict.fromkeys(_GPU_FLAGS, "1")}
 
 
 def _command(launch: Launch) -> Command:
@@ -38,8 +43,13 @@ def _command(launch: Launch) -> Command:
 
 
 def _describe(get: Get, model: str) -> Facts:
+    version = text_at(get("/version"), "version")
+    number = tuple(map(int, re.findall(r"\d+", version or "")[:2]))
     return Facts(
-        version=text_at(get("/version"), "version"), context_tokens=context_tokens(get, model)
+        version=version,
+        context_tokens=context_tokens(get, model),
+        takes_cache_salt=number >= _FIRST_WITH_A_SALT,
+        flags=_DEFAULTS,
     )
 
 
@@ -56,7 +66,8 @@ ADAPTER = Adapter(
         "max-num-batched-tokens": ("1024", "2048", "4096", "8192", "16384"),
         "kv-cache-dtype": ("auto", "fp8"),
     },
-    gpu_flags=("tensor-parallel-size", "pipeline-parallel-size", "data-parallel-size"),
+    gpu_flags=(*_GPU_FLAGS, "-tp", "-pp", "-dp"),
+    has_negation=lambda switch: not switch.startswith(("no-", "disable-")),
     metrics={
         # Despite their names, both are fractions. The fullest engine is the one that preempts.
         "kv_cache_fraction": Metric(

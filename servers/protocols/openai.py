@@ -349,6 +349,10 @@ class _Vectors(msgspec.Struct):
 class Embeddings(Usage):
     """An embeddings reply. The vectors are checked to be there, and not decoded."""
 
+    def __init__(self, wanted: int = 1) -> None:
+        super().__init__()
+        self._wanted = wanted
+
     def finish(self) -> None:
         if self._failed_by_status():
             return
@@ -362,3 +366,5 @@ class Embeddings(Usage):
         self.model, self.output_tokens = text_of(reply.model) or None, None
         if not reply.data or any(len(item.embedding) <= len("null") for item in reply.data):
             self.fail("empty", "The reply has no embedding.")
+        elif len(reply.data) < self._wanted:
+            self.fail("empty", f"The reply embeds {len(reply.data)} of {self._wanted} texts.")

@@ -1,28 +1,38 @@
 """The reply of any HTTP route: kept whole, and timed event by event if it is a stream."""
 
 import re
+from array import array
+from collections import Counter
 
 from servers.protocols import sse
 from servers.protocols.http import Response
 from servers.protocols.openai_errors import error_message
+from servers.protocols.route_content import (
+    Content,
+    Weight,
+    content_of,
+    decoded,
+    error_in,
+    fault_of_whole,
+)
 
 _JSON_LINES = re.compile(r"nd-?json|jsonl|json-?lines|json-seq|stream\+json")
 
 
 class RouteReply(Response):
-    """`times` has the arrival of each server-sent event or line of NDJSON, and is else empty.
+    """`times` has the arrival of each server-sent event or line of NDJSON that has content.
 
-    The body belongs to the user's service, so nothing in it is read as an error, but for an event
-    that is named `error`.
+    With `any_body`, only the status, or an event that is named `error`, can make it a failure.
     """
 
-    def __init__(self, method: str = "GET") -> None:
+    def __init__(self, method: str = "GET", any_body: bool = False) -> None:
         super().__init__()
-        self._has_body = method.upper() != "HEAD"
+        self._has_body, self._any_body = method.upper() != "HEAD", any_body
         self._lines: sse.Lines | None = None
         self._is_sse = False
         self._event = b""
-        self._in_event = False
+        self._data: list[bytes] = []
+        self._contents: list[Content] = []  # one for each of `times`
 
     def on_headers_complete(self) -> None:
         super().on_headers_complete()
@@ -36,28 +46,60 @@ class RouteReply(Response):
 
     def read(self, pieces: list[bytes]) -> None:
         super().read(pieces)
-        self._time_events(b"".join(pieces))
+        self._read_events(b"".join(pieces))
 
     def finish(self) -> None:
-        if self.status > 299:
-            self.fail(f"http_{self.status}", error_message(self.body))
-        else:
-            self._time_events(b"\n\n")
+        self._read_events(b"\n\n")
+        judged = self.status > 299 or (self._has_body and not self._any_body)
+        if not judged or self._answer():
+            return
+        if fault := fault_of_whole(self.status, self.body):
+            self.fail(*fault)
+        elif self._lines is not None:
+            self.fail("empty", "No event of the stream has content.")
 
-    def _time_events(self, data: bytes) -> None:
+    def keep_the_answer(self) -> int:
+        """Once it has ended, leaves in `times` only the answer's events. Gives its characters."""
+        if not (answer := self._answer()):
+            return len(self.body)
+        timed = [c.kind == answer[0].kind or c.weight is Weight.REASONING for c in self._contents]
+        self.times = array("d", (at for at, kept in zip(self.times, timed, strict=True) if kept))
+        return sum(len(content.text) for content in answer)
+
+    def _answer(self) -> list[Content]:
+        """The surest kind of event; of those the commonest, and then the last to begin."""
+        kinds = Counter((c.weight, c.kind) for c in self._contents if c.weight > Weight.REASONING)
+        best = max(reversed(kinds), key=lambda kind: (kind[0], kinds[kind]), default=None)
+        answer = [c for c in self._contents if (c.weight, c.kind) == best]
+        return answer if any(content.text.strip() for content in answer) else []
+
+    def _read_events(self, data: bytes) -> None:
         if self._lines is None or self.settled:
             return
         for name, value in self._lines.feed(data):
             if not self._is_sse:
-                if value.strip():
-                    self.times.append(self.at)
+                self._take(value.strip(b" \x1e"))
             elif name == b"event":
                 self._event = value.lower()
-            elif name == b"data" and self._event == b"error":
+            elif name == b"data":
+                self._data.append(value)
+                # Some servers leave out the blank line, so a line of JSON counts at once.
+                if not isinstance(decoded(value), str):
+                    self._take(self._data.pop())
+            elif name == b"error":
                 self.fail("stream_error", error_message(value))
-            elif name == b"data" and not self._in_event:
-                self._in_event = True
-                if value not in (b"", b"[DONE]") and self._event not in sse.KEEP_ALIVE_EVENTS:
-                    self.times.append(self.at)
             elif not name:
-                self._event, self._in_event = b"", False
+                self._take(b"\n".join(self._data))
+                self._event, self._data = b"", []
+
+    def _take(self, data: bytes) -> None:
+        if b"error" in self._event and data:
+            self.fail("stream_error", error_message(data))
+        if data in (b"", b"[DONE]"):
+            return
+        document = decoded(data)
+        if not self._any_body and (message := error_in(document)):
+            self.fail("stream_error", message)
+        elif content := content_of(self._event.decode(errors="replace"), document):
+            self._contents.append(content)
+            self.times.append(self.at)

@@ -35,6 +35,7 @@ class _StreamOptions(msgspec.Struct):
 class _Generation(_Body, kw_only=True):
     max_tokens: _Count | None = None
     ignore_eos: bool = False
+    cache_salt: str = ""
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
 
@@ -213,7 +214,8 @@ class Api:
         limit = limit or self.context_tokens - len(prompt)
         natural = len(answer.pieces) or tokens.natural_length(prompt)
         length = limit if body.ignore_eos else min(limit, natural)
-        request = Request(len(prompt), length, block_keys(prompt) if self.prefix_caching else ())
+        salted = [body.cache_salt + prompt[0], *prompt[1:]] if prompt else prompt
+        request = Request(len(prompt), length, block_keys(salted) if self.prefix_caching else ())
         reply = _Reply(request, body, answer, self.model, "length" if length == limit else "stop")
         with self.driver.submit(request, reply.finish_reason) as progress:
             if body.stream:

@@ -56,6 +56,7 @@ def make_app(service: Service) -> web.Application:
             "max_batch": model.max_batch,
             "threads": model.threads,
             **({"calibration": model.calibration} if model.calibration else {}),
+            **({"calibrated_on": " ".join(model.calibrated_on)} if model.calibration else {}),
             "cache_was_full": not cache.misses,
         },
     }

@@ -5,6 +5,7 @@ Pillow recognises a file by its content; a name's suffix is never trusted.
 """
 
 import functools
+import hashlib
 import importlib
 import importlib.util
 from collections.abc import Iterator
@@ -65,3 +66,8 @@ def media_type(file: Path | IO[bytes]) -> str | None:
             return Image.MIME["JPEG" if image.format == "MPO" else str(image.format)]
     except BadImage:
         return None
+
+
+def content_digest(file: Path) -> str:
+    """By which a client knows the images that a server was calibrated on."""
+    return hashlib.sha256(file.read_bytes()).hexdigest()[:16]

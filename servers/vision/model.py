@@ -33,6 +33,7 @@ class Model:
     max_batch: int
     threads: int
     calibration: str | None = None  # what INT8 was calibrated on, in words
+    calibrated_on: Sequence[str] = ()  # and those images' digests
     notes: Sequence[str] = ()
     outputs: Sequence[TensorSpec] = ()
     scores: str | None = None  # the output with class scores, in a classifier
@@ -98,6 +99,7 @@ def load(options: Options) -> Model:
         max_batch=max_batch,
         threads=threads,
         calibration=chosen.calibration,
+        calibrated_on=chosen.calibrated_on,
         notes=notes,
         family=family if options.top_k else None,
     )

@@ -4,6 +4,7 @@ import os
 import platform
 import random
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import onnxruntime
 
 from servers.errors import SetupError
 from servers.vision import cache
-from servers.vision.formats import SUFFIXES
+from servers.vision.formats import SUFFIXES, content_digest
 from servers.vision.options import Options
 from servers.vision.preprocess import Preprocess
 from servers.vision.summary import Summary
@@ -29,6 +30,7 @@ class Chosen:
     fingerprint: str
     precision: str
     calibration: str | None = None  # what INT8 was calibrated on, in words
+    calibrated_on: Sequence[str] = ()  # and those images' digests
 
 
 def choose(
@@ -36,7 +38,7 @@ def choose(
 ) -> Chosen:
     wanted = options.precision or summary.precision
     check(summary.precision, wanted, options.provider)
-    calibration = None
+    calibration, images = None, []
     if (summary.precision, wanted) == ("fp32", "int8"):
         images = _calibration_images(Path(options.calibration or PHOTOS))
         calibration = _in_words(images)
@@ -48,7 +50,9 @@ def choose(
         path = cache.made(target, "servers.vision.graph:to_fp16", path) / MODEL_FILE
     else:
         return Chosen(path, fingerprint, wanted)
-    return Chosen(path, cache.fingerprint([path]), wanted, calibration)
+    return Chosen(
+        path, cache.fingerprint([path]), wanted, calibration, [*map(content_digest, images)]
+    )
 
 
 def check(stored: str, wanted: str, provider: str) -> None:

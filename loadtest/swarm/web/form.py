@@ -13,8 +13,8 @@ from locust.env import Environment
 from werkzeug.datastructures import ImmutableMultiDict, MultiDict
 
 from loadtest import tasks
-from loadtest.config.credentials import public_url
 from loadtest.config.options import GROUPS, OPTIONS, Option
+from loadtest.config.urls import public_url
 from loadtest.swarm.users import our_classes, tasks_of
 from loadtest.tasks.flags import applies
 

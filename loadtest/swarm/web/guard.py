@@ -1,6 +1,6 @@
 """Keeps other web sites from using the page through the user's browser.
 
-Locust allows every origin, and a run sends the API key to whatever host its form names.
+Locust allows every origin, and a run sends load to whatever host its form names.
 """
 
 import ipaddress
