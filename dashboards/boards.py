@@ -219,13 +219,17 @@ def _sign_off() -> list[Panel]:
         figure(
             "Capacity of one replica",
             "The highest load shown so far to meet the SLO.",
-            "reqps",
-            Line("{{run}}", last("capacity_requests_per_second")),
+            "none",
+            [
+                Line("{{run}}, requests/s", last("capacity_requests_per_second")),
+                Line("{{run}}, visits/s", last("capacity_visits_per_second")),
+                Line("{{run}}, users", last("capacity_users")),
+            ],
             6,
         ),
         figure(
             "Replicas",
-            "For --peak-rate, with headroom and spares; without it, --replicas.",
+            "For the peak, with headroom and spares; without one, --replicas.",
             "none",
             Line("{{run}}", last("fleet_replicas")),
             4,

@@ -113,7 +113,7 @@ def figure(
     title: str,
     help_text: str,
     unit: str,
-    line: Line,
+    lines: Line | list[Line],
     width: int,
     words: Mapping[int, tuple[str, str]] | None = None,
 ) -> Panel:
@@ -127,12 +127,13 @@ def figure(
         .height(4)
         .unit(unit)
         .no_value("Not known")
-        .with_target(_query(line.query, line.legend).instant())
         .reduce_options(_last_value())
         .graph_mode(kinds.BigValueGraphMode.NONE)
         .text_mode(kinds.BigValueTextMode.VALUE_AND_NAME)
         .color_scheme(_fixed("text"))
     )
+    for line in lines if isinstance(lines, list) else [lines]:
+        panel.with_target(_query(line.query, line.legend).instant())
     if words:
         options = {str(n): model.ValueMappingResult(*shown) for n, shown in words.items()}
         panel.mappings([model.ValueMap(options=options)])

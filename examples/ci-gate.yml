@@ -23,7 +23,7 @@ jobs:
         run: pip install ./tools/loadtest # wherever you keep a copy of it
       - name: Run both, and compare
         run: |
-          # One seed gives both the same prompts. A new one each time keeps them out of any cache.
+          # One seed gives both the same arrivals and lengths.
           seed=$RANDOM$RANDOM
           measure() {
             # Exit codes 3 and 4 are for the comparison to weigh. Any other is a broken set-up.

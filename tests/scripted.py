@@ -8,6 +8,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+NATURAL_TOKENS = 150  # of an answer that has no limit
+
 
 @dataclass
 class Seen:
@@ -38,11 +40,15 @@ class Scripted(BaseHTTPRequestHandler):
 
     def chat(self, seen, first_s=0.02, model=None):
         body = seen.json
-        count, named = body["max_tokens"], {"model": model or body["model"]}
+        count, named = body.get("max_tokens") or NATURAL_TOKENS, {"model": model or body["model"]}
         words = sum(len(str(message["content"]).split()) for message in body["messages"])
         usage = {"prompt_tokens": words + 3, "completion_tokens": count}
         token = {"index": 0, "delta": {"content": " so"}}
-        last = {"index": 0, "delta": {}, "finish_reason": "length"}
+        last = {
+            "index": 0,
+            "delta": {},
+            "finish_reason": "length" if "max_tokens" in body else "stop",
+        }
         events = [named | {"choices": [choice]} for choice in [*[token] * count, last]]
         self.events(
             [*map(json.dumps, [*events, {"choices": [], "usage": usage}]), "[DONE]"], first_s

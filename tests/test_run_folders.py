@@ -11,8 +11,10 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+import loadtest
 from loadtest.analysis.summary import exit_code, summarise
 from loadtest.report.files import write_reports
+from loadtest.tuning.records import Tune
 from servers.errors import SetupError
 from tests.running import ROOT, run
 
@@ -20,12 +22,19 @@ SAMPLES = sorted((ROOT / "tests/data/runs").iterdir())
 CHAT = ROOT / "tests/data/runs/format-1-chat"
 RECORDS = ("run.json", "stages.jsonl", "requests.jsonl", "telemetry.jsonl")
 SENTENCES = {"warnings", "assumptions", "reason", "hints", "next_step", "notes", "cure", "concerns"}
+# Version 0.1 took an output token to cost four input tokens. These were never measured.
+ASSUMED = {"per_million_input_tokens", "per_million_output_tokens", "cost_per_request"}
+ASSUMED |= {"output_cost_ratio"}
+# It signed these for a rate, though they are closed loops. Their stages' figures stand.
+SIGNED_FOR_USERS = {"format-1-users"}
+# And it sized this one's fleet as if this had been said.
+STATED = {"format-1-agent": {"routing": "sticky"}}
 
 
 def assert_keeps(new, old, where="summary"):
     """Later releases may add fields and reword sentences."""
     if isinstance(old, dict):
-        for key in old.keys() - SENTENCES:
+        for key in old.keys() - SENTENCES - ASSUMED:
             assert_keeps(new[key], old[key], f"{where}.{key}")
     elif isinstance(old, list):
         for index, (one, other) in enumerate(zip(new, old, strict=True)):
@@ -36,8 +45,23 @@ def assert_keeps(new, old, where="summary"):
 
 @pytest.mark.parametrize("sample", SAMPLES, ids=lambda path: path.name)
 def test_a_released_format_opens_whole(sample):
-    rebuilt = json.loads(msgspec.json.encode(summarise(sample)))
-    assert_keeps(rebuilt, json.loads((sample / "summary.json").read_text()))
+    rebuilt = json.loads(msgspec.json.encode(summarise(sample, STATED.get(sample.name))))
+    stored = json.loads((sample / "summary.json").read_text())
+    if sample.name in SIGNED_FOR_USERS:
+        assert stored.pop("verdict")["capacity_rps"] and not rebuilt["verdict"]["capacity_rps"]
+        rebuilt["stages"][0]["slo"] = stored["stages"][0]["slo"]  # its rows were repeats, too
+    assert_keeps(rebuilt, stored)
+    assert loadtest.load(sample).summary["stages"] == stored["stages"]
+
+
+def test_a_released_tune_opens_whole_and_can_be_resumed(tmp_path):
+    path = shutil.copytree(ROOT / "tests/data/tunes/format-1", tmp_path / "tune")
+    stored = json.loads((path / "tune.json").read_text())
+    assert_keeps(msgspec.to_builtins(msgspec.convert(stored, Tune)), stored)
+    stored["request"]["directory"] = str(tmp_path)
+    (path / "tune.json").write_text(json.dumps(stored | {"complete": False}))
+    assert run("loadtest resume tune", tmp_path, out=None).code == 0
+    assert_keeps(json.loads((path / "tune.json").read_text())["trials"], stored["trials"])
 
 
 def test_report_prices_and_judges_again_and_leaves_the_records(tmp_path):

@@ -15,7 +15,12 @@ from servers.errors import SetupError
 
 
 def test_every_flag_has_its_field():
-    fields = {field.name for field in dataclasses.fields(Settings)} - {"flags", "host", "notices"}
+    fields = {field.name for field in dataclasses.fields(Settings)} - {
+        "flags",
+        "notices",
+        "host",
+        "spawn_rate",
+    }
     assert fields == {option.field for option in OPTIONS.values()}
 
 
@@ -53,11 +58,11 @@ def test_flags_are_read_as_people_type_them():
         ({"host": "a", "launch": "vllm"}, "Give one"),
         ({"find-capacity": "true"}, "needs --slo"),
         ({"exchange-rate": "88"}, "needs --currency"),
-        ({"precision": "int8"}, "applies to vision"),
+        ({"slo": " "}, "--slo is empty"),
         ({"rate": "1000000"}, "at most 100,000"),
         ({"concurrency": "1000000"}, "to 100,000"),
         ({"slo": "ttft_p0.95<1s"}, "p95"),
-        ({"dataset": "a.csv", "input-tokens": "9"}, "synthetic"),
+        ({"slo": "e2e_p50<1s", "peak-rate": "1", "peak-visits": "1"}, "each set the demand"),
     ],
 )
 def test_a_doubtful_flag_is_refused_with_its_cure(flags, cause):
@@ -76,7 +81,6 @@ def test_repeated_flags_add_up_and_a_config_file_yields_to_them(tmp_path):
 @pytest.mark.parametrize(
     ("flags", "notice"),
     [
-        ({"slo": " "}, "--slo is empty"),
         ({"input-tokens": "8,192"}, "8 and 192"),
         ({"rate": "1,500"}, "1 and 500"),
         ({"input-tokens": "128,512"}, ""),
@@ -103,6 +107,6 @@ def test_keys_in_flags_are_hidden_and_other_values_are_kept(monkeypatch):
         "header": "X-Anything: SECRET-4",
     }
     credentials = read_credentials(parse_settings(flags))
-    shown = str(public_flags(flags, credentials))
+    shown = str(public_flags(flags))
     assert "SECRET" not in shown and "131072" in shown and "my/tok" in shown
     assert credentials.redact("Bad key sk-SECRET-1") == "Bad key ***"

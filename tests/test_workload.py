@@ -9,7 +9,7 @@ import pytest
 from loadtest.config.lengths import parse_length
 from loadtest.runs.records import Stage
 from loadtest.workload.arrivals import arrival_times
-from loadtest.workload.prompts import Calibration, Deck, Writer, calibrate, join_history
+from loadtest.workload.prompts import Calibration, Deck, Writer, calibrate, join_history, prompt_of
 from loadtest.workload.rows import Row, encode_row, pack_rows, user_says
 
 TOKENIZERS = {
@@ -62,34 +62,49 @@ def test_lengths_follow_their_distribution(text, mean, deviation):
 def test_workers_share_out_a_dataset_before_any_row_repeats():
     rows = pack_rows([encode_row(Row(user_says(str(i))))] for i in range(12))
     decks = [Deck(rows, 7, worker, 3) for worker in range(3)]
-    dealt = [deck.deal(8, False) for deck in decks for _ in range(4)]
-    assert sorted(int(p.messages[0]["content"]) for p in dealt) == list(range(12))
-    assert not any(prompt.repeat for prompt in dealt) and decks[0].deal(8, False).repeat
+    dealt = [deck.deal() for deck in decks for _ in range(4)]
+    assert sorted(int(row.messages[0]["content"]) for row, _ in dealt) == list(range(12))
+    assert {lap for _, lap in dealt} == {0} and decks[0].deal()[1] == 1
 
 
-def test_a_resumed_run_deals_the_rows_that_are_left_whatever_its_workers():
+def test_added_workers_deal_the_rows_that_are_left():
     rows = [Row(user_says(str(n))) for n in range(12)]
     before = [Deck(rows, 7, worker, 2) for worker in range(2)]
-    dealt = [deck.deal(8, False) for deck in before * 3]
+    dealt = [deck.deal() for deck in before * 3]
     after = [Deck(rows, 7, worker, 3, before[0].used) for worker in range(3)]
-    dealt += [deck.deal(8, False) for deck in after * 2]
-    assert sorted(int(p.messages[0]["content"]) for p in dealt) == list(range(12))
-    assert not any(prompt.repeat for prompt in dealt) and after[0].deal(8, False).repeat
+    dealt += [deck.deal() for deck in after * 2]
+    assert sorted(int(row.messages[0]["content"]) for row, _ in dealt) == list(range(12))
+    assert {lap for _, lap in dealt} == {0} and after[0].deal()[1] == 1
 
 
 @pytest.mark.parametrize(
-    ("own", "cap", "limit"),
-    [(24, True, 24), (900, True, 512), (900, False, 900), (None, False, 512)],
+    ("row", "cap", "limit", "fixed"),
+    [
+        ({"output_tokens": 24}, 512, 24, False),
+        ({"output_tokens": 900}, 512, 512, False),
+        ({"output_tokens": 900}, None, 900, False),
+        ({}, None, None, False),
+        ({"answer_bytes": 2400}, None, 600, True),
+        ({"answer_bytes": 2400}, 512, 512, True),
+        ({"answer_bytes": 2400, "output_tokens": 900}, None, 900, False),
+        (
+            {"answer_bytes": 8, "body": {"response_format": {"type": "json_object"}}},
+            None,
+            None,
+            False,
+        ),
+        ({"answer_bytes": 8, "expected": "Pune"}, None, None, False),
+    ],
 )
-def test_the_flag_caps_a_rows_limit_and_never_raises_it(own, cap, limit):
-    rows = pack_rows([[encode_row(Row(user_says("a"), output_tokens=own))]])
-    assert Deck(rows, 1, 0, 1).deal(512, cap).output_tokens == limit
+def test_an_answer_has_no_limit_but_the_users(row, cap, limit, fixed):
+    prompt = prompt_of(Row(user_says("a"), **row), cap, tokens_a_byte=0.25)
+    assert (prompt.output_tokens, prompt.fixed) == (limit, fixed)
 
 
 def test_a_prompt_carries_its_rows_model_fields_and_later_turns():
     later = [Row(user_says("b")), Row(user_says("c"))]
     row = Row(user_says("a"), model="tax", body={"top_k": 3}, later_turns=later)
-    prompt = Deck(pack_rows([[encode_row(row)]]), 1, 0, 1).deal(8, False)
+    prompt = prompt_of(row, None, None)
     assert (prompt.model, prompt.body) == ("tax", {"top_k": 3})
     assert prompt.next_turn.next_turn.messages == user_says("c")
     assert prompt.next_turn.next_turn.next_turn is None

@@ -11,7 +11,7 @@ from typing import Literal
 
 import msgspec
 
-from loadtest.analysis.figures import Verdict
+from loadtest.analysis.figures import StageFigures, Verdict
 from loadtest.comparison import likeness
 from loadtest.comparison.cheapest import cheapest
 from loadtest.comparison.entry import Entry
@@ -218,6 +218,11 @@ def _named(found: Sequence[Check], *findings: str) -> str:
     return ", ".join(titles[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
 
 
+def _carried(stage: StageFigures) -> float:
+    """By all its replicas together."""
+    return (stage.carried_visits_per_s if stage.counts_visits else stage.carried_rps) or 0
+
+
 def _add_scaling(
     runs: list[Standing], entries: Sequence[Entry], replicas: Sequence[int], warnings: list[str]
 ) -> str:
@@ -227,11 +232,8 @@ def _add_scaling(
     units = {verdict and verdict.unit for verdict in verdicts}
     if all(verdicts) and len(units) == 1 and all(entry.has_slo_of(single) for entry in entries):
         basis = "capacity"
-        # A run that was told of its replicas has already divided its capacity among them.
-        rates = [
-            ((verdict and verdict.capacity) or 0) * entry.settings.tested_replicas
-            for verdict, entry in zip(verdicts, entries, strict=True)
-        ]
+        signed = (entry.summary.signed_stage for entry in entries)
+        rates = [_carried(stage) if stage else 0 for stage in signed]
     else:
         basis = "highest throughput"
         rates = [

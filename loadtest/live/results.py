@@ -23,12 +23,14 @@ def _figures(summary: Summary) -> _Figures:
     currency = (summary.pricing and summary.pricing.currency) or ""
     for stage in summary.counted_stages:
         yield from _stage(stage, currency)
-    if sweep := summary.sweep:
+    if (sweep := summary.sweep) and sweep.unit == "requests":
         yield series("sweep_max_requests_per_second"), sweep.max_rps
         yield series("sweep_knee_requests_per_second"), sweep.knee_rps
     if verdict := summary.verdict:
         yield series("verdict"), _CODES[verdict.result]
         yield series("capacity_requests_per_second"), verdict.capacity_rps
+        yield series("capacity_visits_per_second"), verdict.capacity_visits_per_s
+        yield series("capacity_users"), verdict.capacity_users
         yield series("fleet_replicas"), verdict.replicas
         yield series("fleet_cost_per_month", currency=currency), verdict.monthly_cost
         yield from _costs("capacity_cost", verdict.cost_at_capacity or Cost(), currency=currency)

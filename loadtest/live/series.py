@@ -96,6 +96,8 @@ VALUES = {
     "sweep_knee_requests_per_second": "The load beyond which a sweep's latency climbs.",
     "verdict": "The verdict so far: 1 pass, 0 inconclusive, -1 fail.",
     "capacity_requests_per_second": "The highest load shown so far to meet the SLO.",
+    "capacity_visits_per_second": "The same in visits, where a visit is not one request.",
+    "capacity_users": "The same in users or cameras at once, for a closed loop.",
     "capacity_cost": "Cost for one unit of work at capacity.",
     "fleet_replicas": "Replicas that the peak needs, or else those planned.",
     "fleet_cost_per_month": "What those replicas cost in 730 hours, with tax.",

@@ -145,6 +145,8 @@ class _TextUser(BaseUser):
     ) -> Prompt:
         visit = self._visit
         settings, row = visit.own.settings, visit.trace_row
+        if visit.random_words:
+            input_tokens = output_tokens = None
         if row and not (input_tokens or output_tokens):
             inputs, visit.took_its_row = max(row.input_tokens, 1), True
             text = visit.writer.text_of_blocks(inputs, row.blocks, row.block_tokens)

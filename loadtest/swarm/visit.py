@@ -53,7 +53,7 @@ class Visit:
     number: int | None  # None for a trial visit, which does not wait while it thinks
     due: float | None = None
     trace_row: TraceRow | None = None
-    random_words: bool = False  # the stage sets its own lengths, even beside a dataset
+    random_words: bool = False  # the stage sets the lengths, whatever a dataset or the scenario has
     next_turn: Prompt | None = None  # what its row of the dataset says next
     drawn: Prompt | None = None  # the last that `prompt()` gave
     took_its_row: bool = False  # of the trace
@@ -70,6 +70,7 @@ class Visit:
     _failed: bool = False
     _failure_pauses_s: float = 0
     _thinking_until: float = 0
+    _skipped_s: float = 0  # of thinking, in a trial visit
     _reason: str | None = None
     _ended: bool = False
     _last: Pending | None = None  # which `fail` would count as failed
@@ -90,9 +91,13 @@ class Visit:
             gevent.get_hub().loop.run_callback(self._note_a_wait)
 
     def think(self, seconds: float) -> None:
-        """Branches that think side by side count once."""
-        if self.number is None:
-            self.thought_s += seconds
+        """Branches that think side by side count once.
+
+        A trial visit only counts its pauses, until it comes back to a route: it may be waiting for
+        the server, and would then poll hundreds of times.
+        """
+        if self.number is None and not self._came_back:
+            self._skipped_s += seconds
             return
         began, self._last = time.monotonic(), None
         try:
@@ -150,7 +155,7 @@ class Visit:
         self._ended, self._last = True, None
         for pending in filter(None, (reference() for reference in self._pending)):
             pending.release()
-        waited_s = self.thought_s * (self.number is not None) + self._failure_pauses_s
+        waited_s = self.thought_s + self._failure_pauses_s
         return records.Visit(
             stage=self.sender.stage,
             start_s=max(round(self.start - self.sender.began, 6), 0),
@@ -159,7 +164,7 @@ class Visit:
             worker=self.supplies.briefing.worker,
             number=self.number or 0,
             requests=self.requests,
-            think_ms=round(self.thought_s * 1000, 3),
+            think_ms=round((self.thought_s + self._skipped_s) * 1000, 3),
             labels=self.labels,
             reason=self._reason,
             came_back=self._came_back,

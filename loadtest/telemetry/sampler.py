@@ -19,7 +19,7 @@ class Sources(msgspec.Struct, kw_only=True):
     model: str
     metrics_urls: list[str] = []
     headers: dict[str, str]
-    key_origin: str
+    key_origin: str = ""
     ca_file: str | None
     pid: int | None
     gpu_urls: list[str]

@@ -116,7 +116,6 @@ def test_a_plan_that_asks_gets_the_sign_offs_own_bill(budget, tmp_path):
     [
         # 10 replicas × 730 × 2.49 × 83.37, and a disk of 10 in the price's own currency
         ("", "", [1_515_416.49, 833.70], 272_925.03),
-        ('currency = "INR"\n', "", [1_515_416.49, 10], 272_776.77),
         ('currency = "INR"\nexchange_rate = 100\ntax = "0%"\n', "", [1_817_700, 1000], 0),
         (
             "",
@@ -130,6 +129,14 @@ def test_what_the_plan_states_wins_over_its_run(budget, tmp_path, top, own, line
     write_run(tmp_path / "run", SIGNED)
     monthly = budget(f"{top}monthly.Disk = 10\n{ASKING}{own}")["monthly"]
     assert ([line["amount"] for line in monthly["lines"]], monthly["tax"]) == (lines, tax)
+
+
+def test_a_bare_price_is_refused_where_it_could_be_in_either_currency(budget, tmp_path):
+    write_run(tmp_path / "run", SIGNED)
+    with pytest.raises(SetupError, match=r'monthly.Disk takes its currency, as in "10 INR"'):
+        budget(f'currency = "INR"\nmonthly.Disk = 10\n{ASKING}')
+    monthly = budget(f'currency = "INR"\nmonthly.Disk = "10 INR"\n{ASKING}')["monthly"]
+    assert [line["amount"] for line in monthly["lines"]] == [1_515_416.49, 10]
 
 
 def test_a_runs_price_is_never_relabelled_as_another_currency(budget, tmp_path):

@@ -8,7 +8,7 @@ import pytest
 from loadtest.cli.inspect import main
 from servers.errors import SetupError
 
-TRACE = "time,input_tokens,output_tokens\n14,30,3\n10,10,1\n10.5,20,2\n"
+TRACE = "Monday\ntime_s,input_tokens,output_tokens\n14,30,3\n10,10,1\n10.5,20,2\n"
 
 
 def test_a_trace_is_summarised(save, capsys):
@@ -26,7 +26,7 @@ def test_jsonl_is_in_time_order_with_warnings_apart(save, capsys):
         {"at_s": at_s, "input_tokens": 10 * n, "output_tokens": n}
         for n, at_s in enumerate([0, 0.5, 4], 1)
     ]
-    assert "read as seconds" in err
+    assert "skipped" in err
 
 
 def test_jsonl_gives_prompts_as_messages(save, capsys):

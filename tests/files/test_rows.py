@@ -106,7 +106,11 @@ def test_sharegpt_tool_roles_become_calls_and_results(read):
     record = {"conversations": [{"from": who, "value": text} for who, text in turns]}
     (row,) = read({**record, "tools": json.dumps([FUNCTION])}).packed
     result = {"role": "tool", "content": '{"city": "Pune"}', "tool_call_id": "c00001000"}
-    assert row == Row([*ASKED, call("c00001000", '{"id": 7}'), result], body={"tools": TOOLS})
+    assert row == Row(
+        [*ASKED, call("c00001000", '{"id": 7}'), result],
+        body={"tools": TOOLS},
+        answer_bytes=len(turns[-1][1]),
+    )
 
 
 @pytest.mark.parametrize(
@@ -120,7 +124,7 @@ def test_sharegpt_tool_roles_become_calls_and_results(read):
 def test_a_list_of_turns_opens_with_the_first_and_keeps_the_rest(read, turns):
     dataset = read({"question_id": 1, "turns": turns})
     assert list(dataset.packed) == [Row(user_says("a"), later_turns=[Row(user_says("b"))])]
-    assert "several turns" in dataset.warnings[0]
+    assert dataset.parts == {"later turns": 1}
 
 
 def test_each_of_aiperfs_turns_has_its_own_limit(read):
@@ -191,7 +195,7 @@ def test_images_past_the_limit_are_refused(read, tmp_path, monkeypatch):
 def test_a_row_that_loses_something_costly_is_counted(read, lighter):
     dataset = read(lighter, {"prompt": "a", "category": "x"}, {"prompt": " "})
     assert (dataset.read, dataset.left_out, dataset.changed) == (3, 1, 1)
-    assert any("1 of 2 rows are sent without" in warning for warning in dataset.warnings)
+    assert any("1 of 2 rows would go without" in warning for warning in dataset.warnings)
 
 
 TEXTS = st.sampled_from(["Hi", "Hi", "Why? ", " ", "", "e\u0301", None, 7])
@@ -208,7 +212,7 @@ def test_the_short_cut_for_plain_rows_changes_nothing(key, values, data, labelle
     quick, full = (RowReader(Records(Source("a"), "JSON", iter(()), {})) for _ in range(2))
     if rows := quick.read_plain(records):
         assert rows == [shortest_form(full.read(dict(each))) for each in records]
-        assert (quick.layouts, quick.unused, quick.answered) == (full.layouts, {}, full.answered)
+        assert (quick.layouts, quick.unused, quick.answer) == (full.layouts, {}, full.answer)
 
 
 def test_a_fault_deep_in_a_long_file_is_found_at_its_line(read):

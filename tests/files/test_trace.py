@@ -61,7 +61,6 @@ def test_each_layout_gives_the_same_requests(save, layout, text):
         ("Wed, 31 Jan 2024 23:59:59 GMT", "Thu Feb 01 2024 05:30:00.5 GMT+0530"),
         ("9:59:59", "10:00:00.5"),
         ("24:59:59", "25:00:00.5"),
-        ("999,5", "1.001"),
         ("1700000000", "1700000001.5"),
         ("1700000000000", "1700000001500"),
     ],
@@ -81,7 +80,7 @@ def test_other_spellings_of_time_give_the_same_gap(save, times):
         (("15:46.7",), "line 2: time is '15:46.7'"),
         (("1", "NaN"), "line 3: time is 'NaN'"),
         (("1", ""), "line 3: time is empty"),
-        (("20240131181546",), "state the unit"),
+        (("20240131181546", "20240131181547"), "state the unit"),
     ],
 )
 def test_an_ambiguous_time_is_refused(save, times, cause):
@@ -97,11 +96,10 @@ def test_excel_date_serials_count_days(save):
 
 def test_numbers_that_may_be_seconds_or_serials_need_a_unit(save):
     times = ["45322.25", "45322.75", "45323.25"]
-    with pytest.raises(SetupError, match="seconds or one of Excel's dates"):
+    with pytest.raises(SetupError, match="`time_days` or `time_s`"):
         read_trace(save(with_times(times)))
     assert read_trace(save(with_times(times, "time_days"))).at_s[-1] == 86_400
     assert read_trace(save(with_times(times, "time_s"))).at_s[-1] == 1
-    assert read_trace(save(with_times(["45322.25", "45922.25"]))).at_s[-1] == 600
 
 
 @pytest.mark.parametrize("row", ["1,1700000000,4", "1,32,10000001"])
@@ -113,13 +111,11 @@ def test_a_row_past_the_token_limit_is_refused_by_line(save, row):
 @pytest.mark.parametrize(
     ("times", "extra", "last_s"),
     [
-        ((0.0, 12.25, 61.5), {}, 61.5),
         ((0, 12, 61), {"chat_id": 1}, 61),
         ((0, 12, 61), {}, 0.061),
-        ((0.5, 1200.25, 6100.5), {}, 6.1),
     ],
 )
-def test_mooncakes_keys_count_seconds_in_other_traces(save, times, extra, last_s):
+def test_a_published_layout_has_its_own_unit(save, times, extra, last_s):
     rows = [{"timestamp": at, "input_length": 40, "output_length": 8, **extra} for at in times]
     assert read_trace(save("\n".join(map(json.dumps, rows)))).at_s[-1] == last_s
 
@@ -152,9 +148,23 @@ def test_a_row_of_totals_is_no_request(save):
     assert trace.input_tokens.tolist() == [5, 7] and "skipped line 4" in trace.warnings[0]
 
 
-def test_an_unstated_unit_is_announced(save):
-    assert "read as seconds" in read_trace(save(with_times([0, 1]))).warnings[0]
-    assert read_trace(save(with_times([0, 1], "time_s"))).warnings == []
+@pytest.mark.parametrize(
+    "text",
+    [
+        with_times([0, 1]),
+        with_times([0.5, 61.25], "timestamp"),
+        "timestamp,input_length,output_length\n0,4,4\n12,4,4\n",
+        "\n".join(f'{{"timestamp": {t}, "input_length": 4, "output_length": 4}}' for t in (0, 1.5)),
+    ],
+)
+def test_a_unit_is_never_guessed(save, text):
+    with pytest.raises(SetupError, match="nothing says in what unit; name the column `time_s`"):
+        read_trace(save(text))
+
+
+def test_a_stated_unit_needs_no_remark(save):
+    trace = read_trace(save(with_times(["999,5", "1.001"], "time_s")))
+    assert (trace.at_s.tolist(), trace.warnings) == ([0, 1.5], [])
 
 
 def test_a_doubtful_mark_follows_the_order_of_the_times_and_says_so(save):

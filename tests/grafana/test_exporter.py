@@ -172,14 +172,14 @@ def test_a_stall_between_two_scrapes_is_seen(watched):
 
 
 def test_a_capacity_is_taken_back_when_the_run_breaks_off(watched):
-    exporter = watched.begin(slo=SLO, price_per_hour="2", peak_rate="3")
+    exporter = watched.begin(slo=SLO, price_per_hour="2", peak_users=str(2 * STAGE.concurrency))
     requests = [reply(start_s=n / 2) for n in range(200)]
     exporter.stage_ended(watched.summary(requests))
-    assert [watched.value(n) for n in ("verdict", "capacity_requests_per_second")] == [1, 2]
+    assert [watched.value(n) for n in ("verdict", "capacity_users")] == [1, STAGE.concurrency]
     assert watched.value("fleet_cost_per_month") == 2 * 2 * 730
     exporter.run_ended(watched.summary(requests, "The server was lost."), None)
     assert watched.value("verdict") == 0
-    assert math.isnan(watched.value("capacity_requests_per_second"))
+    assert math.isnan(watched.value("capacity_users"))
 
 
 def test_promtool_finds_no_fault_in_a_full_page_with_awkward_labels(watched):

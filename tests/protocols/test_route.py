@@ -17,7 +17,7 @@ def play(kind, *pieces, status=200):
     ("kind", "pieces", "times"),
     [
         ("application/json", [b'{"a":\n', b"1}\n"], []),
-        ("application/x-ndjson", [b'{"a"', b":1}\n\n", b"{}\n{}"], [2, 3, 4]),
+        ("application/x-ndjson", [b'{"a"', b":1}\n\n", b'{"a":2}\n{}\n{"a":3}'], [2, 3, 4]),
         (
             "text/event-stream; charset=utf-8",
             [b": hi\n\n", b"event: ping\ndata: 1\n\n", b"data: a\ndata: b\n\n", b"data: c\n\n"],

@@ -37,10 +37,16 @@ def test_repeated_limits_add_up(signed, report):
     assert json.loads((signed / "summary.json").read_bytes())["terms"]["slo"] == [FAILS, PASSES]
 
 
-def test_an_empty_slo_is_said_first_in_every_format(signed, report, tmp_path):
-    assert report(signed, "--slo", "", "--out", tmp_path / "x")[1].count("--slo is empty") == 2
-    for file in ("report.html", "report.md", "junit.xml"):
-        assert "--slo is empty" in (tmp_path / "x" / file).read_text("utf-8")
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [(("--slo", ""), "--slo is empty"), (("--peak-users", "5"), "--peak-users")],
+)
+def test_a_flag_with_no_effect_is_refused_and_nothing_is_replaced(signed, report, flags, cause):
+    report(signed)
+    before = (signed / "summary.json").read_bytes()
+    with pytest.raises(SetupError, match=cause):
+        report(signed, *flags)
+    assert (signed / "summary.json").read_bytes() == before
 
 
 def test_replacing_a_judgement_is_said_first(signed, report):

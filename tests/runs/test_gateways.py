@@ -1,6 +1,7 @@
 """What a gateway, several models and real rows do to the set-up check and to the verdict."""
 
 import json
+import re
 import socket
 
 import pytest
@@ -32,11 +33,16 @@ def test_rows_go_as_written_and_to_their_own_models(scripted, tmp_path):
     stage = run(
         f"loadtest run chat --host {server.url} --dataset rows.jsonl {QUICK}", tmp_path
     ).stage
-    last = {seen.json["model"]: seen.json for seen in server.seen}
+    last = {seen.json["model"]: seen.json for seen in server.seen if "Go" in seen.data.decode()}
+    opened = last["hindi"]["messages"][0]
+    assert re.fullmatch(r"\[ref \w{6}\] Go", opened["content"])
+    opened["content"] = "Go"
+    last["hindi"]["tools"][0]["function"].pop("description")  # the other row has none of them
     assert {name: last["hindi"][name] for name in rows[0]} == rows[0]
     assert last["legal"]["max_tokens"] == 4 and "ignore_eos" not in last["legal"]
     assert set(stage["by"]["model"]) == {"hindi", "legal"}
     assert stage["valid_answers"]["share"] == 0  # " so so" is no JSON object
+    assert stage["errors"].keys() == {"invalid"}
 
 
 def test_a_wildcard_and_a_429_are_got_past_but_a_fallback_model_blocks_the_pass(scripted, tmp_path):

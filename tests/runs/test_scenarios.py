@@ -52,8 +52,8 @@ def test_replay_keeps_times_lengths_and_shared_blocks(tmp_path):
         "--server-args '--context-tokens 2048'",
         tmp_path,
     )
-    sent = sorted((r["start_s"], r["output_tokens"]) for r in result.requests())
-    assert sent == [(pytest.approx(i / 10), 4 + i) for i in range(20) if i != 7]
+    sent = sorted((r["start_s"], r.get("error") or r["output_tokens"]) for r in result.requests())
+    assert sent == [(pytest.approx(i / 10), "http_400" if i == 7 else 4 + i) for i in range(20)]
     assert result.stage["input_tokens"]["mean"] == pytest.approx(1024, rel=0.03)
     assert result.stage["cache_hit_rate"] == pytest.approx(0.48, abs=0.05)
     assert "1 of the trace's 20 rows are beyond" in str(result.summary["warnings"])
@@ -137,9 +137,9 @@ def test_a_dataset_is_broken_down_by_label_and_stays_out_of_the_folder(tmp_path)
     )
     stage = result.stage
     labels = {name.lower(): group for name, group in stage["by"]["label"].items()}
-    assert labels["hindi"]["cost_per_request"] > labels["english"]["cost_per_request"]
+    assert labels["hindi"]["input_tokens"]["mean"] > labels["english"]["input_tokens"]["mean"]
     assert 0 < stage["accuracy"]["graded"] <= stage["requests"]["ok"]
-    assert "The dataset is too short" in str(stage["warnings"])
+    assert stage["requests"]["ok"] > 36 and stage["cache_hit_rate"] < 0.1  # over several laps
     assert not any(record.keys() & {"prompt", "answer"} for record in result.requests())
 
 

@@ -49,7 +49,9 @@ def test_recorded_servers_are_detected_and_described(recording, name, version):
     get = {"/v1/models": models, "/version": {"version": "0.32.0"}}.get
     adapter = registry.detect(get, "openai")
     assert (adapter.name, adapter.simulated) == (name, False)
-    assert adapter.describe(get, MODEL) == Facts(version=version, context_tokens=2048)
+    facts = adapter.describe(get, MODEL)
+    assert (facts.version, facts.context_tokens) == (version, 2048)
+    assert facts.takes_cache_salt == (name == "vllm")
 
 
 @pytest.mark.parametrize("reply", [None, [], "text", {"data": 3}, {"data": [1, {"id": "m"}]}])
@@ -57,7 +59,8 @@ def test_a_server_of_any_other_shape_gets_the_generic_adapter(reply, caplog):
     assert registry.detect(lambda path: reply, "openai").name == "openai"
     assert registry.detect(lambda path: reply, "oip").name == "oip"
     for name in ("openai", "vllm", "llama.cpp", "sglang"):
-        assert registry.find(name).describe(lambda path: reply, "m") == Facts()
+        facts = registry.find(name).describe(lambda path: reply, "m")
+        assert facts == Facts(flags=facts.flags)  # those are its documented defaults
     assert not caplog.text
 
 

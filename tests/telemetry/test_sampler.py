@@ -70,7 +70,7 @@ def test_the_key_goes_only_to_the_servers_page_and_through_no_proxy(monkeypatch)
         sample = sample_where(
             lambda sample: not sample.problems,
             metrics_urls=[f"http://{address}/server", f"http://localhost:{port}/other"],
-            key_host="127.0.0.1",
+            key_origin=f"http://{address}",
             headers={"Authorization": "Bearer sk-1"},
             gpu_urls=[f"http://{address}", f"http://me:pw@{address}/gpu"],
         )

@@ -111,10 +111,11 @@ def test_natural_answers_may_not_shrink_under_load():
 @pytest.mark.parametrize(
     ("fields", "cached"),
     [
-        ({"repeat": True, "ttft_ms": 20}, True),
+        ({"repeat": True}, True),  # it could not be made new
         ({"ttft_ms": 2, "gaps_ms": (0,) * 9}, True),
-        ({"repeat": True, "input_tokens": 1000, "cached_tokens": 992}, True),
-        ({"repeat": True}, False),
+        ({"first_asking_ms": 2000}, True),
+        ({"first_asking_ms": 400}, False),
+        ({"first_asking_ms": 280, "input_tokens": 1000, "cached_tokens": 992}, False),
     ],
 )
 def test_a_cache_may_not_answer_for_the_model(fields, cached):

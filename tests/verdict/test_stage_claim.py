@@ -313,7 +313,7 @@ def test_a_spike_is_sized_from_the_peak_that_it_carried(server_rps, replicas, re
 def test_a_brief_peak_does_not_vouch_for_a_high_average():
     verdict = spike(100, "e2e_p95<30s", peak_rate=80, average_rate=60, replicas=1)
     assert (verdict.replicas, verdict.result) == (4, "inconclusive")
-    assert "an average of 60/s" in verdict.reason
+    assert "an average of 60 requests/s" in verdict.reason
 
 
 def test_an_outage_after_the_burst_is_no_instant_recovery():

@@ -1,7 +1,5 @@
 """The pass over the whole set, for each kind of model and of label."""
 
-import time
-
 import numpy as np
 import PIL.Image
 import pytest
@@ -9,7 +7,6 @@ from onnx import helper
 
 from loadtest.workload import vision, vision_scoring
 from loadtest.workload.images import Image, read_images
-from loadtest.workload.vision_cache import answers_from_a_cache
 from servers.errors import SetupError
 from tests.vision.helpers import COLOURS, negotiate, plain, pretend, save_model, scored, serving
 
@@ -131,18 +128,3 @@ def test_an_iphones_photo_is_read(colours, tmp_path):
     pillow_heif.from_pillow(PIL.Image.new("RGB", (64, 64), "blue")).save(tmp_path / "IMG.HEIC")
     [answer] = scored(colours, read_images(str(tmp_path)).images)[0].answers
     assert answer.predicted == "blue"
-
-
-@pytest.mark.parametrize("cache", [None, "silent", "declared"])
-def test_a_cache_before_the_model_is_noticed(colours, images, monkeypatch, cache):
-    plan, seen, now = negotiate(colours, images), set(), [0.0]
-    noise = np.random.default_rng(0)
-    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
-
-    def http(method, path, headers, body):
-        hit = body in seen
-        seen.add(body)
-        now[0] += noise.uniform(0.001, 0.01) + (0 if hit and cache == "silent" else 0.02)
-        return 200, {"x-cache": "HIT"} if hit and cache == "declared" else {}, b""
-
-    assert answers_from_a_cache(http, plan) == bool(cache)

@@ -107,7 +107,7 @@ def test_keys_stay_off_the_page_and_other_sites_cannot_start_a_run(locust, refus
     web = locust(
         *("--host", f"http://me:secret-password@{address}?api_key=secret-query"),
         *("--header", "X-Api-Key: secret-header", "--web-host-display-name", "https://lt.example"),
-        environment={"OPENAI_API_KEY": "secret-variable"},
+        environment={"OPENAI_API_KEY": "secret-variable", "OPENAI_BASE_URL": address},
     )
     form = {"host": f"http://{address}"}
     for foreign in (
