@@ -36,7 +36,9 @@ def test_the_readmes_commands_work(simulator, tmp_path):
             continue
         command = shlex.join(words).replace("http://127.0.0.1:8000", url)
         if words[1] in ("run", "-f"):
-            command += f" {QUICK} --time-budget 20s" + " --headless" * (words[0] == "locust")
+            command += f" {QUICK}" + " --headless" * (words[0] == "locust")
+        if {"--sweep", "--find-capacity"} & set(words):
+            command += " --time-budget 20s"
         result = run(command, tmp_path, out=None)
         assert result.code in (0, 4), result.text  # stages this short may be inconclusive
         ran += 1

@@ -14,7 +14,7 @@ import shlex
 from collections.abc import Sequence
 
 from loadtest.analysis import caches
-from loadtest.analysis.figures import StageFigures, Sweep
+from loadtest.analysis.figures import Spread, StageFigures, Sweep
 
 # More users that add less than this have found the ceiling. Short stages differ by a few percent.
 _NO_GAIN = 1.05
@@ -36,6 +36,11 @@ def visits_a_second(stage: StageFigures) -> float:
 def delivered(stage: StageFigures) -> float:
     """The work done a second: requests, or visits where more requests would not mean more work."""
     return (stage.carried_visits_per_s if stage.counts_visits else stage.requests_per_s) or 0
+
+
+def wait_of(stage: StageFigures) -> tuple[str, Spread | None]:
+    """The time that such work took, and its name in an SLO."""
+    return ("visit", stage.visit_ms) if stage.counts_visits else ("e2e", stage.e2e_ms)
 
 
 def flat_out(stages: Sequence[StageFigures]) -> list[StageFigures]:
@@ -81,7 +86,7 @@ def _of_length(stages: Sequence[StageFigures], command: str) -> Sweep:
         return (visits_a_second(stage) if in_visits else stage.requests_per_s) or None
 
     def power(stage: StageFigures) -> float:
-        took = stage.visit_ms if in_visits else stage.e2e_ms
+        _, took = wait_of(stage)
         return (rate_of(stage) or 0) / took.p95 if took else 0
 
     knee = max(curve, key=power, default=None)
@@ -121,7 +126,7 @@ def _sign_off_command(command: str, knee: StageFigures) -> str:
             kept.append("--find-capacity" if word == "--sweep" else word)
     if "--slo" not in kept:
         streamed = {"ttft": knee.ttft_ms, "tpot": knee.tpot_ms}
-        seen = streamed if knee.ttft_ms and knee.tpot_ms else {"e2e": knee.e2e_ms}
+        seen = streamed if knee.ttft_ms and knee.tpot_ms else dict([wait_of(knee)])
         limits = [f"{name}_p95<{_round_up(_ROOM * ms.p95):g}ms" for name, ms in seen.items() if ms]
         kept += ["--slo", ",".join([*limits, "errors<1%"])]
     return shlex.join(kept)

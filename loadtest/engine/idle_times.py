@@ -10,6 +10,7 @@ _SHORTEST_REQUEST_S = 0.001  # rates are worked out from its inverse
 # A service that fails half of its requests still starts 31 times in 32, and is then judged.
 _MOST_FAILED_VISITS = 5
 _NO_SUCH_ROUTE = ("http_404", "http_405", "http_501")
+_ANY_BODY = "Mend the request. If that is a good reply, give request() any_body=True."
 
 
 def idle_times(
@@ -40,7 +41,8 @@ def idle_times(
             continue
         if (failed := failed + 1) == _MOST_FAILED_VISITS or "timeout" in (record.error or ""):
             if request_s is None:  # nothing else has shown that the server works
-                raise setup.trials.failure(record, attempt)
+                judged = record.error in ("empty", "stream_error")
+                raise setup.trials.failure(record, attempt, _ANY_BODY if judged else None)
             break
     if request_s is None:
         request_s = sum(good_ms) / max(len(good_ms), 1) / 1000

@@ -176,7 +176,8 @@ class StageLoop:
             elif not running.window_done():
                 measured_s = self._elapsed_s() - began.at_s - stage.warmup_s
                 ended.abandoned, ended.seconds = True, min(max(measured_s, _POLL_S), stage.seconds)
-                drain_s = min(2 * self._plan.request_s, drain_s)
+                if not (self._last and self._last.counts_visits):  # no job ends with its connection
+                    drain_s = min(2 * self._plan.request_s, drain_s)
             self._workers.drain(drain_s)
             while not running.drained():
                 self._pause()

@@ -73,13 +73,16 @@ class Progress(Observer):
             print(f"\r\x1b[K{line[: width - 1]}", end="", file=sys.stderr, flush=True)
 
     def stage_ended(self, so_far: Summary) -> None:
+        from loadtest.analysis.sweep import delivered, wait_of
         from loadtest.report.stages import result_of
         from loadtest.report.text import MISSING, number
 
         stage = so_far.stages[-1]
         result = result_of(stage).replace(MISSING, "done")
-        e2e = f", e2e p95 {number(stage.e2e_ms.p95)} ms" if stage.e2e_ms else ""
-        figures = f"{number(stage.requests_per_s)} requests/s{e2e}{self._simulated}"
+        name, took = wait_of(stage)
+        p95 = f", {name} p95 {number(took.p95)} ms" if took else ""
+        unit = "visits" if stage.counts_visits else "requests"
+        figures = f"{number(delivered(stage))} {unit}/s{p95}{self._simulated}"
         self._say(f"{self._name}: {result}; {figures}")
 
     def run_ended(self, summary: Summary | None, problem: str | None) -> None:

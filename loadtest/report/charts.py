@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 from loadtest.analysis.capacity import load_of
 from loadtest.analysis.figures import Interval, LimitResult, StageFigures, Summary
+from loadtest.analysis.sweep import wait_of
 from loadtest.report.details import curve_stages
 from loadtest.report.plot import Chart, Point, Series
 from loadtest.report.stages import LATENCIES, latencies_shown, result_of, unit_cost, work_done
@@ -45,8 +46,10 @@ def load_charts(summary: Summary) -> list[Chart]:
     ways = [by_length] * (len(lengths) > 1) + [by_load] * (len(loads) > 1 or len(lengths) == 1)
     charts = [chart for across in ways for chart in _latencies(summary, stages, across)]
 
+    wait, _ = wait_of(stages[-1])
+    p95 = _percentile(wait, "p95")
     by_latency = _Across(
-        "latency", "End to end p95, ms", lambda s: _percentile("e2e", "p95")(s)[0], ways[-1].line_of
+        "latency", f"{LATENCIES[wait]} p95, ms", lambda s: p95(s)[0], ways[-1].line_of
     )
     throughput = _lines(stages, by_latency, "", lambda s: (work_done(s, summary)[1], None))
     charts.append(by_latency.chart(work_done(stages[0], summary)[0], "", throughput))

@@ -6,9 +6,10 @@ The sentences are the analysis's own. Nothing here decides whether a run passes,
 from collections.abc import Iterator
 
 from loadtest.analysis.figures import PEAK_FLAG, Pricing, StageFigures, Summary, Verdict
+from loadtest.analysis.sweep import wait_of
 from loadtest.report import quality, sweep
 from loadtest.report.details import main_stage
-from loadtest.report.stages import leads_with_images, unit_cost, work_done
+from loadtest.report.stages import LATENCIES, leads_with_images, unit_cost, work_done
 from loadtest.report.table import Fact
 from loadtest.report.text import (
     MISSING,
@@ -147,9 +148,8 @@ def _where(stage: StageFigures, summary: Summary) -> str:
 
 def _throughput(stage: StageFigures, summary: Summary) -> Iterator[Fact]:
     work, done = work_done(stage, summary)
-    figures = {} if leads_with_images(summary) else {"Requests/s": stage.requests_per_s}
-    if stage.counts_visits:
-        figures, work, done = {}, "Visits/s", stage.carried_visits_per_s
+    alone = leads_with_images(summary) or stage.counts_visits
+    figures = {} if alone else {"Requests/s": stage.requests_per_s}
     for name, value in (figures | {work: done}).items():
         yield Fact(name, number(value), _where(stage, summary))
 
@@ -164,10 +164,10 @@ def _best_figures(stage: StageFigures, summary: Summary) -> Iterator[Fact]:
         count = f"{frames.dropped:,} of {frames.due:,}"
         yield Fact("Frames dropped", percent(frames.dropped / frames.due), f"{count}, {where}")
     yield from _recovery(stage)
-    name, spread = ("TTFT", stage.ttft_ms) if stage.ttft_ms else ("End to end", stage.e2e_ms)
+    name, spread = ("ttft", stage.ttft_ms) if stage.ttft_ms else wait_of(stage)
     if spread and not summary.sweep:  # the knee comes with its latencies
         whose = ", without those that failed" if stage.requests.failed else ""
-        yield Fact(f"{name} p95", f"{number(spread.p95)} ms", where + whose)
+        yield Fact(f"{LATENCIES[name]} p95", f"{number(spread.p95)} ms", where + whose)
     if summary.pricing:
         name, price = unit_cost(stage.cost, summary)
         cost = money(price, summary.pricing.currency)

@@ -119,6 +119,8 @@ def _in_visits(summary: Summary) -> bool:
 
 def work_done(stage: StageFigures, summary: Summary) -> tuple[str, float | None]:
     """The throughput that the run's task is known by, and its name."""
+    if _in_visits(summary):
+        return "Visits/s", stage.carried_visits_per_s
     work = ("requests", *tasks.find(summary.kind).work)[-1]
     return f"{work.replace('_', ' ').capitalize()}/s", getattr(stage, f"{work}_per_s")
 
@@ -221,6 +223,8 @@ def _throughput(summary: Summary) -> list[Column]:
     if any(stage.requests.cancelled for stage in stages):
         columns.append(_column(stages, "Requests", "cancelled", "requests.cancelled", _count))
     columns.append(_column(stages, "Requests", "per s", "requests_per_s"))
+    if _in_visits(summary):
+        columns.append(_column(stages, "Visits", "per s", "carried_visits_per_s"))
     tokens = f"{_tokens(summary)}/s"
     for work, group, name in (
         ("input_tokens", tokens, "input"),

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from loadtest.analysis.figures import StageFigures, Summary
-from loadtest.analysis.sweep import flat_out, visits_a_second
+from loadtest.analysis.sweep import flat_out, visits_a_second, wait_of
 from loadtest.report import text
+from loadtest.report.stages import LATENCIES
 from loadtest.report.table import Fact, Section
 
 _BAR_WIDTH = 40
@@ -15,8 +16,8 @@ def headline(summary: Summary) -> list[Fact]:
         return []
     most = f"{'' if sweep.saturated else 'at least '}{text.number(sweep.max_rps)} {sweep.unit}/s"
     facts = [Fact("Flat out", most, "with no limit on latency")]
-    if (knee := _knee(summary)) and knee.e2e_ms:
-        latencies = [f"end to end {text.number(knee.e2e_ms.p95)} ms"]
+    if (knee := _knee(summary)) and (took := wait_of(knee)[1]):
+        latencies = [f"{_wait_name(knee)} {text.number(took.p95)} ms"]
         if knee.ttft_ms:
             latencies.insert(0, f"TTFT {text.number(knee.ttft_ms.p95)} ms")
         name = "Knee" if sweep.saturated else "Best load tried"
@@ -38,17 +39,21 @@ def curve(summary: Summary) -> list[str]:
         return []
     knee = _knee(summary)
     stages = [s for s in summary.counted_stages if not knee or s.input_length == knee.input_length]
-    points = [(s, s.e2e_ms.p95) for s in stages if s.role == "load" and s.e2e_ms]
+    points = [(s, took.p95) for s in stages if s.role == "load" and (took := wait_of(s)[1])]
     if not points:
         return []
     longest_ms = max(ms for _, ms in points)
     in_visits = summary.sweep.unit == "visits"
-    lines = [f"{summary.sweep.unit:>8}/s  end to end, p95"]
+    lines = [f"{summary.sweep.unit:>8}/s  {_wait_name(points[-1][0])}, p95"]
     for stage, ms in points:
         bar = "#" * max(round(_BAR_WIDTH * ms / longest_ms), 1)
         rate = text.number(visits_a_second(stage) if in_visits else stage.requests_per_s)
         lines.append(f"{rate:>10}  {bar} {text.number(ms)} ms{_remark(stage, knee)}")
     return lines
+
+
+def _wait_name(stage: StageFigures) -> str:
+    return LATENCIES[wait_of(stage)[0]].lower()
 
 
 def _knee(summary: Summary) -> StageFigures | None:

@@ -72,6 +72,7 @@ class StageLoad:
         self._paced_until = math.inf if stage.concurrency else 0.0
         self._numbers = itertools.count()
         self._open: set[Visit] = set()
+        self._arriving = True
         limits_s = [(x.threshold_ms or 0) / 1000 for x in settings.slo if x.metric == "visit"]
         self._patience_s = max([_VISIT_PATIENCE_S, *(2 * visit_s + s for s in limits_s)])
         self.began = time.monotonic() + self._lead_s
@@ -98,9 +99,13 @@ class StageLoad:
             self._pacers.spawn(self._start_users if self._stage.concurrency else self._pace_visits)
 
     def stop(self, drain_s: float) -> None:
-        self.sender.sending = False
+        """A visit that polls may go on, or its job would be left to delay the next stage."""
+        self._arriving, self.sender.sending = False, self._supplies.visits_poll
         self._pacers.kill()
         deadline = time.monotonic() + drain_s
+        while self.sender.sending and self._open and time.monotonic() < deadline:
+            gevent.sleep(0.01)
+        self.sender.sending = False
         while self.sender.in_flight and time.monotonic() < deadline:
             gevent.sleep(0.01)
         self._users.kill(timeout=_USERS_END_S)
@@ -209,7 +214,7 @@ class StageLoad:
         started: list[BaseUser] = []
         lag_s, behind = 0.0, False
         with self._scenario_code(started):
-            while self.sender.sending:
+            while self._arriving:
                 user = users.get(kind) or users.setdefault(kind, kind(self._environment))
                 visit = self._new_visit(user, None)
                 visit.lag_s = lag_s

@@ -37,6 +37,7 @@ class Supplies:
         self.client.keep_alive = briefing.keep_alive
         self.prompts, self.askings = OwnPrompts(briefing), Askings()
         self.deck = self.prompts.deck
+        self.visits_poll = False  # whether any has been seen to
         self.renewing = np.random.default_rng()  # unseeded, as an earlier run's may be cached
         self._made: dict[tuple[str, str | None], Callable[..., Call]] = {}
         self.by_class = {name: self._of_class(name, own) for name, own in tasks_by_class.items()}

@@ -155,7 +155,10 @@ class Visit:
         self._ended, self._last = True, None
         for pending in filter(None, (reference() for reference in self._pending)):
             pending.release()
-        waited_s = self.thought_s + self._failure_pauses_s
+        thought_s = self.thought_s
+        if self._came_back == "to poll":  # its pauses were waits for the server
+            thought_s, self.supplies.visits_poll = 0, True
+        waited_s = thought_s + self._failure_pauses_s
         return records.Visit(
             stage=self.sender.stage,
             start_s=max(round(self.start - self.sender.began, 6), 0),
@@ -164,7 +167,7 @@ class Visit:
             worker=self.supplies.briefing.worker,
             number=self.number or 0,
             requests=self.requests,
-            think_ms=round((self.thought_s + self._skipped_s) * 1000, 3),
+            think_ms=round((thought_s + self._skipped_s) * 1000, 3),
             labels=self.labels,
             reason=self._reason,
             came_back=self._came_back,

@@ -100,7 +100,7 @@ class _Tally:
                 self.answers[place] = self.answers.pop()
 
     def add(self, lines: Sequence[int], rows: _Rows, encoded: list[bytes]) -> None:
-        self.digests.fromlist(list(map(hash, encoded)))
+        self.digests.fromlist(list(map(hash, map(_what_it_asks, rows))))
         self.labels.update([row.label for row in rows if row.label])
         full = [row for row in rows if type(row) is Row]
         self.models.update([row.model for row in full if row.model])
@@ -111,10 +111,19 @@ class _Tally:
         if b"?? ??" in b"".join(encoded):
             self.garbled += compress(lines, map(_LOST_TEXT.search, encoded))
 
-    def repeats(self) -> int:
+    def alike(self) -> bytes:
+        """As `PackedRows` has it."""
         digests = np.frombuffer(self.digests, np.int64)
-        digests.sort()
-        return int(np.count_nonzero(digests[1:] == digests[:-1]))
+        if np.diff(np.sort(digests)).all():
+            return b""
+        return np.unique(digests, return_inverse=True)[1].astype(np.int32).tobytes()
+
+
+def _what_it_asks(row: Row | Question) -> str | bytes:
+    """Rows that differ only in a label or a limit are the same to a cache."""
+    if isinstance(row, Question):
+        return row.text
+    return encode_row((row.messages, row.documents, row.body.get("tools")))
 
 
 def _parts_of(row: Row) -> list[str]:
@@ -134,7 +143,7 @@ def read_dataset(path: str) -> Dataset:
     for warning in _warnings(reader, tally, len(packed)):
         records.file.warn(warning)
     return Dataset(
-        packed,
+        msgspec.structs.replace(packed, alike=tally.alike()),
         f"{' and '.join(reader.layouts)} ({records.format})",
         records.file.warnings,
         read=len(packed) + len(tally.empty),
@@ -220,10 +229,8 @@ def _warnings(reader: RowReader, tally: _Tally, rows: int) -> Iterator[str]:
             f"{reader.changed:,} of {rows:,} rows would go without {lost}, "
             "which may make them cheaper; put it in the prompt, mend it, or remove it from the file"
         )
-    if reader.unused:
-        yield f"not used: {listed(list(reader.unused), 10)}"
-    if repeats := tally.repeats():
-        yield f"{repeats:,} of {rows:,} rows repeat an earlier one, and may hit a prefix cache"
+    if unused := [name for name in reader.unused if name not in reader.lost]:
+        yield f"not used: {listed(unused, 10)}"
     if alike := cells.lookalike_labels(tally.labels):
         yield f"the labels {alike}"
 

@@ -25,6 +25,7 @@ _SHAPING = (
 )
 # Parts of a seed, so that no two uses of randomness draw the same words.
 _OWN, _PREFIX, _BLOCK, _ORDER = 1, 2, 3, 4
+_BEYOND_ALL_LAPS = 1 << 48  # more requests than any run makes
 
 
 @dataclass(frozen=True)
@@ -154,14 +155,23 @@ class Deck:
     ) -> None:
         self._rows, self._order = rows, np.arange(len(rows), dtype=np.int32)
         np.random.default_rng([seed, _ORDER]).shuffle(self._order)
+        self._is_copy = np.zeros(len(rows), bool)  # by place in the order
+        if isinstance(rows, PackedRows) and rows.alike:
+            asked = np.frombuffer(rows.alike, np.int32)[self._order]
+            self._is_copy[:] = True
+            self._is_copy[np.unique(asked, return_index=True)[1]] = False
         self._worker, self._workers = worker, workers
         self.used = used
 
     def deal(self) -> tuple[Row, int]:
-        """The next row, and how many times the deck has been gone through before."""
-        lap, place = divmod(self.used + self._worker, len(self._order))
+        """The next row, and its lap: how many times the deck has been gone through before.
+
+        No lap asks anything twice, so a row that copies an earlier one is a lap by itself.
+        """
+        lap, place = divmod(dealt := self.used + self._worker, len(self._order))
         self.used += self._workers
-        return self._rows[int(self._order[place])], lap
+        row = self._rows[int(self._order[place])]
+        return row, _BEYOND_ALL_LAPS + dealt if self._is_copy[place] else lap
 
 
 def prompt_of(row: Row, cap: int | None, tokens_a_byte: float | None) -> Prompt:

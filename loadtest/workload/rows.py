@@ -77,6 +77,8 @@ class PackedRows(msgspec.Struct, frozen=True):
 
     blocks: list[bytes] = []
     ends: list[int] = []
+    # An int32 for each row, equal for those that ask the same. Empty if none do.
+    alike: bytes = b""
 
     def __len__(self) -> int:
         return self.ends[-1] if self.ends else 0

@@ -113,7 +113,6 @@ def test_an_alpaca_task_keeps_its_input(save):
         ("prompt,label,expected\na,x\n", "fewer cells than the header on line 2"),
         ("prompt,label\na,Hindi\nb,hindi\n", "look alike"),
         ("prompt\na\nprompt\nb\n", "repeats the header"),
-        ("prompt\na\na\n", "prefix cache"),
         ("prompt\n???? ?? ???\n", "question marks"),
         ("Frage\nWie spät ist es?\n", "no header"),
         ("prompt\ncafé\n".encode("cp1252"), "Windows-1252"),

@@ -47,7 +47,7 @@ def test_images_are_counted_and_labels_cannot_drive_the_terminal(save, tmp_path,
 
 @pytest.mark.parametrize(
     ("text", "cause"),
-    [("time,input_tokens\n1,2\n", "no output column"), (TRACE.split("\n")[0], "no rows")],
+    [("time,input_tokens\n1,2\n", "no output column"), (TRACE.split("\n")[1], "no rows")],
 )
 def test_an_incomplete_trace_is_not_taken_for_prompts(save, text, cause):
     with pytest.raises(SetupError, match=cause):

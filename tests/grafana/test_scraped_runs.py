@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from loadtest.analysis.figures import Frames, Sweep
+from loadtest.analysis.figures import Frames, Sweep, Verdict
 from loadtest.planning.outlook import Outlook
 from loadtest.runs.folder import Reader
 from tests.grafana.tools import BOARDS, PAGES, filled, panel_query, panels, prometheus
@@ -59,6 +59,7 @@ def made_up_run():
     summary = watched.summary([reply(start_s=n / 2) for n in range(200)])
     summary.sweep = Sweep(max_rps=30, knee_rps=24)
     summary.stages[0].frames = Frames(due=100, answered=90, dropped=10)
+    summary.verdict = Verdict(result="pass", reason="", capacity_visits_per_s=2, capacity_users=8)
     exporter.stage_ended(summary)
     exporter.planned(Outlook(left_s=60, low_rps=20, high_rps=25))
     exporter.stage_began(STAGE)

@@ -61,3 +61,16 @@ def test_a_number_is_read_right_or_refused_as_doubtful(thousandths, places, spel
         assert read(separator, "512", *cells) == (512, *truth)
     except SetupError as refusal:
         assert separator != "," and "may mean" in str(refusal)
+
+
+@pytest.mark.parametrize(("yes", "no"), [("TRUE", "FALSE"), ("1", "0"), ("WAHR", "FALSCH")])
+def test_an_invalid_stage_is_left_out_however_a_spreadsheet_spells_that(tmp_path, yes, no):
+    rows = [
+        [*HEADER, "valid"],
+        *(["512", "128", "8", ms, "15", says] for ms, says in (("90", yes), ("900", no))),
+    ]
+    (path := tmp_path / "stages.csv").write_text("\n".join(map(",".join, rows)))
+    assert [stage.figures["ttft_ms_p50"] for stage in read_table(str(path))[0]] == [90]
+    path.write_text(path.read_text().replace(f",{no}", ",maybe"))
+    with pytest.raises(SetupError, match="write true or false"):
+        read_table(str(path))

@@ -90,10 +90,12 @@ def test_a_sweep_finds_a_job_services_ceiling_in_jobs(scripted, tmp_path):
     """
     scenario = write_scenario(tmp_path, "ServiceUser", visit)
     flags = "--sweep --think-time 50ms --stage-time 3s --time-budget 40s"
-    sweep = run(f"loadtest run {scenario} --host {scripted(serve).url} {flags}", tmp_path).summary[
-        "sweep"
-    ]
-    assert (sweep["unit"], sweep["max_rps"]) == ("visits", pytest.approx(10, rel=0.15))
+    host = scripted(serve).url
+    summary = run(f"loadtest run {scenario} --host {host} {flags}", tmp_path).summary
+    sweep = summary["sweep"]
+    assert (sweep["unit"], sweep["max_rps"]) == ("visits", pytest.approx(10, rel=0.1))
+    assert "visit_p95<" in sweep["next_command"]
+    assert summary["stages"][-1]["visit_ms"]["p50"] > 100  # a job's time, though spent in think()
 
 
 @pytest.mark.parametrize(

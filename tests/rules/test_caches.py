@@ -61,6 +61,7 @@ def test_a_history_keeps_the_opening_that_it_has():
     ("parent", "visit", "flags"),
     [
         ("LlmUser", "self.chat(self.prompt())", "--dataset rows.jsonl"),
+        ("LlmUser", "self.chat(self.prompt())", "--dataset padded.txt --output-tokens 2"),
         ("LlmUser", "self.chat(self.prompt())", "--seed 1 --output-tokens 2"),
         ("LlmUser", "self.chat('Always the same.')", "--output-tokens 2"),
         (
@@ -69,10 +70,11 @@ def test_a_history_keeps_the_opening_that_it_has():
             "--dataset rows.jsonl",
         ),
     ],
-    ids=["dataset", "seed", "own text", "route"],
+    ids=["dataset", "copied rows", "seed", "own text", "route"],
 )
 def test_the_server_never_sees_a_prompt_twice_in_two_runs(scripted, tmp_path, parent, visit, flags):
     write_rows(tmp_path, QUESTIONS)
+    (tmp_path / "padded.txt").write_text("Why is it so?\nAnd how?\n" * 500)
     scenario = write_scenario(tmp_path, parent, visit, "ASK = {'model': 'm', 'max_tokens': 2}")
     server = scripted()
     for _ in range(2):

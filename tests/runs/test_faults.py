@@ -199,7 +199,7 @@ def test_planted_keys_appear_nowhere(simulator, tmp_path):
     started = Started(
         f"loadtest run chat --host http://me:{keys[1]}@127.0.0.1:{server.port}?key={keys[2]} "
         f"--header 'X-Api-Key: {keys[3]}' -u 2 --output-tokens 10 {SHORT} --processes 2 "
-        f"--gpu-metrics-url http://me:{keys[4]}@127.0.0.1:{server.port}/nothing "
+        f"--server-metrics-url http://me:{keys[4]}@127.0.0.1:{server.port}/metrics "
         f"--metrics-port {metrics} --loglevel DEBUG --html run/locust.html --csv locust",
         tmp_path,
         env={"OPENAI_API_KEY": keys[0]},

@@ -72,7 +72,7 @@ def test_it_refuses_what_would_mix_two_tests_and_loses_nothing(scripted, tmp_pat
         assert result.code == 2 and (started.folder / "stages.jsonl").read_bytes() == events
         return result.text
 
-    assert "--header held a key" in refusal("")
+    assert "--header may hold a key" in refusal("")
     assert "--stage-time is not as the run had it" in refusal(f"{header} --stage-time 1s")
     server.RequestHandlerClass.models = ["another"]
     assert "its model was m, and is now another" in refusal(header)

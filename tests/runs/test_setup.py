@@ -12,11 +12,15 @@ from tests.support import free_port
 @pytest.mark.slow
 def test_each_mistake_about_the_server_is_named(simulator, tmp_path):
     url = simulator("--api-key-env KEY --context-tokens 512", {"KEY": "right-key"}).url
-    key = {"OPENAI_API_KEY": "right-key"}
+    key = {"OPENAI_API_KEY": "right-key", "OPENAI_BASE_URL": url}
     for flags, env, cause in [
         (f"--host 127.0.0.1:{free_port()}", {}, "Connection refused"),
-        (f"--host {url}", {}, "needs a key"),
-        (f"--host {url} --model simulated-llm", {"OPENAI_API_KEY": "wrong-key"}, "refused the key"),
+        (f"--host {url}", {"OPENAI_API_KEY": "right-key"}, "--api-key-env NAME"),
+        (
+            f"--host {url} --model simulated-llm --api-key-env K",
+            {"K": "wrong-key"},
+            "refused the key",
+        ),
         (f"--host {url} --model gpt", key, "one of: simulated-llm"),
         (f"--host {url} --input-tokens 600", key, "context of 512"),
         (f"--host {url.replace('http', 'https')}", key, "plain http"),

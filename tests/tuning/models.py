@@ -15,8 +15,8 @@ START_S = 10
 class VirtualLauncher:
     """`server(settings, seed)` makes a modelled server, or gives "broke" or "hung"."""
 
-    def __init__(self, server, seed):
-        self.server, self.seed = server, seed
+    def __init__(self, server, seed, in_force):
+        self.server, self.seed, self.in_force = server, seed, in_force
 
     def launch(self, trial, flags, limit_s):
         self.seed += 1000
@@ -30,10 +30,11 @@ class VirtualLauncher:
             trial.reason, trial.seconds = "stopped", limit_s + STOP_S
             return
         read_summary(trial, run.summary, parse_settings(flags))
+        trial.in_force = dict(self.in_force)
         trial.start_s, trial.seconds = START_S, START_S + run.seconds
 
 
-def virtual_tune(server, vary, seed=0, candidates=None, pick=TunePlan.pick, **flags):
+def virtual_tune(server, vary, seed=0, candidates=None, pick=TunePlan.pick, in_force=(), **flags):
     """The finished tune, and its costs."""
     flags = {
         "launch": "vllm",
@@ -46,5 +47,6 @@ def virtual_tune(server, vary, seed=0, candidates=None, pick=TunePlan.pick, **fl
     costs = Costs(settings, read_space(flags, vary, candidates))
     tune = state.new_tune("chat", flags, vary, candidates, [])
     tune.candidates = len(costs.space)
-    run_tune(tune, TunePlan(costs, settings.time_budget, pick), VirtualLauncher(server, seed))
+    launcher = VirtualLauncher(server, seed, in_force)
+    run_tune(tune, TunePlan(costs, settings.time_budget, pick), launcher)
     return tune, costs

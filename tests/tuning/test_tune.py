@@ -1,5 +1,6 @@
 """Whole tunes in virtual time, on servers whose cheapest setting is known."""
 
+import errno
 import json
 import math
 
@@ -67,6 +68,35 @@ def test_twins_cannot_be_told_apart():
     tune, costs = virtual_tune(lambda _, seed: Slots(4, 0.4, seed=seed), ["colour=red,blue"])
     assert tune.told_apart is False
     assert any("cannot be told apart" in line for line in wording.findings(tune, costs))
+
+
+def test_a_replica_saved_by_chance_is_no_saving():
+    def twin(settings, seed):
+        return Slots(4, 0.4, seed=seed)
+
+    flags = PRICED | {"peak_rate": 4000}  # so that any difference in capacity changes the fleet
+    tunes = [virtual_tune(twin, ["colour=red,blue"], seed, **flags)[0] for seed in range(3)]
+    assert any(tune.best.monthly_cost < tune.baseline.monthly_cost for tune in tunes)
+    assert not any(tune.monthly_saving for tune in tunes)
+
+
+def test_equal_launches_that_disagree_void_the_saving():
+    def unsteady(settings, seed):
+        return Slots(4, 0.4 if settings else 1, seed=seed)
+
+    tune, costs = virtual_tune(unsteady, ["slots=4,8"], in_force={"slots": "4"}, **PRICED)
+    assert tune.best.monthly_cost < tune.baseline.monthly_cost
+    assert tune.repeat_gap > 2 and tune.monthly_saving is None
+    assert any("cannot be trusted" in line for line in wording.findings(tune, costs))
+
+
+def test_a_full_disk_names_the_way_to_carry_on(tuned, tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(outputs.folder, "write_json", full)
+    with pytest.raises(OSError, match=r"No space left on device.*loadtest resume"):
+        outputs.write(*tuned, tmp_path)
 
 
 def test_a_faster_setting_loses_if_its_gpus_cost_more_than_they_add():

@@ -9,11 +9,11 @@ from tests.verdict.servers import FAULTS, PATTERNS, sign_off, wrongly_passes
 
 
 def assert_signs_no_more_than_it_delivered(summary):
-    if stage := summary.signed_stage:
+    if (stage := summary.signed_stage) and stage.concurrency:
+        assert summary.verdict.capacity == stage.concurrency and not summary.verdict.capacity_rps
+    elif stage:
         assert summary.verdict.capacity_rps <= 1.031 * stage.requests_per_s
-        assert (
-            stage.concurrency or summary.verdict.capacity_rps <= stage.requests.ok / stage.seconds
-        )
+        assert summary.verdict.capacity_rps <= stage.requests.ok / stage.seconds
 
 
 @pytest.mark.slow

@@ -51,6 +51,8 @@ def test_each_image_gets_its_own_answer(colours, images, preprocess, binary):
     plan = negotiate(http, images, per_request=2, preprocess=preprocess)
     assert (plan.model, plan.binary) == ("colours", binary)
     assert plan.client_preprocessing == bool(preprocess)
+    payloads, rng = Payloads(plan, images), random.Random(0)
+    assert len({bytes(payloads.next(rng).body) for _ in range(30)}) == 30  # each new to a cache
     assert answers(http, plan, images) == {
         "red": Answer("red", True),
         "lime": Answer("lime", True),

@@ -138,7 +138,7 @@ def test_the_dialog_keeps_typing_and_its_buttons_cover_no_field(idle_locust, pag
 def test_a_user_watches_the_curve_grow_reads_the_report_and_stops_another_run(locust, page):
     web, panel = locust(), page.locator("#loadtest")
     open_form(page, web.url)
-    limits = {"slo": "e2e_p50<30s,errors<50%", "peak_rate": "500", "replicas": "1000"}
+    limits = {"slo": "e2e_p50<30s,errors<50%", "peak_users": "500", "replicas": "1000"}
     start(page, concurrency="2,4", stage_time="3s", price_per_hour="2.5", currency="INR", **limits)
     panel.locator("svg .limit").wait_for(state="attached")
     running = panel.inner_text()
@@ -203,7 +203,7 @@ def failing_service(tmp_path):
         def do_GET(self):
             if loaded := (tmp_path / "locust.log").read_text().endswith(" s measured\n"):
                 server.load.append((time.time(), self.headers["authorization"]))
-            self.send_response(503 if loaded else 200)
+            self.send_response(503 if loaded else 204)
             self.send_header("Content-Length", "0")
             self.end_headers()
 

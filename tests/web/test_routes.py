@@ -142,6 +142,21 @@ def test_keys_stay_off_the_page_and_other_sites_cannot_start_a_run(locust, refus
     assert not web.summary()["flags"].keys() & {"launch", "server-python", "host"}
 
 
+def test_another_host_in_the_form_gets_none_of_the_command_lines_keys(
+    locust, refusing_server, scripted
+):
+    other = scripted()
+    web = locust(
+        *("--host", f"http://127.0.0.1:{refusing_server.server_port}", "--api-key-env", "KEY"),
+        *("--header", "X-Team: secret-header", "--extra-body", '{"licence": "secret-body"}'),
+        environment={"KEY": "secret-variable"},
+    )
+    form = {"concurrency": "1", "stage_time": "1s", "warmup_time": "0s", "output_tokens": "2"}
+    web.json("swarm", {"host": other.url, **form})
+    web.until_shown("Finished.")
+    assert other.seen and "secret-" not in repr(other.seen)
+
+
 def test_the_report_is_behind_the_login_and_under_the_base_path(locust, tmp_path):
     (file := tmp_path / "members.py").write_text(LOGIN)
     flags = "--web-login", "--autostart", "--concurrency", "1", "--stage-time", "0.5s"
