@@ -64,10 +64,7 @@ OTHER_LENGTH = Caution(
 )
 REPLY_CACHE = Caution(claim.NO_REPLY_CACHE.reason, claim.NO_REPLY_CACHE.cure, headline=True)
 OTHER_MODEL = Caution(claim.OWN_MODEL.reason, claim.OWN_MODEL.cure, headline=True)
-CHANGED_ANSWERS = Caution(
-    "Under load, {changed:,} of {images:,} images got another answer than on the idle server.",
-    "A few can come from rounding in batches. For many, look for replies that are mixed up.",
-)
+CHANGED_ANSWERS = Caution(claim.SAME_ANSWERS.reason, claim.SAME_ANSWERS.cure)
 DROPPED = Caution(
     "{share:.0%} of the frames were dropped, because the camera's last one was unanswered. Latency "
     "counts only those sent.",

@@ -17,6 +17,8 @@ from loadtest.analysis.figures import Result, Shortfall
 
 # Rows with nothing to send, such as a log's failed calls, may stand for traffic that is not known.
 MOST_ROWS_LEFT_OUT = 0.03
+# Rounding in batches changes only near ties, so more images than this were not truly answered.
+MOST_IMAGES_CHANGED = 0.1
 # A label this rare may be missing from a sound stage by chance, and cannot move its percentiles.
 RARE_SHARE = 0.01
 # A paced user falls behind now and then, after one slow answer.
@@ -165,6 +167,11 @@ OWN_MODEL = Need(
     "model",
     "{count:,} replies came from another model than the one asked for: {names}.",
     "Turn the gateway's fallback off, or if that is the same model, name it with --model-alias.",
+)
+SAME_ANSWERS = Need(
+    "same answers",
+    "Under load, {changed:,} of {images:,} images got another answer than on the idle server.",
+    "A few can come from rounding in batches. For many, look for replies that are mixed up.",
 )
 NO_CACHE = Need(
     "no cache",

@@ -25,8 +25,8 @@ NEEDS_ROUTING = (
     "its routing is sticky."
 )
 STATE_ROUTING = (
-    "If yours is, say so: loadtest report RUN --routing sticky. Otherwise test the whole fleet "
-    "behind its balancer, with --tested-replicas N."
+    "If your balancer's routing is sticky, say so: loadtest report RUN --routing sticky. Otherwise "
+    "test the whole fleet behind it, with --tested-replicas N."
 )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from loadtest.analysis import caches, claim
+from loadtest.analysis import binomial, caches, claim
 from loadtest.analysis.figures import LimitResult, Shortfall, StageFigures
 from loadtest.analysis.tally import Tally
 from loadtest.config.lengths import LENGTH_TOLERANCE, TEMPLATE_TOKENS, falls_short, parse_length
@@ -21,6 +21,10 @@ def shortfalls(
     if stage.other_models:
         names = ", ".join(stage.other_models)
         yield claim.OWN_MODEL.unmet(count=sum(stage.other_models.values()), names=names)
+    if seen := stage.under_load:
+        changed, allowed = seen.changed_images, claim.MOST_IMAGES_CHANGED
+        if binomial.decide(changed, seen.images, allowed, settings.confidence) == "fail":
+            yield claim.SAME_ANSWERS.unmet(changed=changed, images=seen.images)
     if run.server.caches_replies:
         yield claim.NO_REPLY_CACHE.unmet()
     elif evidence := caches.evidence(stage):

@@ -24,6 +24,7 @@ class Briefing(msgspec.Struct, tag=True, frozen=True, kw_only=True):
     seed: int
     nonce: int  # never the same twice, not even with --seed or on resuming
     given: list[str]  # as in `Scenario`
+    only_chats: bool  # the same
     inputs: Inputs
     checked: Checked
     keep_alive: bool

@@ -292,6 +292,7 @@ def _briefing(scenario: Scenario, settings: Settings, setup: Setup, seed: int) -
         seed=seed,
         nonce=setup.nonce,
         given=list(scenario.given),
+        only_chats=scenario.only_chats,
         inputs=setup.job.inputs,
         checked=setup.job.checked,
         keep_alive=setup.link.keep_alive,

@@ -56,6 +56,11 @@ class Scenario:
     def name(self) -> str:
         return Path(self.file).stem
 
+    @property
+    def only_chats(self) -> bool:
+        """Whether all that it sends is a chat, which can be made new as it is encoded."""
+        return self.task.name == "llm" and "request" not in (self.code.members or ())
+
 
 def read_scenario(
     file: str,
@@ -70,7 +75,8 @@ def read_scenario(
     flags = dict(given)
     has_a_default_load = any(c.defaults.keys() & LOAD_FLAGS for c in classes)
     _take_locusts_flags(flags, users, run_time_s, pattern == "steady" and not has_a_default_load)
-    if (host := _one_host(classes)) and not flags.keys() & {"host", "launch"}:
+    given_host = flags.get("host") or flags.get("launch")
+    if (host := _one_host(classes, given_host)) and not given_host:
         flags["host"] = host
     if "," in flags.get("server-metrics-url", ""):  # a page for each replica
         flags.setdefault("tested-replicas", str(flags["server-metrics-url"].count(",") + 1))
@@ -91,14 +97,15 @@ def read_scenario(
     )
 
 
-def _one_host(classes: Sequence[UserClass]) -> str | None:
-    by_host = {c.host.rstrip("/"): c for c in classes if c.host}
+def _one_host(classes: Sequence[UserClass], given: str | None) -> str | None:
+    """As in Locust, the command line's replaces the one that all classes have."""
+    by_host = {host.rstrip("/"): c for c in classes if (host := c.host or given)}
     if len(by_host) > 1:
         each = " and ".join(f"{c.name} has {public_url(host)}" for host, c in by_host.items())
         raise SetupError(
             f"A run loads one host, but {each}. Run each by itself: name its class after the flags."
         )
-    return next((c.host for c in by_host.values()), None)
+    return next((c.host for c in classes if c.host), None)
 
 
 def _check_one_protocol(classes: Sequence[UserClass]) -> None:

@@ -73,7 +73,6 @@ def set_up(
         )
 
     deck = Deck(inputs.rows, nonce, 0, 1) if inputs.rows else None
-    only_chat = task.name == "llm" and "request" not in (scenario.code.members or ())
 
     def trials_of(url: str) -> tuple[Link, ServerTrials]:
         link = connect(url, settings, credentials, lambda r: appender.add(folder.REQUESTS, r))
@@ -86,7 +85,7 @@ def set_up(
             credentials,
             writer=writer,
             deck=deck,
-            salt=f"{nonce:x}" if only_chat else None,
+            salt=f"{nonce:x}" if scenario.only_chats else None,
             folder=path,
             say=say,
         )

@@ -200,9 +200,10 @@ class LlmUser(_TextUser):
         """--images-per-request pictures from --images, as data URLs, each new to the server."""
         calls = self._visit.own.calls[chat.TASK.name]
         assert isinstance(calls, chat.ChatCalls)
-        return [
-            picture.url(self._visit.supplies.renewing) for picture in self._pick(calls.pictures)
-        ]
+        supplies = self._visit.supplies
+        if supplies.briefing.only_chats:
+            return self._pick(calls.picture_urls.urls)
+        return [picture.url(supplies.renewing) for picture in self._pick(calls.pictures)]
 
     def chat(
         self,
@@ -230,7 +231,7 @@ class LlmUser(_TextUser):
         follows = self._visit.requests and any(
             m.get("role") == "assistant" for m in prompt.messages
         )
-        arguments = prompt, model, stream, body
+        arguments = prompt, model, stream, body, (self._visit.sender.stage, self._visit.number)
         reply = self._send(chat.TASK, *arguments, labels=labels, has_history=bool(follows))
         if not reply.ok:
             return replace(reply, text="")

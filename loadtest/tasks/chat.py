@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any, cast
 
 import msgspec
-import numpy as np
 
 from loadtest.config.settings import Settings
 from loadtest.runs.records import Grade, Request
@@ -55,8 +54,7 @@ class ChatCalls:
         self._job, self._judges = job, judges
         self._refused = _dialect(job).refused
         self.pictures = pictures.load(job.inputs.images)
-        for picture in self.pictures:
-            _ = picture.url_start  # encoded now, and not under load
+        self.picture_urls = pictures.PictureUrls(self.pictures)
 
     def __call__(
         self,
@@ -64,6 +62,7 @@ class ChatCalls:
         model: str | None = None,
         stream: bool = True,
         own: Mapping[str, Any] | None = None,
+        visit: object = None,
     ) -> Call:
         job, settings = self._job, self._job.settings
         body = self._body(prompt, model, stream, own or {})
@@ -95,7 +94,7 @@ class ChatCalls:
 
         return Call(
             path="/v1/chat/completions" if settings.endpoint == "chat" else "/v1/completions",
-            body=text.encode_body(body),
+            body=self.picture_urls.encode(body, visit),
             response=reply,
             read=read,
             labels=prompt.labels,
@@ -152,7 +151,7 @@ def _trial(job: Job, prompt: Prompt) -> Call:
     inputs = msgspec.structs.replace(job.inputs, images=job.inputs.images[:1])
     calls = ChatCalls(Job(settings=job.settings, inputs=inputs, checked=job.checked), judges=False)
     count = job.settings.images_per_request or 1
-    urls = [picture.url(np.random.default_rng()) for picture in calls.pictures * count]
+    urls = calls.picture_urls.urls * count
     return calls(replace(prompt, messages=with_images(prompt.messages, urls)))
 
 

@@ -50,8 +50,11 @@ class Picture:
         return self._head + self._tail(rng)
 
     def url(self, rng: np.random.Generator) -> str:
+        return self.url_start + self.url_end(rng)
+
+    def url_end(self, rng: np.random.Generator) -> str:
         rest = self._head[len(self._head) // 3 * 3 :] + self._tail(rng)
-        return self.url_start + base64.b64encode(rest).decode()
+        return base64.b64encode(rest).decode()
 
     @functools.cached_property
     def url_start(self) -> str:

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from loadtest.runs.records import Visit
+from loadtest.runs.records import Grade, Visit
 from tests.analysis.stages import answer, concluded, measured, needs
 from tests.protocols.test_route import play
 from tests.rules.helpers import chat_events, load, said, write_rows, write_scenario
@@ -164,3 +164,13 @@ def test_a_routes_answers_may_not_shrink_under_load():
 
     assert concluded([stage(4, 200), stage(20, 10)], slo="e2e_p50<1s").verdict.capacity_rps == 4
     assert concluded([stage(4, 200), stage(20, 195)], slo="e2e_p50<1s").verdict.capacity_rps == 20
+
+
+@pytest.mark.parametrize(("mixed_up", "lacks"), [(1, []), (5, ["same answers"])])
+def test_images_must_keep_their_answers_under_load(mixed_up, lacks):
+    def grade(n):
+        image = n % 5
+        return Grade(item=f"{image}.jpg", predicted="x" if n > 50 and image < mixed_up else "cat")
+
+    requests = [answer(n / 10, grades=[grade(n)]) for n in range(100)]
+    assert needs(measured(requests, slo="e2e_p50<1s")) == lacks

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from loadtest.workload.new_pixels import Picture
 from loadtest.workload.renewal import Shared, SharedStart, opening, with_opening
+from loadtest.workload.rows import image_urls
 from servers.vision.precision import PHOTOS
 from tests.rules.helpers import load, write_rows, write_scenario
 from tests.running import run
@@ -167,3 +168,18 @@ def test_int8_is_scored_on_other_images_than_it_was_calibrated_on(tmp_path):
     summary = run(command, tmp_path).summary
     assert summary["server"]["settings"]["calibration set"].startswith("2 images")
     assert summary["stages"][-1]["accuracy"]["graded"] == 6
+
+
+def test_a_history_keeps_its_picture_and_no_other_visit_has_it(scripted, tmp_path):
+    visit = """
+        history = []
+        self.chat("What is this?", history=history, images=self.images())
+        self.chat("Sure?", history=history)
+    """
+    server = scripted()
+    scenario = write_scenario(tmp_path, "LlmUser", visit)
+    load(tmp_path, scenario, server, f"-u 1 --output-tokens 2 --images {PHOTOS / 'cat.jpg'}")
+    chats = [seen.json["messages"] for seen in server.seen if b"What is this?" in seen.data]
+    firsts, seconds = ([next(image_urls(m)) for m in chats if len(m) == n] for n in (1, 3))
+    assert len(set(firsts)) == len(firsts) > 5 and seconds == firsts[: len(seconds)]
+    assert PIL.Image.open(io.BytesIO(base64.b64decode(firsts[-1].split(",")[1]))).getcolors(1 << 24)

@@ -59,15 +59,7 @@ class Other({parent}):
         (None, "--tags quick", "--tags has no effect"),
         (("LlmUser", "fixed_count = 1", "chat('Hi')"), "", "Other has a @task or a fixed_count"),
         (("VisionUser", "", "infer()"), "", "Other (vision) and Own (llm)"),
-        (
-            (
-                "LlmUser",
-                "host = 'http://127.0.0.1:1'\nclass Third(Other):\n    host = 'http://127.0.0.1:2'",
-                "chat('Hi')",
-            ),
-            "",
-            "one host",
-        ),
+        (("LlmUser", "host = 'http://127.0.0.1:1'", "chat('Hi')"), "", "one host"),
     ],
 )
 def test_what_the_scenario_cannot_use_is_refused_by_name(scripted, tmp_path, other, flags, named):

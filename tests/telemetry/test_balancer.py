@@ -53,7 +53,7 @@ def test_a_fleet_gives_one_replicas_capacity_and_the_sum_of_its_pages(fleet, tmp
     )
     stage, verdict = signed.stage, signed.summary["verdict"]
     assert stage["requests_per_s"] == pytest.approx(16, rel=0.07)
-    assert verdict["capacity_rps"] == pytest.approx(8, rel=0.07), verdict["reason"]
+    assert verdict["capacity_users"] == 4, verdict["reason"]
     assert stage["cost"]["per_request"] == pytest.approx(0.001 / 8, rel=0.07)
     assert (stage["telemetry"]["peak_running"], stage["telemetry"]["preemptions"]) == (4, 0)
     assert stage["telemetry"]["mean_waiting"] == pytest.approx(4, abs=1)

@@ -36,7 +36,7 @@ def alive(processes):
 @pytest.mark.slow
 @pytest.mark.quiet  # it needs valid stages, which a busy machine does not give
 def test_a_killed_tune_leaves_no_server_and_resumes_past_a_setting_that_cannot_start(tmp_path):
-    flags = "--server-args=--step-ms=60 --vary step-ms=15,never --peak-rate 99 --price-per-hour 1"
+    flags = "--server-args=--step-ms=60 --vary step-ms=15,never --peak-users 99 --price-per-hour 1"
     started = Started(f"{TUNE} {QUICK} {flags}", tmp_path)
     started.wait_for("Sign-off of step-ms=")
     family = servers_of(started.process)
