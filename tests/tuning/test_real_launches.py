@@ -36,8 +36,10 @@ def alive(processes):
 @pytest.mark.slow
 @pytest.mark.quiet  # it needs valid stages, which a busy machine does not give
 def test_a_killed_tune_leaves_no_server_and_resumes_past_a_setting_that_cannot_start(tmp_path):
-    flags = "--server-args=--step-ms=60 --vary step-ms=15,never --peak-users 99 --price-per-hour 1"
-    started = Started(f"{TUNE} {QUICK} {flags}", tmp_path)
+    # With 8 users on two slots, an answer takes 1 s on the baseline and a quarter of that at 15 ms.
+    flags = "--server-args '--step-ms=60 --max-sequences=2' --vary step-ms=15,never"
+    load = "--concurrency 2,8 --stage-time 2s --warmup-time 0.5s --slo e2e_p50<600ms"
+    started = Started(f"{TUNE} {flags} {load} --peak-users 99 --price-per-hour 1", tmp_path)
     started.wait_for("Sign-off of step-ms=")
     family = servers_of(started.process)
     started.process.send_signal(signal.SIGKILL)
