@@ -9,6 +9,7 @@ from loadtest.analysis.accuracy_figures import Detection, UnderLoad
 from loadtest.analysis.accuracy_figures import Score as Score
 from loadtest.analysis.autoscaler_figures import Autoscaler
 from loadtest.analysis.cameras_figures import Cameras
+from loadtest.config.settings import Settings
 from loadtest.runs.records import Burst, RowCounts, Server
 
 Result = Literal["pass", "fail", "inconclusive"]
@@ -348,9 +349,17 @@ class Terms(msgspec.Struct, kw_only=True):
 
     @property
     def peak(self) -> tuple[float, Unit] | None:
-        given: dict[Unit, float | None] = {"requests": self.peak_rate, "visits": self.peak_visits}
-        given["users"] = self.peak_users
-        return next(((amount, unit) for unit, amount in given.items() if amount), None)
+        return next(((amount, unit) for unit, amount in peaks_of(self).items()), None)
+
+
+def peaks_of(terms: Terms | Settings) -> dict[Unit, float]:
+    """Those that were given."""
+    given: dict[Unit, float | None] = {
+        "requests": terms.peak_rate,
+        "visits": terms.peak_visits,
+        "users": terms.peak_users,
+    }
+    return {unit: amount for unit, amount in given.items() if amount}
 
 
 class Sweep(msgspec.Struct, kw_only=True):

@@ -17,6 +17,7 @@ from loadtest.analysis.figures import (
     StageFigures,
     Unit,
     Verdict,
+    peaks_of,
 )
 from loadtest.config.settings import Settings
 
@@ -132,13 +133,9 @@ def _unsized(verdict: Verdict, settings: Settings) -> Shortfall | None:
 
 def _demands(verdict: Verdict, settings: Settings) -> list[_Demand]:
     """Both count, since a server that took a brief peak was not shown to take it all day."""
-    peaks: dict[Unit, float | None] = {
-        "requests": settings.peak_rate,
-        "visits": settings.peak_visits,
-        "users": settings.peak_users,
-    }
+    peaks = peaks_of(settings)
     reserves, shown = (settings.headroom, settings.spares), shown_by(verdict)
-    demands = [_Demand("a peak", n, unit, shown[unit], *reserves) for unit, n in peaks.items() if n]
+    demands = [_Demand("a peak", n, unit, shown[unit], *reserves) for unit, n in peaks.items()]
     if average := settings.average_rate:
         demands.append(_Demand("an average", average, "requests", verdict.capacity_rps))
     return demands

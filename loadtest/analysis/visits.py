@@ -3,6 +3,7 @@
 import math
 from array import array
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -94,7 +95,7 @@ class Visits:
 
     def totals(self, column: str) -> Floats:
         """Of a column of the tally, over each one's requests."""
-        known, rows = self._rows()
+        known, rows = self._rows
         return np.bincount(rows, np.nan_to_num(self._tally[column][known]), len(self)).astype(float)
 
     def share_behind(self) -> float:
@@ -121,11 +122,12 @@ class Visits:
         return max(float(np.quantile(reaches_s[early], 0.99, method="higher")), 0.0)
 
     def _last_request_s(self) -> Floats:
-        known, rows = self._rows()
+        known, rows = self._rows
         last_s: Floats = self.start_s.copy()
         np.maximum.at(last_s, rows, self._tally["start_s"][known])
         return last_s
 
+    @cached_property
     def _rows(self) -> tuple[Mask, NDArray[np.intp]]:
         """The tally's requests that have a visit here, and for each of them, which."""
         order, keys = np.argsort(self._keys), self._tally["visit_key"]

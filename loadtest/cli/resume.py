@@ -7,6 +7,7 @@ from pathlib import Path
 import loadtest
 from loadtest.cli import run as run_verb
 from loadtest.config.options import as_arguments
+from loadtest.config.withholding import require_again
 from loadtest.runs.digests import FILE_FLAGS
 from loadtest.runs.folder import Reader
 from loadtest.runs.records import Run, RunEnded
@@ -39,11 +40,7 @@ def main(argv: list[str]) -> int:
             f"{run.command}"
         )
     given = {word.partition("=")[0].removeprefix("--") for word in argv[1:]}
-    if missing := [name for name in run.withheld if name not in given]:
-        raise SetupError(
-            f"--{missing[0]} may hold a key, so the folder does not keep it. Give it again, as it "
-            f"was: loadtest resume {argv[0]} --{missing[0]} ..."
-        )
+    require_again(run.withheld, given, argv[0])
     _go_where_it_started(path, run)
     kept = as_arguments({name: text for name, text in run.flags.items() if name not in given})
     kept += [w for name, words in run.scenario_options.items() if name not in given for w in words]

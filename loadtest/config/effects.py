@@ -5,6 +5,7 @@ Whoever gives a flag believes that the figures reflect it, so passing it over wo
 
 from collections.abc import Collection, Iterator
 
+from loadtest.config.options import LAUNCH_FLAGS
 from loadtest.config.settings import Settings
 
 # Only the scenario's code can use these, and it must name one of the members to do so.
@@ -46,11 +47,7 @@ def _conditions(settings: Settings, pattern: str) -> list[tuple[str, object, str
     reads_gpus = s.server_pid or s.gpu_metrics_url or s.server_metrics_url or not s.host
     addresses = s.host or "", *s.server_metrics_url, *s.gpu_metrics_url
     return [
-        (
-            "server-args server-python provider precision start-timeout",
-            not s.host,
-            "a server that loadtest starts, not --host",
-        ),
+        (" ".join(LAUNCH_FLAGS), not s.host, "a server that loadtest starts, not --host"),
         ("server", s.host or s.server == s.launch, "the --host of a running server"),
         ("server-pid", s.host, "the --host of a running server"),
         ("gpus", reads_gpus, "--launch, --server-pid or --gpu-metrics-url"),

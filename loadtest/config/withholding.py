@@ -11,13 +11,14 @@ it is known to be harmless, and is otherwise withheld:
 import json
 import re
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from loadtest.config.options import OPTIONS
 from loadtest.config.settings import Flags
 from loadtest.config.urls import HARMLESS_IN_A_QUERY, HIDDEN, full_url, public_url
+from servers.errors import SetupError
 
 VARIABLE = re.compile(r"\$\{(\w+)\}")
 _SECRET_NAME = re.compile(r"key|token(?!s|izer)|secret|passw|credential|auth|cookie|sig", re.I)
@@ -64,6 +65,16 @@ def withheld_texts(flags: Flags) -> list[str]:
     for name, text in flags.items():
         _public(name, text, note)
     return texts
+
+
+def require_again(withheld: Iterable[str], given: Collection[str], folder: object) -> None:
+    """For `resume`, of a run or a tune."""
+    for name in withheld:
+        if name not in given:
+            raise SetupError(
+                f"--{name} may hold a key, so the folder does not keep it. Give it again, as it "
+                f"was: loadtest resume {folder} --{name} ..."
+            )
 
 
 def is_secret_name(name: str) -> bool:

@@ -11,7 +11,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from loadtest.config.options import CONNECTION, OPTIONS, SERVER, WORKLOAD
+from loadtest.config.options import CONNECTION, LAUNCH_FLAGS, OPTIONS, SERVER, WORKLOAD
 from loadtest.config.settings import Flags, Settings, parse_settings
 from loadtest.config.urls import origin
 from loadtest.config.withholding import is_secret_name, withheld_flags
@@ -25,8 +25,7 @@ from servers.errors import SetupError
 MOST_CANDIDATES = 20_000
 TRAFFIC_FLAGS = frozenset(option.name for option in WORKLOAD)
 _SERVER_FLAGS = frozenset({"host", *(option.name for option in (*SERVER, *CONNECTION))})
-# These say which server is launched and how, so they mean nothing for one that already runs.
-_LAUNCH_ONLY = ("launch", "server-args", "server-python", "provider", "precision", "start-timeout")
+_LAUNCH_ONLY = ("launch", *LAUNCH_FLAGS)
 _FILE_KEYS = _SERVER_FLAGS | {"name", "price-per-hour", "tested-replicas"}
 _NUMBER = re.compile(r"\d+(\.\d+)?")
 

@@ -12,7 +12,7 @@ import msgspec
 from loadtest.config.credentials import read_credentials
 from loadtest.config.settings import Flags, parse_settings
 from loadtest.config.urls import HIDDEN
-from loadtest.config.withholding import public_flags, withheld_flags
+from loadtest.config.withholding import public_flags, require_again, withheld_flags
 from loadtest.runs import folder
 from loadtest.runs.digests import of_withheld
 from loadtest.runs.provenance import versions
@@ -103,11 +103,7 @@ def withheld_names(request: Request) -> list[str]:
 
 def flags_with(request: Request, given: Flags, path: Path) -> Flags:
     """The tune's whole flags, from those that were given again."""
-    if missing := [name for name in withheld_names(request) if name not in given]:
-        raise SetupError(
-            f"--{missing[0]} may hold a key, so the folder does not keep it. Give it again, as it "
-            f"was: loadtest resume {path} --{missing[0]} ..."
-        )
+    require_again(withheld_names(request), given, path)
     digests = of_withheld(withheld_flags(given), request.directory)
     for name, text in public_flags(given).items():
         same = request.withheld_digests.get(name) in (None, digests.get(name))

@@ -3,6 +3,8 @@
 import re
 from array import array
 from collections import Counter
+from functools import cached_property
+from typing import Any
 
 from servers.protocols import sse
 from servers.protocols.http import Response
@@ -51,7 +53,7 @@ class RouteReply(Response):
     def finish(self) -> None:
         self._read_events(b"\n\n")
         judged = self.status > 299 or (self._has_body and not self._any_body)
-        if not judged or self._answer():
+        if not judged or self._answer:
             return
         if fault := fault_of_whole(self.status, self.body):
             self.fail(*fault)
@@ -60,14 +62,15 @@ class RouteReply(Response):
 
     def keep_the_answer(self) -> int:
         """Once it has ended, leaves in `times` only the answer's events. Gives its characters."""
-        if not (answer := self._answer()):
+        if not (answer := self._answer):
             return len(self.body)
         timed = [c.kind == answer[0].kind or c.weight is Weight.REASONING for c in self._contents]
         self.times = array("d", (at for at, kept in zip(self.times, timed, strict=True) if kept))
         return sum(len(content.text) for content in answer)
 
+    @cached_property
     def _answer(self) -> list[Content]:
-        """The surest kind of event; of those the commonest, and then the last to begin."""
+        """Once it has ended: the surest kind of event, then the commonest, then the latest."""
         kinds = Counter((c.weight, c.kind) for c in self._contents if c.weight > Weight.REASONING)
         best = max(reversed(kinds), key=lambda kind: (kind[0], kinds[kind]), default=None)
         answer = [c for c in self._contents if (c.weight, c.kind) == best]
@@ -82,22 +85,24 @@ class RouteReply(Response):
             elif name == b"event":
                 self._event = value.lower()
             elif name == b"data":
-                self._data.append(value)
                 # Some servers leave out the blank line, so a line of JSON counts at once.
-                if not isinstance(decoded(value), str):
-                    self._take(self._data.pop())
+                if isinstance(document := decoded(value), str):
+                    self._data.append(value)
+                else:
+                    self._take(value, document)
             elif name == b"error":
                 self.fail("stream_error", error_message(value))
             elif not name:
                 self._take(b"\n".join(self._data))
                 self._event, self._data = b"", []
 
-    def _take(self, data: bytes) -> None:
+    def _take(self, data: bytes, document: Any = None) -> None:
+        """`document` is its JSON, if that has been decoded already."""
         if b"error" in self._event and data:
             self.fail("stream_error", error_message(data))
         if data in (b"", b"[DONE]"):
             return
-        document = decoded(data)
+        document = decoded(data) if document is None else document
         if not self._any_body and (message := error_in(document)):
             self.fail("stream_error", message)
         elif content := content_of(self._event.decode(errors="replace"), document):
