@@ -13,9 +13,9 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
-from loadtest.comparison.entry import Entry, read_entry
-from loadtest.comparison.runs import compare
 from loadtest.runs.records import Stage
+from loadtest.tools.comparison.entry import Entry, read_entry
+from loadtest.tools.comparison.runs import compare
 from tests.report.folders import make_run, rates, users
 
 PLANS = {

@@ -16,7 +16,7 @@ import sys
 from rig import MISSED, ROOT, target
 
 sys.path.append(str(ROOT))
-from loadtest.tuning.surrogate import most_promising
+from loadtest.tools.tuning.surrogate import most_promising
 from tests.prediction.models import Slots
 from tests.queue_model import Queue
 from tests.tuning.models import virtual_tune

@@ -20,10 +20,10 @@ from typing import Any
 
 import msgspec
 
-from loadtest.analysis.figures import Summary
-from loadtest.analysis.flat import flat_requests
-from loadtest.analysis.summary import exit_code, summarise
+from loadtest.figures.flat import flat_requests
+from loadtest.figures.schema import Summary
 from loadtest.runs.folder import SUMMARY, Reader
+from loadtest.verdict.summary import exit_code, summarise
 from servers.errors import SetupError
 
 _LINES_OF_AN_ERROR = 5  # Locust's own refusals end with their cause

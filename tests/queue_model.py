@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from loadtest.prediction.virtual import run_virtual
+from loadtest.tools.prediction.virtual import run_virtual
 from tests.prediction.models import Slots
 
 

@@ -12,9 +12,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import loadtest
-from loadtest.analysis.summary import exit_code, summarise
 from loadtest.report.files import write_reports
-from loadtest.tuning.records import Tune
+from loadtest.tools.tuning.records import Tune
+from loadtest.verdict.summary import exit_code, summarise
 from servers.errors import SetupError
 from tests.running import ROOT, run
 

@@ -5,10 +5,10 @@ import io
 import sys
 from pathlib import Path
 
-from loadtest.analysis.summary import EXIT_MISSED, EXIT_OK
-from loadtest.budget import render
-from loadtest.budget.totals import make_budget
 from loadtest.files import read_toml
+from loadtest.tools.budget import render
+from loadtest.tools.budget.totals import make_budget
+from loadtest.verdict.summary import EXIT_MISSED, EXIT_OK
 
 _FORMS = {"markdown": render.as_markdown, "csv": render.as_csv, "json": render.as_json}
 

@@ -8,11 +8,11 @@ from typing import TypeVar
 
 import msgspec
 
-from loadtest.analysis.summary import EXIT_MISSED, EXIT_NO_CONCLUSION, EXIT_OK
-from loadtest.comparison.entry import read_entry
-from loadtest.comparison.runs import compare
 from loadtest.config import units
-from loadtest.report.comparison import comparison_markdown, print_comparison
+from loadtest.tools.comparison.entry import read_entry
+from loadtest.tools.comparison.runs import compare
+from loadtest.tools.comparison.tables import comparison_markdown, print_comparison
+from loadtest.verdict.summary import EXIT_MISSED, EXIT_NO_CONCLUSION, EXIT_OK
 from servers.errors import SetupError
 
 T = TypeVar("T")

@@ -11,8 +11,8 @@ import msgspec
 from loadtest.config import units
 from loadtest.config.lengths import parse_length
 from loadtest.config.options import OPTIONS
-from loadtest.memory.architecture import Architecture
-from loadtest.memory.estimate import (
+from loadtest.tools.memory.architecture import Architecture
+from loadtest.tools.memory.estimate import (
     GIB,
     Estimate,
     Serving,
@@ -21,7 +21,7 @@ from loadtest.memory.estimate import (
     read_model,
     request_bytes,
 )
-from loadtest.memory.launches import gpu_sizes
+from loadtest.tools.memory.launches import gpu_sizes
 from servers.errors import SetupError
 
 _BYTES = {"mib": 2**20, "gib": 2**30, "mb": 10**6, "gb": 10**9}

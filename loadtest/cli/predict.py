@@ -3,15 +3,15 @@
 import argparse
 import shlex
 
-from loadtest.analysis.summary import exit_code
 from loadtest.config.argv import add_run_flags, flags_of
 from loadtest.config.settings import parse_settings
 from loadtest.config.withholding import public_flags
-from loadtest.prediction.fleet import BALANCERS
-from loadtest.prediction.predict import predict
 from loadtest.report.files import write_reports
 from loadtest.report.terminal import print_summary
 from loadtest.runs import provenance
+from loadtest.tools.prediction.fleet import BALANCERS
+from loadtest.tools.prediction.predict import predict
+from loadtest.verdict.summary import exit_code
 from servers.errors import SetupError
 
 _ABOUT = (

@@ -7,17 +7,17 @@ from pathlib import Path
 import msgspec
 
 from loadtest import tasks
-from loadtest.analysis.figures import Summary
-from loadtest.analysis.summary import as_last_judged, exit_code, summarise
-from loadtest.comparison.siblings import newer_beside
 from loadtest.config.options import SIGN_OFF, help_text
 from loadtest.config.settings import EMPTY_SLO, parse_settings
+from loadtest.figures.schema import Summary
 from loadtest.report.exports import EXPORTS, write_export
 from loadtest.report.files import write_reports
 from loadtest.report.screen import Screen
 from loadtest.report.terminal import print_summary
 from loadtest.runs.folder import RUN
+from loadtest.runs.siblings import newer_beside
 from loadtest.tasks.flags import without_effect
+from loadtest.verdict.summary import as_last_judged, exit_code, summarise
 from servers.errors import SetupError
 
 

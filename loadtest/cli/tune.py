@@ -6,17 +6,17 @@ import signal
 from datetime import datetime
 from pathlib import Path
 
-from loadtest.analysis.summary import EXIT_MISSED, EXIT_NO_CONCLUSION, EXIT_OK
 from loadtest.config.argv import add_run_flags, flags_of, read_flags
 from loadtest.config.settings import Flags, parse_settings
 from loadtest.report.screen import Screen
-from loadtest.tuning import outputs, state, wording
-from loadtest.tuning.costs import Costs
-from loadtest.tuning.launcher import RealLauncher
-from loadtest.tuning.loop import run_tune
-from loadtest.tuning.plan import Launch, TunePlan
-from loadtest.tuning.records import Trial, Tune
-from loadtest.tuning.space import Candidate, read_space
+from loadtest.tools.tuning import outputs, state, wording
+from loadtest.tools.tuning.costs import Costs
+from loadtest.tools.tuning.launcher import RealLauncher
+from loadtest.tools.tuning.loop import run_tune
+from loadtest.tools.tuning.plan import Launch, TunePlan
+from loadtest.tools.tuning.records import Trial, Tune
+from loadtest.tools.tuning.space import Candidate, read_space
+from loadtest.verdict.summary import EXIT_MISSED, EXIT_NO_CONCLUSION, EXIT_OK
 from servers.errors import SetupError
 
 # A dozen launches of a large model, and two sign-offs, fit in this.

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from loadtest.analysis.figures import Summary
 from loadtest.config.settings import Settings
-from loadtest.planning.outlook import Outlook
+from loadtest.engine.planning.outlook import Outlook
+from loadtest.figures.schema import Summary
 from loadtest.runs.records import Request, Run, Stage
 from loadtest.runs.sample import Sample
 

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
-from loadtest.analysis.summary import summarise
 from loadtest.config.bundled import is_bundled
 from loadtest.config.settings import Flags
 from loadtest.config.urls import public_url
@@ -30,6 +29,7 @@ from loadtest.runs.records import (
     StageEnded,
     StageSetAside,
 )
+from loadtest.verdict.summary import summarise
 from servers.errors import SetupError
 
 _START_ANEW = "or start a new run."

@@ -14,8 +14,6 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from loadtest.analysis.figures import Summary
-from loadtest.analysis.summary import EXIT_NO_CONCLUSION, EXIT_SETUP, exit_code, summarise
 from loadtest.config.credentials import Credentials, read_credentials
 from loadtest.config.options import DEFAULTS
 from loadtest.config.settings import Settings, parse_settings
@@ -24,17 +22,19 @@ from loadtest.engine.briefing import Briefing, RealWorkers
 from loadtest.engine.idle_times import idle_times
 from loadtest.engine.link import Connect
 from loadtest.engine.observer import Observer
+from loadtest.engine.planning.plan import Plan
 from loadtest.engine.resume import Unfinished
 from loadtest.engine.scenario import Scenario
 from loadtest.engine.setup import Setup, set_up
 from loadtest.engine.staffing import Cores, Staffing, is_loopback
 from loadtest.engine.stages import StageLoop
 from loadtest.engine.watch import Watch
-from loadtest.planning.plan import Plan
+from loadtest.figures.schema import Summary
 from loadtest.runs import folder, provenance
 from loadtest.runs.digests import of_file, of_withheld
 from loadtest.runs.records import FORMAT, Request, Run
 from loadtest.tasks.flags import check_run, without_effect
+from loadtest.verdict.summary import EXIT_NO_CONCLUSION, EXIT_SETUP, exit_code, summarise
 from servers.errors import SetupError
 
 # Workers have no use for these, and they may hold keys.

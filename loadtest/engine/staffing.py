@@ -14,8 +14,8 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from loadtest.analysis.figures import StageFigures
 from loadtest.config.urls import full_url
+from loadtest.figures.schema import StageFigures
 from loadtest.runs.records import Stage
 
 # Three quarters of what one core holds in benchmarks/generator.py, as other machines are slower.

@@ -11,15 +11,13 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from loadtest.analysis.accuracy import read_scored
-from loadtest.analysis.figures import StageFigures
-from loadtest.analysis.stage import measure_stage
-from loadtest.analysis.summary import conclude
-from loadtest.analysis.validity import too_many_failures
 from loadtest.engine.observer import Observer, Pulse
+from loadtest.engine.planning.early_end import EarlyEnd
+from loadtest.engine.planning.plan import Plan
 from loadtest.engine.workers import Batch, ServerWatch, Workers
-from loadtest.planning.early_end import EarlyEnd
-from loadtest.planning.plan import Plan
+from loadtest.figures.accuracy import read_scored
+from loadtest.figures.schema import StageFigures
+from loadtest.figures.stage import measure_stage
 from loadtest.runs import folder
 from loadtest.runs.records import (
     Request,
@@ -30,6 +28,8 @@ from loadtest.runs.records import (
     StageEnded,
     StageSetAside,
 )
+from loadtest.verdict.summary import conclude
+from loadtest.verdict.validity import too_many_failures
 from servers.errors import SetupError
 
 _POLL_S = 0.05  # half the time between a worker's batches

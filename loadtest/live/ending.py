@@ -3,9 +3,9 @@
 import json
 from pathlib import Path
 
-from loadtest.analysis.figures import Summary
 from loadtest.config.settings import Settings
 from loadtest.engine.observer import Observer
+from loadtest.figures.schema import Summary
 from loadtest.runs.records import Run
 
 

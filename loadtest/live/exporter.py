@@ -15,12 +15,12 @@ from pathlib import Path
 from socketserver import ThreadingTCPServer
 from typing import Any
 
-from loadtest.analysis.figures import Summary
 from loadtest.config.settings import Settings
 from loadtest.engine.observer import Observer, Pulse
+from loadtest.engine.planning.outlook import Outlook
+from loadtest.figures.schema import Summary
 from loadtest.live.exposition import CONTENT_TYPE, pieces
 from loadtest.live.run_state import LiveRun
-from loadtest.planning.outlook import Outlook
 from loadtest.runs.records import Request, Run, Stage
 from loadtest.runs.sample import Sample
 from servers.errors import SetupError

@@ -13,19 +13,19 @@ from pathlib import Path
 import numpy as np
 
 from loadtest import tasks
-from loadtest.analysis.figures import StageFigures, Summary
-from loadtest.analysis.summary import outcome
 from loadtest.config.settings import Settings
 from loadtest.engine.observer import Observer, Pulse
+from loadtest.engine.planning.outlook import Outlook
 from loadtest.engine.resume import resume_command
+from loadtest.figures.schema import StageFigures, Summary
 from loadtest.live.stage_names import load_name, phase_name
-from loadtest.planning.outlook import Outlook
 from loadtest.report import sign_off, stages, text
 from loadtest.report.charts import load_charts
 from loadtest.report.notices import notices
 from loadtest.report.plot import Chart
 from loadtest.report.table import Fact
 from loadtest.runs.records import Request, Run, Stage
+from loadtest.verdict.summary import outcome
 
 _RECENT = 2000  # requests in a rough percentile: few enough to rank on every poll
 _SHOWN_LATENCIES = ("ttft", "tpot", "e2e")  # ITL needs every gap, and is in the report

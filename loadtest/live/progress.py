@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from loadtest.analysis.figures import Summary
 from loadtest.config.settings import Settings
 from loadtest.engine.observer import Observer, Pulse
+from loadtest.engine.planning.outlook import Outlook
 from loadtest.engine.resume import resume_command
+from loadtest.figures.schema import Summary
 from loadtest.live.stage_names import load_name, phase_name, share_done
-from loadtest.planning.outlook import Outlook
 from loadtest.runs.records import Request, Run, Stage
 
 _BAR = 20
@@ -73,7 +73,7 @@ class Progress(Observer):
             print(f"\r\x1b[K{line[: width - 1]}", end="", file=sys.stderr, flush=True)
 
     def stage_ended(self, so_far: Summary) -> None:
-        from loadtest.analysis.sweep import delivered, wait_of
+        from loadtest.figures.sweep import delivered, wait_of
         from loadtest.report.stages import result_of
         from loadtest.report.text import MISSING, number
 

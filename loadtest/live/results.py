@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from loadtest.analysis.figures import Cost, StageFigures, Summary
+from loadtest.figures.schema import Cost, StageFigures, Summary
 from loadtest.live.series import Series, series
 from loadtest.live.stage_names import load_name
 from loadtest.runs.records import Stage

@@ -5,14 +5,14 @@ import time
 from collections import deque
 from collections.abc import Iterator
 
-from loadtest.analysis.cost import hourly_cost
-from loadtest.analysis.figures import Summary
 from loadtest.config.settings import Settings
+from loadtest.cost.prices import hourly_cost
 from loadtest.engine.observer import Pulse
+from loadtest.engine.planning.outlook import Outlook
+from loadtest.figures.schema import Summary
 from loadtest.live.results import results, stage_labels
 from loadtest.live.series import READINGS, Series, series
 from loadtest.live.totals import Totals
-from loadtest.planning.outlook import Outlook
 from loadtest.runs.records import Run, Stage
 from loadtest.runs.sample import Sample
 

@@ -1,6 +1,6 @@
 """The words for a stage that is still running, which the terminal and the web page share."""
 
-from loadtest.analysis.figures import StageFigures
+from loadtest.figures.schema import StageFigures
 from loadtest.runs.records import Stage
 
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from loadtest import tasks
-from loadtest.analysis.misses import MissCount, usual_groups
 from loadtest.config.slo import Limit, with_implied
+from loadtest.figures.misses import MissCount, usual_groups
 from loadtest.live.histogram import Histogram
 from loadtest.live.series import Series, series
 from loadtest.runs.records import Request, Run

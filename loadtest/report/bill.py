@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from loadtest.analysis.figures import Bill, Pricing, Summary
-from loadtest.analysis.fleet import shown_by
+from loadtest.figures.schema import Bill, Pricing, Summary
 from loadtest.report.stages import cost_basis, cost_columns
 from loadtest.report.table import Column, Table
 from loadtest.report.text import amount, given, money, percent, rate, unit_name
+from loadtest.verdict.fleet import shown_by
 
 
 def fleet_working(summary: Summary) -> str:

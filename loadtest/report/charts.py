@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from loadtest.analysis.capacity import load_of
-from loadtest.analysis.figures import Interval, LimitResult, StageFigures, Summary
-from loadtest.analysis.sweep import wait_of
+from loadtest.figures.schema import Interval, LimitResult, StageFigures, Summary
+from loadtest.figures.sweep import wait_of
 from loadtest.report.details import curve_stages
 from loadtest.report.plot import Chart, Point, Series
 from loadtest.report.stages import LATENCIES, latencies_shown, result_of, unit_cost, work_done
 from loadtest.report.text import counts_visits, given, load
+from loadtest.verdict.capacity import load_of
 
 _MARKS = {"fail": "cross", "inconclusive": "hollow", "invalid": "hollow"}
 _FEWEST_USERS = 4  # a shorter axis would be ticked in fractions of a user

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from loadtest.analysis.capacity import find_capacity, load_of
-from loadtest.analysis.figures import Group, LimitResult, StageFigures, Summary
+from loadtest.figures.schema import Group, LimitResult, StageFigures, Summary
 from loadtest.report.stages import (
     LATENCIES,
     NOT_A_QUOTE,
@@ -15,6 +14,7 @@ from loadtest.report.stages import (
 )
 from loadtest.report.table import Column, Table, measured
 from loadtest.report.text import MISSING, number, percent, rate, size
+from loadtest.verdict.capacity import find_capacity, load_of
 
 _DRIFTING = {
     "ttft_ms": "TTFT p50",

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
-from loadtest.analysis.figures import Summary
-from loadtest.analysis.flat import flat_requests
+from loadtest.figures.flat import flat_requests
+from loadtest.figures.schema import Summary
 from loadtest.report.keda import scaled_object
 from loadtest.report.spreadsheet import write_csv
 from loadtest.runs import folder as run_files

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
-from loadtest.analysis.figures import Summary
+from loadtest.figures.schema import Summary
 from loadtest.report.junit import junit_xml
 from loadtest.report.markdown import markdown_report
 from loadtest.report.page import html_report

@@ -1,7 +1,7 @@
 """The SLO and the report's terms in plain words, for whoever signs it."""
 
 from loadtest import tasks
-from loadtest.analysis.figures import LimitResult, Summary
+from loadtest.figures.schema import LimitResult, Summary
 from loadtest.report.stages import reasons_first
 from loadtest.report.table import Fact
 from loadtest.report.text import counts_visits, given

@@ -2,12 +2,12 @@
 
 from xml.etree import ElementTree
 
-from loadtest.analysis.figures import StageFigures, Summary
-from loadtest.analysis.summary import EXIT_MISSED, EXIT_NO_CONCLUSION, exit_code, outcome
+from loadtest.figures.schema import StageFigures, Summary
 from loadtest.report import notices, sign_off
 from loadtest.report.sections import sections
 from loadtest.report.stages import result_of, stage_name
 from loadtest.report.text import number, plain
+from loadtest.verdict.summary import EXIT_MISSED, EXIT_NO_CONCLUSION, exit_code, outcome
 
 
 def junit_xml(summary: Summary) -> bytes:

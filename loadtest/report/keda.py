@@ -4,7 +4,7 @@ import json
 import math
 import re
 
-from loadtest.analysis.figures import Summary
+from loadtest.figures.schema import Summary
 from loadtest.report.text import plain
 from servers import registry
 from servers.errors import SetupError

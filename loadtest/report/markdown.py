@@ -3,12 +3,12 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from loadtest.analysis.figures import Summary
-from loadtest.analysis.summary import outcome
+from loadtest.figures.schema import Summary
 from loadtest.report import bill, details, glossary, notices, record, sign_off, stages
 from loadtest.report.sections import sections
 from loadtest.report.table import Fact, Table
 from loadtest.report.text import moment, plain
+from loadtest.verdict.summary import outcome
 
 
 def markdown_report(summary: Summary, commands: list[str]) -> str:

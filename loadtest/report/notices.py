@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from loadtest.analysis.figures import StageFigures, Summary
+from loadtest.figures.schema import StageFigures, Summary
 from loadtest.report.stages import stage_numbers
 from loadtest.report.text import moment, number
 

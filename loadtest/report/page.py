@@ -5,14 +5,14 @@ from pathlib import Path
 
 import jinja2
 
-from loadtest.analysis.figures import Summary
-from loadtest.analysis.summary import outcome
+from loadtest.figures.schema import Summary
 from loadtest.report import bill, details, glossary, notices, plot, record, sign_off, stages
 from loadtest.report.charts import load_charts
 from loadtest.report.sections import sections
 from loadtest.report.text import moment, percent, plain
 from loadtest.report.time_charts import time_charts
 from loadtest.runs.sample import Sample
+from loadtest.verdict.summary import outcome
 
 
 def render(template: str, **values: object) -> str:

@@ -5,8 +5,8 @@ from typing import TypeVar
 
 import msgspec
 
-from loadtest.analysis.autoscaler import NOTICE_S
-from loadtest.analysis.figures import Summary
+from loadtest.cost.autoscaler import NOTICE_S
+from loadtest.figures.schema import Summary
 from loadtest.report import text
 from loadtest.report.table import Column, Fact, Section, Table, measured
 from loadtest.runs.fit import Fit, Range

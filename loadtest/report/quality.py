@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from loadtest import tasks
-from loadtest.analysis.accuracy_figures import Accuracy, Detection, Score
-from loadtest.analysis.figures import StageFigures, Summary
+from loadtest.figures.schema import Accuracy, Score, StageFigures, Summary
 from loadtest.report.details import main_stage
 from loadtest.report.stages import stage_name
 from loadtest.report.table import Column, Fact, Section, Table, measured
 from loadtest.report.text import MISSING, number, percent
+from loadtest.runs.answers import Detection
 
 
 def headline(summary: Summary) -> Iterator[Fact]:

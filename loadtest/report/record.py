@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from loadtest import tasks
-from loadtest.analysis.figures import Summary
 from loadtest.config.options import SIGN_OFF
+from loadtest.figures.schema import Summary
 from loadtest.report.details import main_stage
 from loadtest.report.table import Fact
 from loadtest.report.text import number

@@ -1,6 +1,6 @@
 """The parts of a report that only some runs have. Every format shows them in this order."""
 
-from loadtest.analysis.figures import Summary
+from loadtest.figures.schema import Summary
 from loadtest.report import prediction, quality, sweep
 from loadtest.report.table import Section
 

@@ -5,8 +5,8 @@ The sentences are the analysis's own. Nothing here decides whether a run passes,
 
 from collections.abc import Iterator
 
-from loadtest.analysis.figures import PEAK_FLAG, Pricing, StageFigures, Summary, Verdict
-from loadtest.analysis.sweep import wait_of
+from loadtest.figures.schema import PEAK_FLAG, Pricing, StageFigures, Summary, Verdict
+from loadtest.figures.sweep import wait_of
 from loadtest.report import quality, sweep
 from loadtest.report.details import main_stage
 from loadtest.report.stages import LATENCIES, leads_with_images, unit_cost, work_done

@@ -7,7 +7,7 @@ from typing import TextIO
 
 import msgspec
 
-from loadtest.analysis.figures import StageFigures, Summary
+from loadtest.figures.schema import StageFigures, Summary
 from loadtest.report.stages import quotable
 from loadtest.report.text import plain
 

@@ -6,7 +6,7 @@ from operator import attrgetter
 from typing import Any
 
 from loadtest import tasks
-from loadtest.analysis.figures import Cost, Score, Spread, StageFigures, Summary
+from loadtest.figures.schema import Cost, Score, Spread, StageFigures, Summary
 from loadtest.report.table import Column, Table, measured
 from loadtest.report.text import MISSING, counts_visits, load, money, number, percent, size
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from loadtest.analysis.figures import StageFigures, Summary
-from loadtest.analysis.sweep import flat_out, visits_a_second, wait_of
+from loadtest.figures.schema import StageFigures, Summary
+from loadtest.figures.sweep import flat_out, visits_a_second, wait_of
 from loadtest.report import text
 from loadtest.report.stages import LATENCIES
 from loadtest.report.table import Fact, Section

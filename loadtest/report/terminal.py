@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from loadtest.analysis.figures import Summary
-from loadtest.analysis.summary import outcome
+from loadtest.figures.schema import Summary
 from loadtest.report import bill, details, notices, record, sign_off, sweep
 from loadtest.report.screen import STYLES, Screen
 from loadtest.report.sections import sections
 from loadtest.report.stages import error_table, other_models_table, stage_tables
 from loadtest.report.table import Fact, Section
+from loadtest.verdict.summary import outcome
 
 _MOST_GROUPS = 12
 

@@ -4,7 +4,7 @@ from datetime import datetime
 
 from babel.numbers import format_currency, format_decimal
 
-from loadtest.analysis.figures import PER_UNIT, StageFigures, Summary, Unit, Verdict
+from loadtest.figures.schema import PER_UNIT, StageFigures, Summary, Unit, Verdict
 
 MISSING = "–"
 # Currencies whose readers group digits in lakhs and crores.

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from loadtest.analysis.figures import StageFigures, Summary
+from loadtest.figures.schema import StageFigures, Summary
 from loadtest.report.details import curve_stages, deciding_stages, drifts
 from loadtest.report.plot import Chart, Point, Series
 from loadtest.report.stages import LATENCIES, stage_name

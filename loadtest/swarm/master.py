@@ -9,7 +9,6 @@ import gevent
 from locust import LoadTestShape
 from locust.env import Environment
 
-from loadtest.analysis.summary import EXIT_NO_CONCLUSION
 from loadtest.config.bundled import is_bundled
 from loadtest.config.options import LOAD_FLAGS, OPTIONS
 from loadtest.config.urls import public_url, same_origin
@@ -24,6 +23,7 @@ from loadtest.swarm.own_files import OWN_FILES, members_named
 from loadtest.swarm.users import our_classes, tasks_of
 from loadtest.swarm.workers import LocustWorkers
 from loadtest.transport.link import ServerLink
+from loadtest.verdict.summary import EXIT_NO_CONCLUSION
 from servers.errors import SetupError
 
 _CALLER_POLL_S = 0.5

@@ -11,10 +11,10 @@ from gevent.queue import Empty, Queue
 from locust.env import Environment
 
 from loadtest import tasks
-from loadtest.analysis.statistics import GapHistogram, quantile
 from loadtest.engine.briefing import Briefing, TrialVisits
 from loadtest.engine.trials import Attempt
 from loadtest.engine.workers import Batch
+from loadtest.figures.statistics import GapHistogram, quantile
 from loadtest.runs.records import SETUP_STAGE, Health, Stage
 from loadtest.swarm.locust_stats import tell_locust
 from loadtest.swarm.messages import Begin, Dismiss, Drain, Order, Ready, Report, TryVisits

@@ -1,9 +1,8 @@
 """Stages made from chosen records, so that the right figures are known."""
 
-from loadtest.analysis.stage import measure_stage
-from loadtest.analysis.summary import conclude
 from loadtest.config.options import DEFAULTS
 from loadtest.config.settings import parse_settings
+from loadtest.figures.stage import measure_stage
 from loadtest.runs.records import (
     FORMAT,
     Health,
@@ -14,6 +13,7 @@ from loadtest.runs.records import (
     StageBegan,
     StageEnded,
 )
+from loadtest.verdict.summary import conclude
 
 
 def settings_of(**flags):

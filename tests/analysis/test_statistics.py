@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from loadtest.analysis import binomial
-from loadtest.analysis.statistics import GapHistogram, interval, quantile, ranked, spread
+from loadtest.figures import binomial
+from loadtest.figures.statistics import GapHistogram, interval, quantile, ranked, spread
 
 
 @given(st.integers(1, 400), st.floats(0, 1), st.floats(0.001, 0.999))

@@ -1,9 +1,9 @@
 import pytest
 
-from loadtest.analysis.cost import replicas_needed
-from loadtest.analysis.figures import Pricing
-from loadtest.analysis.verdict import sign_off
+from loadtest.cost.prices import replicas_needed
+from loadtest.figures.schema import Pricing
 from loadtest.runs.sample import Sample
+from loadtest.verdict.sign_off import sign_off
 from tests.analysis.stages import evenly, measured, settings_of
 
 SLO = "ttft_p95<500ms"

@@ -13,8 +13,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from loadtest.budget.chart import break_even_chart
-from loadtest.budget.totals import make_budget
+from loadtest.tools.budget.chart import break_even_chart
+from loadtest.tools.budget.totals import make_budget
 from servers.errors import SetupError
 from tests.budget.plans import CHAT, FROM_RUN, PRICE, TRAINING, ways, write_run
 

@@ -2,12 +2,12 @@
 
 import pytest
 
-from loadtest.analysis.summary import summarise
-from loadtest.budget.figures import Basis
-from loadtest.budget.plan import read_plan
-from loadtest.budget.replica import Replica
-from loadtest.budget.serving import cost_service
 from loadtest.runs import folder
+from loadtest.tools.budget.figures import Basis
+from loadtest.tools.budget.plan import read_plan
+from loadtest.tools.budget.replica import Replica
+from loadtest.tools.budget.serving import cost_service
+from loadtest.verdict.summary import summarise
 from servers.errors import SetupError
 from tests.budget.plans import CHAT, FROM_RUN, PRICE, ways, write_run
 

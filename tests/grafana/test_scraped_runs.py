@@ -14,8 +14,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from loadtest.analysis.figures import Frames, Sweep, Verdict
-from loadtest.planning.outlook import Outlook
+from loadtest.engine.planning.outlook import Outlook
+from loadtest.figures.schema import Frames, Sweep, Verdict
 from loadtest.runs.folder import Reader
 from tests.grafana.tools import BOARDS, PAGES, filled, panel_query, panels, prometheus
 from tests.grafana.watched import STAGE, Watched, reply

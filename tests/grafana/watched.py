@@ -4,11 +4,11 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from loadtest.analysis.stage import measure_stage
-from loadtest.analysis.summary import conclude
 from loadtest.config.settings import parse_settings
+from loadtest.figures.stage import measure_stage
 from loadtest.live.exporter import Exporter
 from loadtest.runs.records import Health, Request, Run, Server, Stage, StageBegan, StageEnded
+from loadtest.verdict.summary import conclude
 from tests.grafana.tools import get
 from tests.support import free_port
 

@@ -5,7 +5,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from loadtest.cli.memory import main
-from loadtest.memory import launches
+from loadtest.tools.memory import launches
 from servers import registry
 from servers.errors import SetupError
 from tests.memory.models import (

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from loadtest.config.settings import parse_settings
-from loadtest.planning.plan import Plan
-from loadtest.prediction.virtual import run_virtual
+from loadtest.engine.planning.plan import Plan
+from loadtest.tools.prediction.virtual import run_virtual
 from tests.prediction.models import Slots
 from tests.queue_model import Queue
 

@@ -4,9 +4,9 @@ import shlex
 
 import pytest
 
-from loadtest.analysis.sweep import measure_sweep, not_saturated
-from loadtest.prediction.virtual import run_virtual
+from loadtest.figures.sweep import measure_sweep, not_saturated
 from loadtest.report import sweep as sweep_report
+from loadtest.tools.prediction.virtual import run_virtual
 from tests.prediction.models import Slots
 from tests.queue_model import Queue
 

@@ -6,8 +6,8 @@ import shlex
 import pytest
 
 from loadtest.cli.predict import main
-from loadtest.prediction.replica import Replica
-from loadtest.prediction.virtual import run_virtual
+from loadtest.tools.prediction.replica import Replica
+from loadtest.tools.prediction.virtual import run_virtual
 from servers.simulator.machine import Machine
 
 TRUTH = Machine(

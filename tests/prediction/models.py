@@ -3,7 +3,7 @@
 import random
 from collections import deque
 
-from loadtest.prediction.server import ServerModel
+from loadtest.tools.prediction.server import ServerModel
 
 
 class Slots(ServerModel):

@@ -5,9 +5,9 @@ import subprocess
 
 import pytest
 
-from loadtest.prediction.replica import Replica
-from loadtest.prediction.virtual import run_virtual
 from loadtest.report.keda import scaled_object
+from loadtest.tools.prediction.replica import Replica
+from loadtest.tools.prediction.virtual import run_virtual
 from servers.errors import SetupError
 from tests.prediction.models import Slots
 from tests.support import need

@@ -3,15 +3,15 @@ import dataclasses
 import pytest
 
 from loadtest.config.settings import parse_settings
-from loadtest.prediction.clock import Clock
-from loadtest.prediction.costs import Costs
-from loadtest.prediction.fit import fit
-from loadtest.prediction.replica import Replica
-from loadtest.prediction.sources import read_sources
-from loadtest.prediction.traffic import synthetic
-from loadtest.prediction.virtual import describe, play, run_virtual
-from loadtest.prediction.workers import World
 from loadtest.report.spreadsheet import stages_csv
+from loadtest.tools.prediction.clock import Clock
+from loadtest.tools.prediction.costs import Costs
+from loadtest.tools.prediction.fit import fit
+from loadtest.tools.prediction.replica import Replica
+from loadtest.tools.prediction.sources import read_sources
+from loadtest.tools.prediction.traffic import synthetic
+from loadtest.tools.prediction.virtual import describe, play, run_virtual
+from loadtest.tools.prediction.workers import World
 from servers.errors import SetupError
 from tests.prediction.conftest import SHORT_RUN, TRUTH, record
 from tests.prediction.models import Slots

@@ -3,13 +3,13 @@ import shlex
 
 import pytest
 
-from loadtest.analysis.summary import summarise
 from loadtest.config.argv import read_flags
 from loadtest.config.settings import parse_settings
-from loadtest.prediction.replica import Replica
-from loadtest.prediction.virtual import run_virtual
 from loadtest.tasks import find
 from loadtest.tasks.flags import check_run
+from loadtest.tools.prediction.replica import Replica
+from loadtest.tools.prediction.virtual import run_virtual
+from loadtest.verdict.summary import summarise
 from servers.errors import SetupError
 from tests.prediction.conftest import SHORT_RUN, TRUTH, record
 from tests.running import run

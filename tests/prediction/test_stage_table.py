@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from loadtest.prediction.stage_table import read_table
+from loadtest.tools.prediction.stage_table import read_table
 from servers.errors import SetupError
 
 HEADER = ["input_length", "output_length", "concurrency", "ttft_ms_p50", "tpot_ms_p50"]

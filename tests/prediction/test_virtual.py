@@ -2,11 +2,11 @@ import random
 
 import pytest
 
-from loadtest.analysis.summary import summarise
-from loadtest.prediction.clock import Clock
-from loadtest.prediction.replica import Replica
-from loadtest.prediction.server import Call
-from loadtest.prediction.virtual import run_virtual
+from loadtest.tools.prediction.clock import Clock
+from loadtest.tools.prediction.replica import Replica
+from loadtest.tools.prediction.server import Call
+from loadtest.tools.prediction.virtual import run_virtual
+from loadtest.verdict.summary import summarise
 from servers.simulator.engine import Engine, Request
 from servers.simulator.machine import Machine
 from tests.prediction.models import Slots

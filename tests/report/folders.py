@@ -5,7 +5,6 @@ import random
 
 import msgspec
 
-from loadtest.analysis.summary import summarise
 from loadtest.report.files import write_reports
 from loadtest.runs import folder as files
 from loadtest.runs.records import (
@@ -21,6 +20,7 @@ from loadtest.runs.records import (
     StageEnded,
 )
 from loadtest.runs.sample import Sample
+from loadtest.verdict.summary import summarise
 
 SLOTS = 4  # with 100 ms a request, the queue carries 40 requests/s
 HOSTILE = '=1+1 [bold]<script>window.hacked=1</script><img src="http://127.0.0.1:9/x">|`\x1b[2J\x00'

@@ -5,11 +5,11 @@ from xml.etree import ElementTree
 import pytest
 from markdown_it import MarkdownIt
 
-from loadtest.analysis.summary import exit_code, summarise
 from loadtest.report import charts, plot
 from loadtest.report.files import write_reports
 from loadtest.report.time_charts import time_charts
 from loadtest.runs.sample import Sample
+from loadtest.verdict.summary import exit_code, summarise
 from tests.report.folders import SIGN_OFF, failing, make_run, rates, reported, users
 
 TEXTS = ("report.html", "report.md", "junit.xml")

@@ -5,9 +5,9 @@ import random
 
 import pytest
 
-from loadtest.comparison.entry import read_entry
-from loadtest.comparison.runs import compare
 from loadtest.runs.records import Grade
+from loadtest.tools.comparison.entry import read_entry
+from loadtest.tools.comparison.runs import compare
 from tests.report.folders import SIGN_OFF, failing, grading, rates, search, slowed, users
 
 SEARCH = SIGN_OFF | {"find-capacity": "true"}

@@ -5,11 +5,11 @@ import re
 
 import pytest
 
-from loadtest.analysis.summary import summarise
 from loadtest.report import charts, sign_off
 from loadtest.report.time_charts import time_charts
 from loadtest.runs.answers import Answer, ClassDetection, Detection, write_answers
 from loadtest.runs.records import Burst
+from loadtest.verdict.summary import summarise
 from tests.report.folders import SIGN_OFF, failing, grading, rates, reported, slowed, users
 
 

@@ -4,11 +4,11 @@ import sys
 
 import pytest
 
-from loadtest.analysis.summary import summarise
 from loadtest.report import stages
 from loadtest.report.terminal import print_summary
 from loadtest.report.text import money, percent, rate
 from loadtest.runs.records import Burst
+from loadtest.verdict.summary import summarise
 from tests.report.folders import SIGN_OFF, failing, grading, make_run, memory, rates, users
 
 

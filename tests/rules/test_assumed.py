@@ -7,11 +7,11 @@ import time
 
 import pytest
 
-from loadtest.analysis.summary import conclude
-from loadtest.analysis.sweep import measure_sweep
+from loadtest.figures.sweep import measure_sweep
 from loadtest.runs.records import Server, Visit
 from loadtest.runs.sample import Sample
 from loadtest.telemetry.replicas import JUMPED
+from loadtest.verdict.summary import conclude
 from tests.analysis.stages import answer, concluded, evenly, measured, needs, run_of, settings_of
 from tests.rules.helpers import write_scenario
 from tests.running import run

@@ -7,7 +7,7 @@ import pytest
 from loadtest.config.config_file import read_config
 from loadtest.tasks import find
 from loadtest.tasks.flags import without_effect
-from loadtest.tuning.space import read_space
+from loadtest.tools.tuning.space import read_space
 from servers.errors import SetupError
 from tests.analysis.stages import settings_of
 from tests.rules.helpers import load, said, write_scenario

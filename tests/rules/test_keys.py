@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from loadtest.config.credentials import read_credentials
 from loadtest.config.withholding import public_flags
-from loadtest.tuning.space import read_space
+from loadtest.tools.tuning.space import read_space
 from servers.errors import SetupError
 from tests.analysis.stages import settings_of
 from tests.rules.helpers import load, said

@@ -7,10 +7,10 @@ import subprocess
 import psutil
 import pytest
 
-from loadtest.tuning import state
-from loadtest.tuning.launcher import RealLauncher
-from loadtest.tuning.plan import STOP_S
-from loadtest.tuning.records import Trial
+from loadtest.tools.tuning import state
+from loadtest.tools.tuning.launcher import RealLauncher
+from loadtest.tools.tuning.plan import STOP_S
+from loadtest.tools.tuning.records import Trial
 from tests.running import Started, run
 from tests.servers.tools import eventually
 

@@ -4,8 +4,8 @@ import shlex
 
 import pytest
 
-from loadtest.tuning.outputs import launch_command
-from loadtest.tuning.space import read_space
+from loadtest.tools.tuning.outputs import launch_command
+from loadtest.tools.tuning.space import read_space
 from servers.errors import SetupError
 
 VLLM = {"launch": "vllm", "model": "acme/8b", "price-per-hour": "2"}

@@ -6,8 +6,8 @@ import math
 
 import pytest
 
-from loadtest.tuning import outputs, wording
-from loadtest.tuning.surrogate import most_promising
+from loadtest.tools.tuning import outputs, wording
+from loadtest.tools.tuning.surrogate import most_promising
 from tests.prediction.models import Slots
 from tests.tuning.models import virtual_tune
 

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import numpy as np
 
-from loadtest.prediction.traffic import Turn
-from loadtest.prediction.virtual import run_virtual
+from loadtest.tools.prediction.traffic import Turn
+from loadtest.tools.prediction.virtual import run_virtual
 from tests.prediction.models import Slots
 
 PATTERNS = ("steady", "closed", "soak", "spike", "replay", "conversation", "mix", "search")

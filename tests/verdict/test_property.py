@@ -2,8 +2,8 @@
 
 import pytest
 
-from loadtest.prediction.replica import Replica
-from loadtest.prediction.virtual import run_virtual
+from loadtest.tools.prediction.replica import Replica
+from loadtest.tools.prediction.virtual import run_virtual
 from servers.simulator.machine import Machine
 from tests.verdict.servers import FAULTS, PATTERNS, sign_off, wrongly_passes
 

@@ -6,11 +6,11 @@ import shutil
 import msgspec
 import pytest
 
-from loadtest.analysis import claim
-from loadtest.analysis.misses import MissCount
-from loadtest.analysis.summary import as_last_judged, exit_code, summarise
 from loadtest.config.slo import parse_slo
+from loadtest.figures.misses import MissCount
 from loadtest.runs.records import RunEnded, RunResumed, StageSetAside
+from loadtest.verdict import claim
+from loadtest.verdict.summary import as_last_judged, exit_code, summarise
 from tests.analysis.stages import answer, concluded, evenly, failure, measured, needs, run_of
 from tests.running import ROOT
 

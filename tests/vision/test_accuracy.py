@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from loadtest.analysis.accuracy import Grades, read_scored, share_interval
-from loadtest.comparison.images import compare_images
+from loadtest.figures.accuracy import Grades, read_scored, share_interval
 from loadtest.runs.answers import ANSWERS, Answer, Box, write_answers
 from loadtest.runs.records import Grade
+from loadtest.tools.comparison.images import compare_images
 
 
 def classified(pairs, prefix=""):

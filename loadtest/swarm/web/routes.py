@@ -23,16 +23,16 @@ from locust.runners import WORKER_REPORT_INTERVAL, MasterRunner
 from markupsafe import Markup
 
 import loadtest.report
-from loadtest.analysis.figures import Summary
-from loadtest.analysis.summary import EXIT_SETUP
 from loadtest.config.settings import Settings
 from loadtest.engine.observer import Observer
+from loadtest.figures.schema import Summary
 from loadtest.live.panel import Panel
 from loadtest.report import notices, plot, sign_off, text
 from loadtest.runs.records import Run
 from loadtest.swarm import patches
 from loadtest.swarm.web import form
 from loadtest.swarm.web.guard import guard
+from loadtest.verdict.summary import EXIT_SETUP
 
 _PAGE_IS_OPEN_S = 2.5  # an open page asks every second
 _RELOAD_S = 8.0  # the longest that a run waits for a page to reload

@@ -1,1 +1,0 @@
-"""Figures and verdicts, as pure functions of a run folder."""

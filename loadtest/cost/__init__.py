@@ -1,0 +1,1 @@
+"""What measured work costs, and how a fleet follows its load."""

@@ -1,0 +1,85 @@
+"""When a fleet should add a replica, and how much it must keep in hand while that one starts.
+
+The signal is requests in flight, which every server reports and which rises before latency breaks.
+It is not proportional to the rate: at 80% of capacity each request is also quicker, so far fewer
+than 80% as many are in flight. The target is therefore read off the measured latencies.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from loadtest.config.settings import Settings
+from loadtest.figures.schema import Autoscaler, StageFigures, Verdict
+from loadtest.runs.records import Run
+
+# Prometheus scrapes every 15 s, KEDA's query averages over 30 s (so it lags by 15), and Kubernetes
+# acts every 15 s.
+NOTICE_S = 45.0
+# Kubernetes ignores a signal that is within 10% of its target.
+_TOLERANCE = 1.1
+
+
+def reserve_replicas(cold_start_s: float, rise_rps_per_s: float, usable_rps: float) -> float:
+    """The replicas that traffic grows into before a new one serves. Not rounded."""
+    return rise_rps_per_s * (cold_start_s + NOTICE_S) / usable_rps
+
+
+def advise(
+    verdict: Verdict, stages: Sequence[StageFigures], settings: Settings, run: Run
+) -> Autoscaler | None:
+    """None unless the verdict has a capacity."""
+    signed = next((stage for stage in stages if stage.index == verdict.capacity_stage), None)
+    limit_rps = verdict.sizing_rps or verdict.capacity_rps
+    if not (limit_rps and signed and signed.e2e_ms) or verdict.needs_routing:
+        return None
+    usable_rps = limit_rps * (1 - settings.headroom)
+    cold_start_s = settings.cold_start or run.server.cold_start_s
+    share = reserve = None
+    if cold_start_s:
+        share = reserve_replicas(cold_start_s, usable_rps / settings.doubling_time, usable_rps)
+        if settings.peak_rate:
+            reserve = math.ceil(share * settings.peak_rate / usable_rps)
+    scales_at_rps = usable_rps / (1 + (share or 0))
+    latency_s = _latency_s(scales_at_rps, signed, stages, settings.tested_replicas, run.visit_s)
+    most = max(verdict.replicas or 0, settings.replicas or 0)
+    return Autoscaler(
+        target_in_flight=scales_at_rps * latency_s / _TOLERANCE,
+        in_flight_at_capacity=limit_rps * signed.e2e_ms.mean / 1000,
+        scales_at_rps=scales_at_rps,
+        min_replicas=min(1 + settings.spares, most or 1 + settings.spares),
+        max_replicas=most or None,
+        doubling_s=settings.doubling_time,
+        cold_start_s=cold_start_s,
+        reserve_share=share,
+        reserve_replicas=reserve,
+    )
+
+
+def _latency_s(
+    rate: float,
+    signed: StageFigures,
+    stages: Sequence[StageFigures],
+    replicas: int,
+    idle_visit_s: float | None,
+) -> float:
+    """A request's mean time at `rate` for each replica, from the signed stage and lighter ones.
+
+    On a batching server its inverse falls in a straight line with the rate, so that is what is
+    interpolated. No result is above the signed stage's own time.
+    """
+    assert signed.e2e_ms
+    speeds = {
+        stage.requests_per_s / replicas: 1000 / stage.e2e_ms.mean
+        for stage in stages
+        if stage.valid
+        and stage.e2e_ms
+        and stage.requests_per_s
+        and (stage.input_length, stage.output_length) == (signed.input_length, signed.output_length)
+        and stage.e2e_ms.mean <= signed.e2e_ms.mean
+    }
+    if idle_visit_s and signed.requests_per_visit == 1:
+        speeds[0] = max(1 / idle_visit_s, *speeds.values())
+    rates = sorted(speeds)
+    return 1 / float(np.interp(rate, rates, [speeds[each] for each in rates]))

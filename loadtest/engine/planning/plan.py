@@ -1,0 +1,151 @@
+"""Which stage comes next, as a pure function of the settings and the stages measured so far."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import msgspec
+
+from loadtest.config.settings import Settings
+from loadtest.cost import split as cost_split
+from loadtest.engine.planning.outlook import Outlook
+from loadtest.engine.planning.search import Search
+from loadtest.engine.planning.sweep import Sweep
+from loadtest.engine.planning.timing import Timing
+from loadtest.figures.schema import StageFigures
+from loadtest.runs.records import Burst, Stage
+from loadtest.verdict.capacity import find_capacity
+from servers.errors import SetupError
+
+_DEFAULT_CONCURRENCY = (1, 4, 16)
+# A bundled server is for trying loadtest out, so its stages are short.
+_WINDOW_S, _BUNDLED_WINDOW_S, _WARMUP_S, _BUNDLED_WARMUP_S = 30, 10, 5, 2
+_OPENING_S_A_STREAM = 0.001  # connections cannot all be opened in one instant
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    settings: Settings
+    pattern: str
+    synthetic: bool  # whether the stages set the lengths of prompts
+    generates: bool  # and of answers
+    request_s: float  # one request's time on the idle server
+    visit_s: float  # the same for a whole visit, think time included
+    trace_rows: int = 0
+    trace_s: float = 0
+
+    @property
+    def stage_s(self) -> float:
+        return self.timing.window_s(_BUNDLED_WINDOW_S if self._bundled else _WINDOW_S)
+
+    @property
+    def warmup_s(self) -> float:
+        return self.timing.warmup_s(_BUNDLED_WARMUP_S if self._bundled else _WARMUP_S)
+
+    @property
+    def timing(self) -> Timing:
+        return Timing(self.settings, self.request_s, self.visit_s)
+
+    @property
+    def _adaptive(self) -> bool:
+        return self.settings.find_capacity or self.settings.sweep
+
+    @property
+    def _bundled(self) -> bool:
+        return not (self.settings.host or self.settings.launch)
+
+    def fixed_stages(self) -> list[Stage]:
+        """The stages that are known beforehand: none in a search or a sweep."""
+        settings = self.settings
+        if self._adaptive:
+            return []
+        if self.pattern == "replay":
+            return [Stage(rate=self.trace_rows / self.trace_s, seconds=self.trace_s, warmup_s=0)]
+        rates = settings.rate or ((1.0,) if self.pattern != "steady" else ())
+        if rates and not settings.concurrency:
+            return [self._stage(n, rate=r) for n, r in itertools.product(self._lengths(), rates)]
+        pairs = itertools.product(self._lengths(), settings.concurrency or _DEFAULT_CONCURRENCY)
+        return [self._stage(length, concurrency=users) for length, users in pairs]
+
+    def next_stage(self, done: Sequence[StageFigures], elapsed_s: float) -> Stage | None:
+        loads = [stage for stage in done if stage.role != "cost-split"]
+        fixed = self.fixed_stages()
+        stage = fixed[len(loads)] if len(loads) < len(fixed) else None
+        if self._adaptive and len(loads) == len(done):
+            stage, _ = self._adapt(loads, elapsed_s)
+        if stage is None and self.settings.measure_cost_split:
+            stage = self._cost_split(loads, len(done) - len(loads))
+        return stage and msgspec.structs.replace(stage, index=len(done))
+
+    def outlook(self, done: Sequence[StageFigures], elapsed_s: float) -> Outlook | None:
+        """For the stage that `next_stage` gives, if it belongs to a search or a sweep."""
+        adapting = self._adaptive and all(stage.role != "cost-split" for stage in done)
+        return self._adapt(done, elapsed_s)[1] if adapting else None
+
+    def _lengths(self) -> list[str | None]:
+        return [length.text for length in self.settings.input_tokens] if self.synthetic else [None]
+
+    def _stage(
+        self, length: str | None, *, concurrency: int | None = None, rate: float | None = None
+    ) -> Stage:
+        stage = Stage(
+            concurrency=concurrency,
+            rate=rate,
+            seconds=self.stage_s,
+            warmup_s=self.warmup_s,
+            burst=self._burst(rate) if rate and self.pattern == "spike" else None,
+        )
+        return self._completed(stage, length)
+
+    def _completed(self, stage: Stage, length: str | None) -> Stage:
+        users, spawn_rate = stage.concurrency or 1, self.settings.spawn_rate
+        ramp_s = users / spawn_rate if spawn_rate else 0
+        return msgspec.structs.replace(
+            stage,
+            ramp_s=ramp_s,
+            warmup_s=max(stage.warmup_s, ramp_s, (users - 1) * _OPENING_S_A_STREAM),
+            input_length=length,
+            output_length=self.settings.output_tokens.text if self.generates else None,
+        )
+
+    def _burst(self, base_rate: float) -> Burst:
+        """A quarter of the way in, which leaves most of the stage for the recovery."""
+        seconds = self.settings.spike_time or self.stage_s / 6
+        if seconds > self.stage_s / 2:
+            raise SetupError(
+                "--spike-time may be at most half of --stage-time, which covers the time before, "
+                "during and after the burst. Lengthen --stage-time."
+            )
+        return Burst(self.stage_s / 4, seconds, self.settings.spike_rate or 5 * base_rate)
+
+    def _adapt(
+        self, done: Sequence[StageFigures], elapsed_s: float
+    ) -> tuple[Stage, Outlook] | tuple[None, None]:
+        """Several input lengths are taken in turn, each with an equal share of the time."""
+        lengths, timing = list(dict.fromkeys(self._lengths())), self.timing
+        current = lengths.index(done[-1].input_length) if done else 0
+        for turn, length in enumerate(lengths[current:], current + 1):
+            stages = [stage for stage in done if stage.input_length == length]
+            left_s = self.settings.time_budget * turn / len(lengths) - elapsed_s
+            kind = Sweep if self.settings.sweep else Search
+            planner = kind(stages, timing, left_s)
+            if stage := planner.next_stage():
+                outlook = planner.outlook()
+                later_s = (len(lengths) - turn) * kind([], timing, left_s).outlook().left_s
+                return (
+                    self._completed(stage, length),
+                    dataclasses.replace(outlook, left_s=outlook.left_s + later_s),
+                )
+        return None, None
+
+    def _cost_split(self, loads: Sequence[StageFigures], done: int) -> Stage | None:
+        """At the batch size of the load that is signed for, or else of the busiest stage."""
+        busiest = max(loads, key=lambda stage: stage.requests_per_s or 0, default=None)
+        base = find_capacity(loads, self.settings.find_capacity).carried or busiest
+        if done == 3 or not (base and base.input_tokens and base.output_tokens):
+            return None
+        inputs, outputs = cost_split.mixes(base.input_tokens.mean, base.output_tokens.mean)[done]
+        users = base.concurrency or max(round(base.achieved_concurrency), 1)
+        stage = self._stage(str(inputs), concurrency=users)
+        return msgspec.structs.replace(stage, role="cost-split", output_length=str(outputs))

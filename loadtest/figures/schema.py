@@ -1,0 +1,464 @@
+"""summary.json, as records. A figure that was not measured is None, never 0."""
+
+from typing import Any, Literal
+
+import msgspec
+
+from loadtest.config.settings import Settings
+from loadtest.runs.answers import Detection
+from loadtest.runs.records import Burst, RowCounts, Server
+
+Result = Literal["pass", "fail", "inconclusive"]
+Unit = Literal["requests", "visits", "users"]  # the first two a second, and users at once
+Interval = tuple[float | None, float | None]  # an end is None if the samples are too few for it
+PER_UNIT: dict[Unit, str] = {"requests": "requests/s", "visits": "visits/s", "users": "users"}
+PEAK_FLAG: dict[Unit, str] = {
+    "requests": "--peak-rate",
+    "visits": "--peak-visits",
+    "users": "--peak-users",
+}
+
+
+class Spread(msgspec.Struct, kw_only=True):
+    mean: float
+    p50: float
+    p95: float
+    p99: float
+    max: float
+    count: int
+    deviation: float | None = None  # standard; ITL has none
+    intervals: dict[str, Interval] = {}  # for p50, p95 and p99, at the run's confidence
+
+
+class Counts(msgspec.Struct):
+    ok: int = 0
+    failed: int = 0
+    cancelled: int = 0
+
+    @property
+    def started(self) -> int:
+        return self.ok + self.failed + self.cancelled
+
+    @property
+    def failure_rate(self) -> float | None:
+        return self.failed / self.started if self.started else None
+
+
+class Cost(msgspec.Struct, kw_only=True):
+    """In the report's currency, with tax."""
+
+    per_million_tokens: float | None = None
+    per_million_input_tokens: float | None = None
+    per_million_output_tokens: float | None = None
+    per_thousand_images: float | None = None
+    per_request: float | None = None
+    per_thousand_requests: float | None = None
+    per_thousand_visits: float | None = None
+
+
+class Memory(msgspec.Struct, kw_only=True):
+    peak_rss_bytes: int | None = None
+    peak_gpu_bytes: int | None = None
+    peak_kv_cache_fraction: float | None = None
+
+
+class Telemetry(msgspec.Struct, kw_only=True):
+    """The server's own view of the window."""
+
+    peak_running: float | None = None
+    peak_waiting: float | None = None
+    mean_waiting: float | None = None
+    preemptions: float | None = None
+    prefix_hit_rate: float | None = None
+    mean_ttft_ms: float | None = None
+    mean_batch_size: float | None = None
+    phase_ms: dict[str, float] = {}  # mean a request: queue, decode, inference, postprocess
+    gpu_utilisation: float | None = None
+    gpu_power_watts: float | None = None
+    cpu_cores: float | None = None  # the mean number that the server kept busy
+    joules_per_token: float | None = None  # input plus output
+    joules_per_image: float | None = None
+
+
+class Generator(msgspec.Struct, kw_only=True):
+    """The load generator's own strain; for several workers, the worst of them."""
+
+    workers: int
+    cpu_share: float | None = None
+    loop_lag_p99_ms: float | None = None
+    loop_lag_max_ms: float | None = None
+    send_lag_ms: Spread | None = None
+    connect_ms: Spread | None = None
+    clock: str | None = None
+    lagged: bool = False  # the stage is invalid for a reason that more cores would mend
+
+
+class LimitResult(msgspec.Struct, kw_only=True):
+    limit: str
+    metric: str
+    result: Result
+    allowed: float  # the share of samples that may miss
+    threshold_ms: float | None
+    samples: int
+    misses: int  # slow or failed
+    observed_ms: float | None = None  # the limit's percentile, over the requests that succeeded
+    interval_ms: Interval = (None, None)
+    samples_needed: int | None = None  # to pass, if the share of misses holds
+    reason: str = ""
+    failed: int = 0  # the misses that are failures, not slowness
+    group: str | None = None  # such as "label=Hindi"
+    observed_share: float | None = None  # of a limit with no time: the share that its text names
+
+
+class Shortfall(msgspec.Struct, kw_only=True):
+    """Something that a pass needs, and that the records do not show. `claim.py` has the list."""
+
+    need: str  # its name there
+    result: Result  # "fail" if the opposite was shown
+    reason: str
+    cure: str
+    lighter_helps: bool | None = None  # whether a lower load would mend it, where that is known
+
+
+class Judgement(msgspec.Struct, kw_only=True):
+    result: Result
+    reason: str
+    limits: list[LimitResult]
+    implied: list[LimitResult] = []  # those that hold because the SLO is silent on them
+    backlog_growing: bool = False
+    shortfalls: list[Shortfall] = []  # none in a pass; the weightiest first
+
+
+class Group(msgspec.Struct, kw_only=True):
+    """The requests that share one label."""
+
+    requests: Counts
+    ttft_ms: Spread | None
+    tpot_ms: Spread | None
+    e2e_ms: Spread | None
+    input_tokens: Spread | None
+    output_tokens: Spread | None
+    cost_per_request: float | None = None
+
+
+class Slice(msgspec.Struct, kw_only=True):
+    """The requests that started in one part of the window."""
+
+    start_s: float
+    ok: int
+    failed: int
+    ttft_p50_ms: float | None
+    ttft_p95_ms: float | None
+    e2e_p50_ms: float | None
+    e2e_p95_ms: float | None
+    tpot_p50_ms: float | None = None
+    tpot_p95_ms: float | None = None
+
+
+class Recovery(msgspec.Struct, kw_only=True):
+    """After a spike. A time is None if the server had not recovered by the end."""
+
+    burst: Burst
+    normal_ms: float | None  # recovered means e2e, or TTFT where there is one, back under this
+    recovery_s: float | None
+    restarted: bool = False  # the server stopped answering at some point
+    outage_start_s: float | None = None  # the first failure, from the start of the window
+    outage_s: float | None = None  # from the first failure to the next success
+    outage_recovery_s: float | None = None  # from the first failure to normal latency
+
+
+class Drift(msgspec.Struct, kw_only=True):
+    """A straight line fitted over a soak, and its values at the window's two ends."""
+
+    start: float
+    end: float
+    per_hour: float
+    significant: bool
+
+
+class Frames(msgspec.Struct):
+    """The cameras' frames that fell due in the window."""
+
+    due: int
+    answered: int
+    dropped: int
+    failed: int = 0  # sent, and not answered
+
+
+class Repeats(msgspec.Struct, kw_only=True):
+    """What would show that a cache answered the user's own prompts. Shares are of the window."""
+
+    share: float  # had been sent before, and could not be made new to the server
+    instant_share: float  # came whole, faster than a model can write
+    quick_share: float = 0  # were asked before, and took a fraction of any first asking's time
+    cached_share: float  # were long repeats that the server found in its prefix cache
+    # For the first response and for the end: the repeats' median, and the first askings' p10.
+    repeated_ms: list[float | None]
+    fresh_ms: list[float | None]
+
+
+class ItlSample(msgspec.Struct):
+    """With very many streams, only some have every gap read."""
+
+    requests: int
+    of_requests: int
+    gaps: int
+
+
+class Score(msgspec.Struct):
+    correct: int
+    graded: int
+    share: float
+    interval: tuple[float, float] = (0.0, 1.0)  # exact, at the run's confidence
+    # For a class of images only: others taken for it, and its own taken for another.
+    false_positives: int | None = None
+    false_negatives: int | None = None
+
+
+class Accuracy(Score):
+    by: dict[str, dict[str, Score]] = {}  # "class", "label" or a grouping column, then its values
+    left_out: int = 0  # labelled images that could not be judged
+    lost_under_load: float = 0.0  # how far the share fell, on the images that the stage sent
+
+    @property
+    def misses(self) -> float:
+        """What a floor on accuracy counts against `graded`. Load never earns credit."""
+        return min(self.graded, self.graded - self.correct + self.lost_under_load * self.graded)
+
+
+class UnderLoad(msgspec.Struct, kw_only=True):
+    """Whether an image's answer in a stage differed from its answer on the idle server."""
+
+    images: int
+    changed_images: int
+    answers: int
+    changed_answers: int
+
+
+class Autoscaler(msgspec.Struct, kw_only=True):
+    target_in_flight: float  # requests, running and waiting, for each replica
+    in_flight_at_capacity: float
+    scales_at_rps: float  # the rate for each replica at which the target adds one
+    min_replicas: int
+    max_replicas: int | None  # None without --peak-rate or --replicas
+    doubling_s: float  # the shortest time in which traffic is taken to double
+    cold_start_s: float | None  # None if it was neither given nor measured
+    reserve_share: float | None  # capacity kept beyond the traffic of the moment
+    reserve_replicas: int | None  # the same in replicas, on the way up to the peak
+
+
+class Cameras(msgspec.Struct, kw_only=True):
+    per_replica: int
+    fps: float  # frames that a camera makes
+    frame_stride: int  # it sends one in this many
+    cost_per_camera_month: float | None  # on a replica that carries `per_replica`, with tax
+
+
+class StageFigures(msgspec.Struct, kw_only=True):
+    index: int
+    role: str
+    concurrency: int | None
+    rate: float | None
+    input_length: str | None
+    output_length: str | None
+    window_start_s: float  # from the start of the run, as in telemetry.jsonl
+    seconds: float
+    valid: bool = True
+    abandoned: bool = False
+    cut_short: bool = False  # the run ended during it
+    set_aside: str | None = None  # why it was run again. It then counts for nothing
+    warnings: list[str] = []
+    concerns: list[str] = []  # those of the warnings that belong beside a headline
+    whole_pattern: bool = False  # a spike or a replay, whose `rate` is only its base or its mean
+    requests: Counts
+    failure_rate: float | None = None
+    warmup_failed: int = 0
+    all_requests: Counts = msgspec.field(default_factory=Counts)  # warm-up and drain included
+    errors: dict[str, int] = {}
+    error_messages: dict[str, str] = {}
+    achieved_rate: float  # requests started a second
+    achieved_concurrency: float  # mean requests in flight
+    mean_users: float | None = None  # in flight or thinking
+    requests_per_visit: float | None = None
+    requests_per_s: float | None = None
+    carried_rps: float | None = None  # what a pass would sign for, all tested replicas together
+    carried_visits_per_s: float | None = None  # the same, in visits that ended well
+    # A visit's requests depend on the server's speed, as polls do, so they measure no work.
+    counts_visits: bool = False
+    peak_rps: float | None = None  # of a spike or a replay: what its busiest stretch carried
+    backlog_growing: bool = False
+    goodput_per_s: float | None = None
+    input_tokens_per_s: float | None = None
+    output_tokens_per_s: float | None = None
+    images_per_s: float | None = None
+    ttft_ms: Spread | None = None
+    first_answer_ms: Spread | None = None
+    itl_ms: Spread | None = None
+    itl_sample: ItlSample | None = None
+    tpot_ms: Spread | None = None
+    e2e_ms: Spread | None = None
+    visit_ms: Spread | None = None  # a whole visit, without its think time
+    input_tokens: Spread | None = None
+    output_tokens: Spread | None = None
+    reply_characters: Spread | None = None  # of a visit's replies from the user's own routes
+    tokens_estimated: bool = False
+    output_cost_ratio: float | None = None  # as in `Pricing`, where its own records show it
+    cache_hit_rate: float | None = None  # from usage, or else from the server's metrics
+    relies_on_routing: bool = False  # its cache hits need each user to come back to one replica
+    memory: Memory = msgspec.field(default_factory=Memory)
+    telemetry: Telemetry = msgspec.field(default_factory=Telemetry)
+    generator: Generator
+    cost: Cost = msgspec.field(default_factory=Cost)
+    slo: Judgement | None = None
+    accuracy: Accuracy | None = None
+    under_load: UnderLoad | None = None
+    valid_answers: Score | None = None  # of the requests that asked for a schema or a tool
+    other_models: dict[str, int] = {}  # replies from a model that was not asked for, by its name
+    repeats: Repeats | None = None
+    frames: Frames | None = None
+    # "label", "turn", "user", "phase", "task", "model" or a scenario's own, then its values.
+    by: dict[str, dict[str, Group]] = {}
+    timeline: list[Slice] = []
+    recovery: Recovery | None = None
+    drift: dict[str, Drift] = {}  # by ttft_ms, e2e_ms, rss_bytes and gpu_memory_bytes
+
+
+class Pricing(msgspec.Struct, kw_only=True):
+    price_per_hour: float
+    currency: str | None = None
+    exchange_rate: float | None = None
+    tax: float = 0
+    hourly_cost: float
+    output_cost_ratio: float | None  # what an output token costs, in input tokens
+    ratio_measured: bool = False
+
+
+class Bill(msgspec.Struct, kw_only=True):
+    """A month of a fleet, in the report's currency. The lines add up exactly."""
+
+    replicas: int
+    hours: float
+    before_tax: float
+    tax: float
+    total: float
+
+
+class Verdict(msgspec.Struct, kw_only=True):
+    result: Result
+    reason: str
+    next_step: str = ""
+    notes: list[str] = []  # such as why a higher load that passed is not signed for
+    shortfalls: list[Shortfall] = []  # none in a pass
+    unit: Unit = "requests"  # what was proved. A capacity in any other is None
+    # Rates are requests a second for one replica, unless their name says otherwise.
+    capacity_rps: float | None = None
+    capacity_upper_rps: float | None = None  # the lowest load that failed
+    capacity_visits_per_s: float | None = None  # where a visit is not one request
+    capacity_users: float | None = None  # at once, in a closed loop; or cameras
+    capacity_upper: float | None = None  # the lowest load that failed, in `unit`
+    needs_routing: bool = False  # no fleet can be sized until --routing is stated
+    sizing_rps: float | None = None  # what --peak-rate is divided by: capacity, or a pattern's peak
+    capacity_stage: int | None = None
+    limiting: str | None = None  # the limit that broke first
+    hints: list[str] = []
+    replicas: int | None = None
+    monthly_cost: float | None = None
+    bill: Bill | None = None
+    planned_replicas: int | None = None  # --replicas
+    planned_bill: Bill | None = None
+    cost_at_capacity: Cost | None = None
+    cost_at_average: Cost | None = None
+    cameras: Cameras | None = None
+    autoscaler: Autoscaler | None = None
+
+    @property
+    def capacity(self) -> float | None:
+        """Of one replica, in `unit`."""
+        others = {"visits": self.capacity_visits_per_s, "users": self.capacity_users}
+        return others.get(self.unit, self.capacity_rps)
+
+
+class Terms(msgspec.Struct, kw_only=True):
+    """The sign-off flags, as values."""
+
+    slo: list[str] = []
+    confidence: float = 0.95
+    peak_rate: float | None = None
+    peak_visits: float | None = None
+    peak_users: int | None = None
+    average_rate: float | None = None
+    headroom: float = 0
+    spares: int = 0
+    replicas: int | None = None
+    tested_replicas: int = 1
+
+    @property
+    def peak(self) -> tuple[float, Unit] | None:
+        return next(((amount, unit) for unit, amount in peaks_of(self).items()), None)
+
+
+def peaks_of(terms: Terms | Settings) -> dict[Unit, float]:
+    """Those that were given."""
+    given: dict[Unit, float | None] = {
+        "requests": terms.peak_rate,
+        "visits": terms.peak_visits,
+        "users": terms.peak_users,
+    }
+    return {unit: amount for unit, amount in given.items() if amount}
+
+
+class Sweep(msgspec.Struct, kw_only=True):
+    max_rps: float | None
+    knee_rps: float | None
+    unit: Unit = "requests"  # of those two, whatever their names say
+    knee_stage: int | None = None
+    saturated: bool = True
+    next_command: str | None = None
+
+
+class Break(msgspec.Struct, kw_only=True):
+    """Where `loadtest resume` carried on."""
+
+    at_s: float
+    resumed_at: str
+    problem: str  # why the run had stopped
+
+
+class Summary(msgspec.Struct, kw_only=True):
+    format: int
+    complete: bool
+    problem: str | None  # why it is incomplete
+    name: str
+    started_at: str
+    scenario: str
+    kind: str
+    pattern: str
+    server: Server
+    flags: dict[str, str]  # with any changes made by `loadtest report`
+    command: str
+    versions: dict[str, str]
+    hardware: dict[str, str]
+    pricing: Pricing | None
+    warnings: list[str]
+    assumptions: list[str]
+    stages: list[StageFigures]
+    verdict: Verdict | None  # None without an SLO
+    terms: Terms = msgspec.field(default_factory=Terms)
+    resolved: dict[str, str] = {}  # `flags`, and the default that held for every other one
+    notices: list[str] = []  # how flags that may be slips were read
+    concerns: list[str] = []  # the warnings that belong beside the headline
+    rows: RowCounts | None = None
+    breaks: list[Break] = []
+    detection: Detection | None = None
+    sweep: Sweep | None = None
+    predicted: bool = False
+    fit: dict[str, Any] | None = None  # of a prediction
+
+    @property
+    def counted_stages(self) -> list[StageFigures]:
+        return [stage for stage in self.stages if not stage.set_aside]
+
+    @property
+    def signed_stage(self) -> StageFigures | None:
+        index = self.verdict.capacity_stage if self.verdict else None
+        return next((stage for stage in self.stages if stage.index == index), None)

@@ -1,0 +1,163 @@
+"""What one replica carries: from a run's verdict, or as the plan states it.
+
+Nothing is judged here. Capacity, and every doubt about it, is what the analysis says of the run.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import msgspec
+
+from loadtest.config.lengths import LENGTH_TOLERANCE
+from loadtest.figures.schema import StageFigures, Summary, Verdict
+from loadtest.report.notices import notices
+from loadtest.tools.budget.figures import Basis
+from loadtest.tools.budget.plan import Job, Service, Work
+from loadtest.tools.budget.runs import Runs
+from loadtest.verdict.fleet import NEEDS_ROUTING, STATE_ROUTING
+from servers.errors import SetupError
+
+# Nobody waits for a job's answers, so a run with no SLO need only show that it keeps giving them.
+# Capacity counts successes alone, and 59 requests without a failure are enough to show this.
+_JOB_SLO = "errors<5%"
+_TYPED = "NOT MEASURED. Its capacity is typed in the plan. Name a run that shows it."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Replica:
+    capacity_rps: float
+    peak_rps: float  # more than its capacity only for a spike or a replay, and only briefly
+    # Means for one request.
+    input_tokens: float = 0
+    output_tokens: float = 0
+    images: float = 0
+    cache_hit_rate: float | None = None
+    requests_a_visit: float = 1
+    cold_start_s: float | None = None
+    doubling_s: float | None = None
+    basis: Basis
+    source: str
+    warnings: tuple[str, ...] = ()
+
+
+def find_replica(work: Work, runs: Runs) -> Replica:
+    if work.run:
+        replica = _changed_by_case(_of_run(work, runs), work)
+    else:
+        assert work.capacity_rps
+        replica = Replica(
+            capacity_rps=work.capacity_rps,
+            peak_rps=work.capacity_rps,
+            images=1 if isinstance(work, Job) and work.images else 0,
+            basis=Basis(typed=True),
+            source="as typed in the plan",
+            warnings=(_TYPED,),
+        )
+    stated = {
+        name: value
+        for name in ("input_tokens", "output_tokens", "cache_hit_rate", "cold_start_s")
+        if (value := getattr(work, name)) is not None
+    }
+    return replace(replica, **stated)
+
+
+def _of_run(work: Work, runs: Runs) -> Replica:
+    assert work.run
+    summary = runs.as_last_judged(work.run, work.key)
+    if not summary.verdict and isinstance(work, Job):
+        summary = runs.as_last_judged(work.run, work.key, _JOB_SLO)
+    verdict, stage = summary.verdict, summary.signed_stage
+    if not verdict:
+        raise SetupError(
+            f"{work.key}.run: {work.run} has no SLO, and capacity is the load that meets "
+            f"one. Judge it first: loadtest report {work.run} --slo 'e2e_p95<2s,errors<1%'"
+        )
+    if not (verdict.capacity and stage and stage.requests_per_s):
+        raise SetupError(
+            f"{work.key}.run: {work.run} shows no capacity, so nothing can be costed from it. "
+            f"Its verdict is '{verdict.result}': {verdict.reason} {verdict.next_step}".strip()
+        )
+    capacity_rps = _in_requests(work, summary, verdict, stage)
+    server, autoscaler = summary.server, verdict.autoscaler
+    warnings = list(_doubts(summary, verdict, stage))
+    if isinstance(work, Service):
+        warnings += _doubts_for_a_service(work, summary)
+    return Replica(
+        capacity_rps=capacity_rps,
+        peak_rps=verdict.sizing_rps or capacity_rps,
+        input_tokens=(stage.input_tokens_per_s or 0) / stage.requests_per_s,
+        output_tokens=(stage.output_tokens_per_s or 0) / stage.requests_per_s,
+        images=(stage.images_per_s or 0) / stage.requests_per_s,
+        cache_hit_rate=stage.cache_hit_rate,
+        requests_a_visit=stage.requests_per_visit or 1,
+        cold_start_s=autoscaler.cold_start_s if autoscaler else None,
+        doubling_s=autoscaler.doubling_s if autoscaler else None,
+        basis=Basis(run=str(work.run), simulated=server.simulated, predicted=summary.predicted),
+        source=f"within {summary.flags['slo']} in the run {summary.name} of "
+        f"{summary.started_at[:10]} ({server.model} on {server.adapter})",
+        warnings=tuple(dict.fromkeys(warnings)),
+    )
+
+
+def _in_requests(work: Work, summary: Summary, verdict: Verdict, stage: StageFigures) -> float:
+    """A job keeps its replicas busy, as a closed loop does. A service's arrivals do not wait."""
+    opening = f"{work.key}.run: {work.run}"
+    if stage.counts_visits or verdict.unit == "visits":
+        raise SetupError(
+            f"{opening} counts visits, and a plan counts requests. Size it with 'loadtest report "
+            "--peak-visits N', or type its visits a second as capacity_rps."
+        )
+    if verdict.unit == "users" and isinstance(work, Service):
+        raise SetupError(
+            f"{opening} is a closed loop, which is signed for users and not for a rate. Name a "
+            "run made with --find-capacity or --rate."
+        )
+    if verdict.needs_routing and isinstance(work, Service):
+        raise SetupError(f"{opening}: {NEEDS_ROUTING} {STATE_ROUTING}")
+    return verdict.capacity_rps or (stage.carried_rps or 0) / summary.terms.tested_replicas
+
+
+def _changed_by_case(replica: Replica, work: Work) -> Replica:
+    """A case may type one figure over its run's. The rest stay the run's."""
+    typed = msgspec.structs.replace(replica.basis, typed=True)
+    if work.capacity_rps:
+        return replace(
+            replica,
+            capacity_rps=work.capacity_rps,
+            peak_rps=work.capacity_rps,
+            basis=typed,
+            source="as typed in the plan",
+            warnings=(_TYPED, *replica.warnings),
+        )
+    lengths = (work.input_tokens, replica.input_tokens), (work.output_tokens, replica.output_tokens)
+    if all(new is None or abs(new - old) <= LENGTH_TOLERANCE * old for new, old in lengths):
+        return replica
+    warning = (
+        f"NOT MEASURED at these lengths. Its capacity is for the run's {replica.input_tokens:,.0f} "
+        f"input and {replica.output_tokens:,.0f} output tokens, so only an API's cost follows "
+        "them. Name a run of these lengths, or one from 'loadtest predict'."
+    )
+    return replace(replica, basis=typed, warnings=(warning, *replica.warnings))
+
+
+def _doubts(summary: Summary, verdict: Verdict, stage: StageFigures) -> Iterator[str]:
+    yield from (f"{word.upper()}. {text}" for word, text in notices(summary))
+    if verdict.result != "pass":
+        yield f"Its run did not pass ({verdict.result.upper()}). {verdict.reason}"
+    if stage.whole_pattern:
+        yield (
+            "Its run is a spike or a replay, which shows no limit: a replica may carry more. Your "
+            "peaks are taken to last no longer than that pattern's."
+        )
+    elif not verdict.limiting:
+        yield "No stage of its run failed, so a replica may carry more and the cost be lower."
+    yield from (f"Its run warned: {text}" for text in (*summary.warnings, *stage.warnings))
+
+
+def _doubts_for_a_service(service: Service, summary: Summary) -> Iterator[str]:
+    for name in ("headroom", "spares"):
+        if getattr(summary.terms, name) and not getattr(service, name):
+            yield (
+                f"Its run was signed with --{name} {summary.flags[name]}; the plan has none. "
+                "from_run = true takes what the plan leaves out."
+            )

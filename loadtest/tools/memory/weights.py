@@ -1,0 +1,61 @@
+"""The bytes that a model's weights take once loaded, which is not always what its files hold.
+
+Files in 32 bits are loaded in 16. Quantised tensors stay as they are stored. A tied output layer
+and the extra layers for speculative decoding are in some files, and are not loaded.
+"""
+
+import re
+
+from loadtest.tools.memory.architecture import Architecture
+from loadtest.tools.memory.checkpoint import Index, Tensor
+
+_FLOATS = ("F64", "F32", "F16", "BF16")
+_LAYER = re.compile(r"model\.layers\.(\d+)\.")
+
+
+def loaded_bytes(
+    weights: dict[str, Tensor] | Index, model: Architecture, element: int, to_fp8: bool
+) -> float:
+    """Over all GPUs. `element` is the bytes of a float; `to_fp8` quantises while loading."""
+    if isinstance(weights, Index):
+        total = _from_index(weights, model, element)
+    else:
+        total = sum(
+            tensor.elements * element if tensor.dtype in _FLOATS else tensor.bytes
+            for name, tensor in weights.items()
+            if not _is_tied_copy(name, model) and _layer(name) < model.layers
+        )
+    if to_fp8 and not model.quantisation:
+        tables = _table(model, element) * (1 if model.tied else 2)  # these stay as they are
+        return tables + max(total - tables, 0) / element
+    return total
+
+
+def share_of_a_gpu(total: float, model: Architecture, gpus: int, element: int) -> float:
+    """MLA's projections down to its latents are whole on every GPU."""
+    latents = model.latent + model.query_latent if model.latent else 0
+    copied = model.layers * model.hidden * latents * (1 if model.quantisation else element)
+    return total / gpus + copied * (1 - 1 / gpus)
+
+
+def _from_index(index: Index, model: Architecture, element: int) -> float:
+    total = index.metadata.total_size
+    if not model.quantisation:
+        stored = 4 if model.stored_dtype == "float32" else 2
+        total = (index.metadata.total_parameters or total / stored) * element
+    if any(_is_tied_copy(name, model) for name in index.weight_map):
+        total -= _table(model, element)
+    stored_layers = max(map(_layer, index.weight_map), default=0) + 1
+    return max(total, 0) * min(model.layers / stored_layers, 1)
+
+
+def _table(model: Architecture, element: int) -> int:
+    return model.vocabulary * model.hidden * element
+
+
+def _is_tied_copy(name: str, model: Architecture) -> bool:
+    return model.tied and name.endswith("lm_head.weight")
+
+
+def _layer(name: str) -> int:
+    return int(match[1]) if (match := _LAYER.match(name)) else 0

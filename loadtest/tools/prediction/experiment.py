@@ -1,0 +1,96 @@
+"""A question and a model together, to be run whole or a stage at a time, and varied."""
+
+import dataclasses
+import tempfile
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from loadtest.config.settings import parse_settings
+from loadtest.figures.schema import Summary
+from loadtest.runs.records import Request, Run, Stage
+from loadtest.tools.prediction.clock import Clock
+from loadtest.tools.prediction.costs import Costs
+from loadtest.tools.prediction.fleet import server_of
+from loadtest.tools.prediction.question import Question
+from loadtest.tools.prediction.traffic import Turn, sample_of
+from loadtest.tools.prediction.trial import run_trial
+from loadtest.tools.prediction.virtual import play
+from loadtest.tools.prediction.workers import World
+
+# ITL's p99 is within a few percent from this many gaps, and more would only fill the disk.
+_GAPS_KEPT = 100_000
+
+
+@dataclass(frozen=True)
+class Experiment:
+    question: Question
+    costs: Costs
+    run: Run
+    streams: bool
+
+    @property
+    def replicas(self) -> int:
+        return self.question.settings.tested_replicas
+
+    def world(self, gaps_kept: float = _GAPS_KEPT) -> World:
+        """A new one, with an idle server."""
+        question = self.question
+        return World(
+            clock=Clock(),
+            server=server_of(self.costs, self.replicas, question.balancer),
+            traffic=question.traffic,
+            settings=question.settings,
+            seed=self.run.seed,
+            replay=question.replay,
+            streams=self.streams,
+            formula=question.formula,
+            gaps_kept=gaps_kept,
+        )
+
+    def play(self, path: Path | None = None) -> Summary:
+        """The whole run. Its records are kept only if there is a `path`."""
+        with tempfile.TemporaryDirectory() as scratch:
+            return play(self.world(), self.run, path or Path(scratch)).summary
+
+    def trial(self, stage: Stage) -> list[Request]:
+        return run_trial(self.world(gaps_kept=0), stage, self.run.visit_s or 0)
+
+    def with_costs(self, costs: Costs) -> "Experiment":
+        return dataclasses.replace(self, costs=costs)
+
+    def behind(self, balancer: str) -> "Experiment":
+        question = dataclasses.replace(self.question, balancer=balancer)
+        return dataclasses.replace(self, question=question)
+
+    def on_one_replica(self) -> "Experiment":
+        flags = {**self.question.settings.flags, "tested-replicas": "1"}
+        if least := self.question.settings.min_rate:
+            flags["min-rate"] = f"{least / self.replicas:f}"
+        question = dataclasses.replace(self.question, settings=parse_settings(flags))
+        return dataclasses.replace(self, question=question, run=replace(self.run))
+
+    def requests_a_second(self, stage: Stage, visit_s: float) -> float:
+        """About the most that the stage can send."""
+        settings, (turns, visits) = self.question.settings, self._sample
+        if stage.rate:
+            return max(stage.rate, stage.burst.rate if stage.burst else 0) * len(turns) / visits
+        users = stage.concurrency or 1
+        if settings.fps:
+            return users * settings.fps / settings.frame_stride
+        # A visit is no quicker than on an idle server, or than the work of all the users' visits.
+        token_ms = self.costs.prefill_ms_per_token + self.costs.beyond_free_ms_per_token
+        work_ms = sum(
+            token_ms * (turn.input_tokens or turn.images)
+            + self.costs.decode_ms_per_sequence * turn.output_tokens
+            for turn in turns
+        )
+        busy_s = users * work_ms / visits / 1000 / self.replicas
+        return users / max(visit_s, busy_s) * len(turns) / visits
+
+    @cached_property
+    def _sample(self) -> tuple[list[Turn], int]:
+        visits = sample_of(self.question.traffic, self.question.replay)
+        return [turn for visit in visits for turn in visit], len(visits)

@@ -1,0 +1,142 @@
+"""`loadtest predict`: a question put to a fitted server, and written as a run folder.
+
+The load goes through the real plan, stage loop and analysis, so a predicted verdict means what a
+measured one does. What is added here is the doubt: see `scope.py` and `ranges.py`.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from loadtest.config.options import MOST_USERS
+from loadtest.config.settings import Flags, parse_settings
+from loadtest.figures.schema import Summary
+from loadtest.runs import folder, provenance
+from loadtest.runs.fit import Fit
+from loadtest.runs.records import Run, Stage, StageBegan
+from loadtest.tools.prediction import commands, ranges, scope
+from loadtest.tools.prediction.costs import NO_LIMIT
+from loadtest.tools.prediction.experiment import Experiment
+from loadtest.tools.prediction.fit import Model, fit
+from loadtest.tools.prediction.question import Question, read_question
+from loadtest.tools.prediction.sources import Sources, read_sources
+from loadtest.tools.prediction.virtual import describe, plan_for
+from loadtest.verdict.summary import conclude
+from servers.errors import SetupError
+
+# About two minutes of computing, and half a gigabyte of records.
+MOST_REQUESTS = 1_000_000
+_SEARCH_S = 300  # about how long a search keeps the server busy
+# Virtual time is cheap, so stages that the user has not timed share this many requests. A p95 from
+# a few hundred random arrivals is a tenth out by chance alone.
+_STEADY_REQUESTS = 8000
+_LONGEST_WINDOW_S = 600
+# Near capacity a request takes several times its idle time, and the batch fills over a few of them.
+_VISITS_TO_SETTLE = 8
+
+
+def predict(
+    paths: Sequence[str], given: Flags, balancer: str | None, command: str, out: str | None
+) -> tuple[Path, Summary]:
+    """`given` must be free of keys. `command` is the one that was typed."""
+    sources = read_sources(paths)
+    question = read_question(given, balancer, sources)
+    model = fit(sources)
+    reach = scope.reach_of(question, sources, model)
+    found = _fit_record(sources, model, question, reach)
+    run = _describe(question, sources, found, command)
+    experiment = _timed(Experiment(question, model.costs, run, sources.streams))
+
+    path = folder.claim_folder(out, f"predicted-{Path(question.scenario).stem}")
+    run.name = path.name
+    summary = experiment.play(path)
+    found.outside, found.settle = scope.outside(summary, question, sources, model)
+    began = (event for event in folder.Reader(path).events() if isinstance(event, StageBegan))
+    applied = {event.stage.index: event.stage for event in began}
+    ranges.add_ranges(found, summary, applied, experiment, model)
+    ranges.add_balancers(found, summary, applied, experiment)
+
+    run.fit = msgspec.to_builtins(found)
+    folder.write_json(path / folder.RUN, run)
+    return path, conclude(run, experiment.question.settings, summary.stages, [], summary.problem)
+
+
+def _fit_record(sources: Sources, model: Model, question: Question, reach: scope.Reach) -> Fit:
+    limits = dataclasses.asdict(model.limits)
+    costs = dataclasses.asdict(model.costs)
+    errors: dict[str, list[float]] = {}
+    for check in model.checks:
+        for name, error in check.errors.items():
+            errors.setdefault(name, []).append(abs(error))
+    return Fit(
+        sources=sources.names,
+        method=model.method,
+        stages=len(sources.stages),
+        costs={name: float(cost) for name, cost in costs.items() if name not in limits},
+        limits={name: None if n == NO_LIMIT else n for name, n in limits.items() if name in costs},
+        checks=model.checks,
+        median_error=model.error,
+        errors={name: round(float(np.quantile(each, 0.9)), 4) for name, each in errors.items()},
+        confirm=commands.confirming(question),
+        inherited=question.inherited,
+        most_in_flight=reach.most_in_flight,
+        longest_prompt=reach.longest_prompt,
+        balancer=question.balancer,
+    )
+
+
+def _describe(question: Question, sources: Sources, found: Fit, command: str) -> Run:
+    # The same question gets the same answer, unless --seed asks for another draw.
+    run = describe(question.settings, Path(), question.settings.seed or 0, question.pattern)
+    return msgspec.structs.replace(
+        run,
+        scenario=Path(question.scenario).stem,
+        kind=sources.task.name,
+        command=command,
+        server=sources.server,
+        versions=provenance.versions(),
+        warnings=[*sources.warnings, *question.warnings],
+        rows=question.rows,
+        predicted=True,
+        fit=msgspec.to_builtins(found),
+    )
+
+
+def _timed(experiment: Experiment) -> Experiment:
+    """With stages long enough to show a steady state, and few enough requests to compute."""
+    question = experiment.question
+    plan = plan_for(experiment.world(), experiment.run)
+    stages, flags = plan.fixed_stages(), dict(question.settings.flags)
+    rates = [experiment.requests_a_second(stage, plan.visit_s) for stage in stages]
+    if stages and question.pattern == "steady":
+        even_s = _STEADY_REQUESTS / sum(rates)
+        window_s = max(min(even_s, _LONGEST_WINDOW_S), 2 * plan.visit_s, 1)
+        flags.setdefault("stage-time", f"{math.ceil(window_s)}s")
+        flags.setdefault("warmup-time", f"{math.ceil(_VISITS_TO_SETTLE * plan.visit_s)}s")
+        question = dataclasses.replace(question, settings=parse_settings(flags))
+        stages = dataclasses.replace(plan, settings=question.settings).fixed_stages()
+    _refuse_too_many(experiment, stages, plan.visit_s)
+    experiment.run.flags = flags
+    experiment.run.resolved |= flags
+    return dataclasses.replace(experiment, question=question)
+
+
+def _refuse_too_many(experiment: Experiment, stages: Sequence[Stage], visit_s: float) -> None:
+    count = sum(experiment.requests_a_second(s, visit_s) * (s.warmup_s + s.seconds) for s in stages)
+    cure = "Shorten --stage-time: a modelled server does not drift."
+    if not stages:
+        flat_out = Stage(concurrency=MOST_USERS, seconds=1, warmup_s=0)
+        most_rps = experiment.requests_a_second(flat_out, visit_s)
+        count = min(most_rps, experiment.question.settings.max_rate) * _SEARCH_S
+        cure = (
+            "Search a smaller fleet, which carries much the same on each replica, or give --rate."
+        )
+    if count > MOST_REQUESTS:
+        raise SetupError(
+            f"That is about {count:,.0f} requests, and a prediction makes at most "
+            f"{MOST_REQUESTS:,}. {cure}"
+        )

@@ -1,0 +1,321 @@
+"""What `predict` is asked: the flags that were typed, completed from the run that is fitted.
+
+A prediction asks "what if this were different?", so whatever is left out stays as it was in that
+run: its load, its traffic, its limits and its prices.
+"""
+
+import dataclasses
+import re
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from loadtest.config.options import LOAD_FLAGS, PEAK_FLAGS, SIGN_OFF
+from loadtest.config.settings import Flags, Settings, parse_settings
+from loadtest.runs.records import Pattern, RowCounts, Run
+from loadtest.tasks.flags import check_run, without_effect
+from loadtest.tools.prediction import samples, traffic
+from loadtest.tools.prediction.sources import Sources
+from loadtest.workload.dataset import read_dataset
+from loadtest.workload.replay import Replay, prepare_replay
+from loadtest.workload.trace import read_trace
+from servers.errors import SetupError
+
+# Each replica is simulated, so time grows with their number.
+MOST_REPLICAS = 128
+# These decide what the server is, or what it does for a request, and a fit holds for one of each.
+_OF_THE_SERVER = (
+    *("model", "server", "launch", "server-args", "provider", "precision", "preprocess"),
+    *("extra-body", "uplink", "images"),
+)
+# These only say how to reach the server. They are for the command that confirms the prediction.
+_TO_REACH_IT = ("host", "server-python", "api-key-env", "header", "ca-file", "endpoint")
+OF_A_LOAD = (
+    *(*LOAD_FLAGS, "speed-up", "spike-rate", "spike-time", "fps", "frame-stride"),
+    *("min-rate", "max-rate", "time-budget", "stage-time", "warmup-time"),
+)
+_LENGTHS = ("input-tokens", "output-tokens")
+_OF_TRAFFIC = (*_LENGTHS, "shared-prefix", "dataset", "turns", "think-time", "images-per-request")
+_OF_THE_CLIENT = ("arrivals", "burstiness", "idle-timeout", "request-timeout", "max-in-flight")
+# The bundled scenarios whose traffic follows from their flags alone.
+_SET_BY_FLAGS = ("chat", "rag", "conversation", "spike", "soak", "embeddings")
+_SCALE = re.compile(r"(\d+(?:\.\d+)?|\.\d+)\s*[x×]", re.I)
+_LEAST_SCALE, _MOST_SCALE = 0.01, 100
+
+
+@dataclass(frozen=True, kw_only=True)
+class Question:
+    settings: Settings
+    pattern: Pattern
+    scenario: str  # as `loadtest run` would be given it
+    inherited: list[str]
+    balancer: str | None
+    names_its_server: bool  # whether these flags, given to `run`, would reach it
+    traffic: traffic.Traffic
+    formula: bool  # whether the flags alone give the lengths, so that each stage can name them
+    rescaled: bool = False  # its lengths were changed in a way that no flag of `run` can ask for
+    replay: Replay | None = None
+    rows: RowCounts | None = None
+    warnings: list[str] = dataclasses.field(default_factory=list)
+    guesses: list[str] = dataclasses.field(default_factory=list)  # about the traffic
+
+
+def read_question(given: Flags, balancer: str | None, sources: Sources) -> Question:
+    given = dict(given)
+    _refuse_another_server(given, sources)
+    scales = _take_scales(given)
+    inherited = _inherited(given, sources)
+    flags = {name: text for name, text in (inherited | given).items() if text}
+    warnings = _drop_floors(flags, given)
+    balancer = _settle_fleet(flags, given, balancer)
+    recorded = _uses_records(flags, given, sources)
+    # Beside prompts that have lengths of their own, a length is the mean to scale them to.
+    means = {}
+    if recorded or flags.keys() & {"dataset", "trace"}:
+        capped = ("output-tokens",) if "dataset" in flags and not recorded else ()
+        means = {n: _mean(n, flags.pop(n)) for n in _LENGTHS if n in given and n not in capped}
+    else:
+        for name in list(scales):
+            flags[name] = _scaled_length(name, parse_settings(flags), scales.pop(name))
+    pattern = _pattern(flags, given, sources)
+    for name, refusal in without_effect(parse_settings(flags), sources.task, pattern).items():
+        if name in given:
+            raise SetupError(refusal)
+        del flags[name]
+    settings = parse_settings(flags)
+    check_run(settings, sources.task, pattern)
+    question = Question(
+        settings=settings,
+        pattern=pattern,
+        scenario=_scenario(flags, pattern, recorded, sources),
+        inherited=[name for name in inherited if flags.get(name) == inherited[name]],
+        balancer=balancer,
+        names_its_server=bool(sources.run or flags.keys() & {"host", "launch"}),
+        traffic=traffic.synthetic(settings),
+        formula=True,
+        warnings=warnings,
+    )
+    return _rescaled(_with_traffic(question, recorded, sources), scales, means)
+
+
+def _refuse_another_server(given: Flags, sources: Sources) -> None:
+    run = sources.run
+    same = {"model": sources.server.model, "server": sources.server.adapter}
+    same |= {"launch": sources.server.adapter, **(run.flags if run else {})}
+    for name in _OF_THE_SERVER if run else ("uplink", "images"):
+        if name in given and given[name] != same.get(name):
+            raise SetupError(
+                f"--{name} differs from the run that is fitted, and a fit holds only for the "
+                "server and the requests that were measured. Make a short run with it, and "
+                "predict from that."
+            )
+    images = given.get("images-per-request")
+    if sources.streams and images not in (None, same.get("images-per-request")):
+        raise SetupError(
+            "What an image costs a language model is not fitted. Make a short run with that "
+            "--images-per-request, and predict from it."
+        )
+
+
+def _take_scales(given: dict[str, str]) -> dict[str, float]:
+    """Lengths written as 2x."""
+    scales = {}
+    for name in _LENGTHS:
+        if match := _SCALE.fullmatch(given.get(name, "")):
+            scales[name] = float(match[1])
+            if not _LEAST_SCALE <= scales[name] <= _MOST_SCALE:
+                raise SetupError(f"--{name} scales by {_LEAST_SCALE:g}x to {_MOST_SCALE:g}x.")
+            del given[name]
+    return scales
+
+
+def _inherited(given: Flags, sources: Sources) -> dict[str, str]:
+    if not sources.run:
+        return {}
+    names = [*_OF_THE_SERVER, *_TO_REACH_IT, *_OF_THE_CLIENT, *_OF_TRAFFIC]
+    names += [option.name for option in SIGN_OFF]
+    dropped = {"time-budget"}  # virtual time costs nothing
+    if not given.keys() & LOAD_FLAGS:
+        names += OF_A_LOAD
+    elif "concurrency" in given:
+        names += ("fps", "frame-stride")
+    if given.keys() & {"host", "launch"}:
+        dropped |= {"host", "launch", "server", "server-args", "server-python"}
+        dropped |= {"provider", "precision"}
+    if "trace" in given:
+        dropped |= {*_OF_TRAFFIC}
+    if "dataset" in given:
+        dropped |= {"input-tokens", "shared-prefix"}
+    if given.keys() >= {*_LENGTHS} or "shared-prefix" in given:
+        dropped |= {"dataset"}
+    if "currency" in given:
+        dropped |= {"exchange-rate"}
+    if given.get("slo") == "":
+        dropped |= {*PEAK_FLAGS, "average-rate", "replicas"}
+    if given.keys() & PEAK_FLAGS:
+        dropped |= {*PEAK_FLAGS}
+    if sources.run.pattern == "steady" and not sources.run.flags.keys() & {
+        "find-capacity",
+        "sweep",
+    }:
+        dropped |= {"stage-time", "warmup-time"}  # a prediction can afford longer ones
+    source = sources.run.flags
+    return {n: source[n] for n in names if n in source and n not in given and n not in dropped}
+
+
+def _drop_floors(flags: dict[str, str], given: Flags) -> list[str]:
+    """A model of the server's speed gives no answers to be right or wrong."""
+    slo = parse_settings({"slo": flags.get("slo", "")}).slo
+    if not (floors := ", ".join(limit.text for limit in slo if limit.is_floor)):
+        return []
+    if "slo" in given or all(limit.is_floor for limit in slo):
+        raise SetupError(f"{floors} cannot be predicted. Give --slo with limits on time alone.")
+    flags["slo"] = ",".join(limit.text for limit in slo if not limit.is_floor)
+    return [f"{floors} cannot be predicted, and was left out of the SLO."]
+
+
+def _settle_fleet(flags: dict[str, str], given: Flags, balancer: str | None) -> str | None:
+    """A fleet behind a balancer is one address with that many replicas, as in a real run."""
+    settings = parse_settings(flags)
+    count = settings.tested_replicas if "tested-replicas" in given else settings.replicas
+    if not balancer and settings.tested_replicas == 1:
+        if settings.replicas and not settings.slo:
+            raise SetupError(
+                "--replicas needs --balancer, to predict that fleet, or --slo, to check it "
+                "against --peak-rate."
+            )
+        return None
+    if not count:
+        raise SetupError("--balancer needs --replicas, the number that it shares traffic among.")
+    if count > MOST_REPLICAS:
+        raise SetupError(
+            f"A predicted fleet has at most {MOST_REPLICAS} replicas. Predict that many: a larger "
+            "fleet carries much the same on each."
+        )
+    flags["tested-replicas"] = str(count)
+    if not settings.slo:
+        flags.pop("replicas", None)
+    # These two limits were set with one replica in mind.
+    if "max-in-flight" not in given:
+        flags["max-in-flight"] = str(min(settings.max_in_flight * count, 1_000_000))
+    if "max-rate" not in given and (settings.find_capacity or settings.sweep):
+        flags["max-rate"] = f"{settings.max_rate * count:.0f}"
+    return balancer or "round-robin"
+
+
+def _uses_records(flags: Flags, given: Flags, sources: Sources) -> bool:
+    """The run's own requests have the server's token counts, and its answers' natural lengths."""
+    run = sources.run
+    if not run or "trace" in flags:
+        return False
+    if "input-tokens" not in sources.task.flags or not sources.task.work:
+        return True
+    if "dataset" in flags:
+        return all(flags.get(n) == run.flags.get(n) for n in ("dataset", "turns", "think-time"))
+    lengths = {name for name in _LENGTHS if name in sources.task.flags}
+    if _scenario_of(run) in _SET_BY_FLAGS or given.keys() >= lengths:
+        return False
+    for name in ("shared-prefix", "turns", "think-time"):
+        if name in given:
+            raise SetupError(
+                f"--{name} cannot be applied to the recorded visits of {run.scenario}. Give "
+                "--input-tokens and --output-tokens as well, for synthetic prompts."
+            )
+    return True
+
+
+def _scenario_of(run: Run) -> str:
+    """A bundled scenario's name, or the path of the user's own."""
+    return run.scenario_file or [*shlex.split(run.command)[2:], run.scenario][0]
+
+
+def _pattern(flags: Flags, given: Flags, sources: Sources) -> Pattern:
+    if "trace" in flags:
+        return "replay"
+    if flags.keys() & {"spike-rate", "spike-time"}:
+        return "spike"
+    if "fps" in flags:
+        return "cameras"
+    return sources.run.pattern if sources.run and not given.keys() & LOAD_FLAGS else "steady"
+
+
+def _scenario(flags: Flags, pattern: str, recorded: bool, sources: Sources) -> str:
+    run = sources.run
+    if run and (recorded or not sources.streams) and pattern == run.pattern:
+        return _scenario_of(run)
+    if pattern != "steady":
+        return pattern
+    if not sources.streams:
+        return sources.task.name
+    return "conversation" if "turns" in flags else "chat"
+
+
+def _with_traffic(question: Question, recorded: bool, sources: Sources) -> Question:
+    settings = question.settings
+    if settings.trace:
+        trace = read_trace(settings.trace)
+        limits = settings.speed_up, settings.stage_time, sources.server.context_tokens
+        replay, warnings = prepare_replay(trace, *limits)
+        rows, warnings = (
+            RowCounts(replay.read, replay.left_out, replay.too_long),
+            [*question.warnings, *trace.warnings, *warnings],
+        )
+        return dataclasses.replace(
+            question, formula=False, replay=replay, rows=rows, warnings=warnings
+        )
+    if recorded:
+        assert sources.run
+        if not sources.visits:
+            raise SetupError(f"{sources.names[0]} has no whole visit to take the traffic from.")
+        visits = samples.as_recorded(sources.visits)
+        if settings.images_per_request and not sources.streams:
+            visits = traffic.with_images(visits, settings.images_per_request)
+        return dataclasses.replace(question, traffic=visits, formula=False, rows=sources.run.rows)
+    if settings.dataset:
+        dataset = read_dataset(settings.dataset)
+        guess = "The dataset's lengths are estimated from its text, at four bytes a token"
+        guess += ", and each answer is taken to run to its limit." if sources.streams else "."
+        return dataclasses.replace(
+            question,
+            traffic=samples.of_dataset(dataset.packed, settings, sources.streams),
+            formula=False,
+            rows=RowCounts(dataset.read, dataset.left_out, dataset.changed),
+            warnings=[*question.warnings, *dataset.warnings],
+            guesses=[guess],
+        )
+    return question
+
+
+def _rescaled(
+    question: Question, scales: Mapping[str, float], means: Mapping[str, float]
+) -> Question:
+    if not (scales or means):
+        return question
+    visits = traffic.sample_of(question.traffic, question.replay)
+    turns = [turn for visit in visits for turn in visit]
+    now = {
+        "input-tokens": sum(turn.input_tokens for turn in turns) / len(turns),
+        "output-tokens": sum(turn.output_tokens for turn in turns) / len(turns),
+    }
+    if not now["input-tokens"]:
+        raise SetupError("These requests have no tokens to scale. Drop the lengths.")
+    factors = [means[n] / now[n] if n in means else scales.get(n, 1) for n in _LENGTHS]
+    scaled = traffic.scaled(question.traffic, *factors)
+    return dataclasses.replace(question, traffic=scaled, rescaled=True)
+
+
+def _mean(name: str, text: str) -> float:
+    if not text.isdecimal():
+        raise SetupError(
+            f"These requests have lengths of their own, which --{name} scales. Give it a factor "
+            "such as 2x, or their new mean, such as 2000."
+        )
+    settings = parse_settings({name: text})
+    return (settings.input_tokens[0] if name == "input-tokens" else settings.output_tokens).mean
+
+
+def _scaled_length(name: str, settings: Settings, scale: float) -> str:
+    """The same shapes, with every number in them multiplied."""
+    lengths = settings.input_tokens if name == "input-tokens" else [settings.output_tokens]
+    text = ",".join(length.text for length in lengths)
+    return re.sub(r"\d+", lambda number: str(max(round(int(number[0]) * scale), 1)), text)

@@ -1,0 +1,168 @@
+"""Where a question lies beyond what was measured, and the stages that would bring it inside."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from loadtest.figures.schema import StageFigures, Summary
+from loadtest.runs.records import Stage
+from loadtest.tools.prediction import commands
+from loadtest.tools.prediction.fit import Model
+from loadtest.tools.prediction.question import Question
+from loadtest.tools.prediction.sources import Sources
+from loadtest.tools.prediction.traffic import Turn, sample_of
+from servers.errors import SetupError
+
+# A little beyond the measured lengths or batch, costs are still on the same line.
+_NEAR = 1.25
+# Further out than these, a prediction still gives its figures, but it cannot pass. Servers' limits
+# on a batch are powers of two, and attention comes to matter only over several doublings.
+_FARTHEST_BATCH, _FARTHEST_PROMPT = 2, 8
+# Lengths that span less than this factor cannot part a cost for each token from a fixed one.
+_ONE_LENGTH = 1.3
+# A share of cached tokens that is more than a chat template's.
+_REAL_HITS = 0.15
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reach:
+    """The most that a stage may need and still pass. None is no limit."""
+
+    most_in_flight: float | None
+    longest_prompt: float | None
+
+
+def reach_of(question: Question, sources: Sources, model: Model) -> Reach:
+    turns = _turns(question)
+    _refuse_too_long(turns, sources, model)
+    limits, most = model.limits, []
+    if sources.streams and not limits.max_sequences:
+        most.append(_FARTHEST_BATCH * limits.most_running)
+    if sources.streams and not limits.kv_cache_tokens:
+        held = np.mean([turn.input_tokens + turn.output_tokens / 2 for turn in turns])
+        fits = max(_FARTHEST_BATCH * limits.most_tokens / float(held), 1)
+        most += [fits] if fits < (limits.max_sequences or math.inf) else []
+    longest = max(max(stage.inputs) for stage in sources.stages)
+    return Reach(
+        most_in_flight=min(most, default=None),
+        longest_prompt=_FARTHEST_PROMPT * longest if turns[0].input_tokens else None,
+    )
+
+
+def outside(
+    summary: Summary, question: Question, sources: Sources, model: Model
+) -> tuple[list[str], str | None]:
+    """Each way in which it does, and the command that measures what is missing."""
+    stages = [stage for stage in summary.stages if stage.requests.ok]
+    if question.settings.find_capacity and summary.signed_stage:
+        stages = [summary.signed_stage]
+    stages = [stage for stage in stages if stage.role != "flat-out"]
+    if not stages:
+        return list(question.guesses), None
+    users = max(stage.achieved_concurrency for stage in stages) / question.settings.tested_replicas
+    found = [
+        *question.guesses,
+        *_lengths(stages, sources),
+        *_batch(stages, question, sources, model),
+        *_caching(stages, sources, model),
+    ]
+    # Random arrivals take the batch to half as much again as its mean.
+    return found, commands.settling(question, math.ceil(1.5 * users)) if found else None
+
+
+def _turns(question: Question) -> list[Turn]:
+    lengths = [length.text for length in question.settings.input_tokens]
+    stages = [Stage(seconds=1, warmup_s=0, input_length=text) for text in lengths]
+    samples = (sample_of(question.traffic, question.replay, stage) for stage in stages)
+    return [turn for visits in samples for visit in visits for turn in visit]
+
+
+def _refuse_too_long(turns: Sequence[Turn], sources: Sources, model: Model) -> None:
+    longest = max(turn.input_tokens + turn.output_tokens * sources.streams for turn in turns)
+    room = {"context": sources.server.context_tokens, "KV cache": model.limits.kv_cache_tokens}
+    for name, tokens in room.items():
+        if tokens and longest > tokens:
+            raise SetupError(
+                f"A request would have {longest:,} tokens, and the server's {name} holds "
+                f"{tokens:,}. Ask about shorter ones, or measure a server that takes them."
+            )
+
+
+def _lengths(stages: Sequence[StageFigures], sources: Sources) -> Iterator[str]:
+    inputs = np.concatenate([stage.inputs for stage in sources.stages])
+    low, high = np.quantile(inputs, [0.05, 0.95])
+    asked = [stage.input_tokens for stage in stages if stage.input_tokens]
+    if not asked:
+        images = [
+            s.images_per_s / s.requests_per_s for s in stages if s.images_per_s and s.requests_per_s
+        ]
+        if images and not low / _NEAR <= images[0] <= high * _NEAR:
+            yield f"Requests have {images[0]:.0f} images; those measured had {inputs.mean():.0f}."
+        return
+    longest, shortest = max(each.p95 for each in asked), min(each.mean for each in asked)
+    if longest > _NEAR * inputs.max():
+        yield (
+            f"Prompts reach {longest:,.0f} tokens, and the longest measured had {inputs.max():,}. "
+            "Longer ones may cost more for each token."
+        )
+    elif high < _ONE_LENGTH * low and shortest < low / _NEAR:
+        yield (
+            f"Only prompts of about {high:,.0f} tokens were measured, so a cost for each token "
+            "cannot be told from a fixed one."
+        )
+    measured = max(max(map(sum, zip(s.inputs, s.outputs, strict=True))) for s in sources.stages)
+    whole = max(
+        (
+            s.input_tokens.mean + s.output_tokens.p95
+            for s in stages
+            if s.input_tokens and s.output_tokens
+        ),
+        default=0,
+    )
+    if whole > _NEAR * measured and longest <= _NEAR * inputs.max():
+        yield (
+            f"With their answers, requests reach {whole:,.0f} tokens, and the longest measured "
+            f"had {measured:,}. A longer context may slow each token."
+        )
+
+
+def _batch(
+    stages: Sequence[StageFigures], question: Question, sources: Sources, model: Model
+) -> Iterator[str]:
+    limits, replicas = model.limits, question.settings.tested_replicas
+    running = max(_running(stage) / replicas for stage in stages)
+    if running > _NEAR * limits.most_running:
+        never = "" if limits.max_sequences else " The server's limit on them was never met."
+        yield (
+            f"A replica runs up to {running:,.0f} requests at once, and at most "
+            f"{limits.most_running:,.0f} were measured.{never}"
+        )
+    held = max(
+        _running(stage) / replicas * (stage.input_tokens.mean + stage.output_tokens.mean / 2)
+        if stage.input_tokens and stage.output_tokens
+        else 0
+        for stage in stages
+    )
+    if sources.streams and not limits.kv_cache_tokens and held > _NEAR * limits.most_tokens:
+        yield (
+            f"A replica holds {held:,.0f} tokens, and at most {limits.most_tokens:,.0f} were "
+            "measured. Its KV cache may be smaller than that: 'loadtest memory' gives its size."
+        )
+
+
+def _running(stage: StageFigures) -> float:
+    return stage.telemetry.peak_running or stage.achieved_concurrency
+
+
+def _caching(stages: Sequence[StageFigures], sources: Sources, model: Model) -> Iterator[str]:
+    asked = max(stage.cache_hit_rate or 0 for stage in stages)
+    measured = max(sum(stage.cached) / sum(stage.inputs) for stage in sources.stages)
+    if asked > measured + _REAL_HITS and measured < _REAL_HITS:
+        yield (
+            f"{asked:.0%} of the prompt tokens come from a prefix cache, which the measured "
+            "traffic did not use. The server is taken to have one, as vLLM does."
+        )
+    elif asked > _REAL_HITS and not model.limits.kv_cache_tokens:
+        yield "The KV cache's size is unknown, so no prefix is ever dropped from it."

@@ -1,0 +1,187 @@
+"""What a prediction is fitted to: run folders and tables of stages, read into one form."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from loadtest import tasks
+from loadtest.config.settings import parse_settings
+from loadtest.figures.schema import StageFigures, Summary
+from loadtest.runs.folder import Reader
+from loadtest.runs.records import Request, Run, Server, StageBegan
+from loadtest.runs.sample import Sample
+from loadtest.telemetry.replicas import trusted
+from loadtest.tools.prediction.measured import Measured, figures_in, work_in
+from loadtest.tools.prediction.samples import Recorded, recorded_visits
+from loadtest.tools.prediction.stage_table import read_table
+from loadtest.verdict.summary import as_last_judged
+from servers.errors import SetupError
+
+# Of all stages together. Costs are settled long before this, and more would only take time.
+_MOST_TOKENS = 600_000
+_MOST_REQUESTS = 20_000
+# A stage that failed more of its requests than this did work that its records do not show.
+_MOST_FAILED = 0.05
+
+
+@dataclass(kw_only=True)
+class Sources:
+    names: list[str]
+    server: Server
+    task: tasks.Task
+    stages: list[Measured] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    run: Run | None = None  # the first, with its flags as it was last judged
+    visits: list[list[Recorded]] = field(default_factory=list)  # of that run
+
+    @property
+    def streams(self) -> bool:
+        return "ttft" in self.task.latencies
+
+
+def read_sources(paths: Sequence[str]) -> Sources:
+    first, *others = map(_read, paths)
+    for other in others:
+        if other.task.name != first.task.name or (
+            first.run and other.run and _identity(other.run) != _identity(first.run)
+        ):
+            raise SetupError(
+                f"{first.names[0]} and {other.names[0]} are not of the same server, model and kind "
+                "of request. Predict from each on its own."
+            )
+        if other.run and not first.run:
+            simulated = first.server.simulated
+            first.run, first.visits, first.server = other.run, other.visits, replace(other.server)
+            first.server.simulated |= simulated
+        first.server.simulated |= other.server.simulated
+        first.names += other.names
+        first.stages += other.stages
+        first.warnings += other.warnings
+    if not first.stages:
+        raise SetupError(
+            f"{', '.join(paths)} has no sound stage to fit. A stage must be valid, and must have "
+            "failed few of its requests."
+        )
+    return first
+
+
+def shares_prompts(run: Run) -> bool:
+    """Whether its synthetic prompts would have hit a prefix cache."""
+    settings = parse_settings(run.flags, run.resolved)
+    return bool(settings.shared_prefix) or ("turns" in run.flags and settings.turns > 1)
+
+
+def _identity(run: Run) -> tuple[object, ...]:
+    server = run.server
+    how = server.provider, server.precision, run.flags.get("server-args")
+    return server.adapter, server.model, *how
+
+
+def _read(path: str) -> Sources:
+    if not Path(path).expanduser().exists():
+        raise SetupError(f"There is no '{path}'. Give a run folder, or a table of stages.")
+    return _read_run(path) if Path(path).expanduser().is_dir() else _read_table(path)
+
+
+def _read_table(path: str) -> Sources:
+    stages, warnings, simulated = read_table(path)
+    server = Server(adapter="openai", model=Path(path).stem, simulated=simulated)
+    task = tasks.find("llm")
+    return Sources(names=[path], server=server, task=task, stages=stages, warnings=warnings)
+
+
+def _read_run(path: str) -> Sources:
+    folder = Path(path).expanduser()
+    reader, summary = Reader(folder), as_last_judged(folder)
+    run = replace(reader.run(), flags=summary.flags)
+    _refuse_unfit(path, run, summary)
+    sound = {stage.index: stage for stage in summary.counted_stages if _sound(stage)}
+    found = Sources(names=[path], server=run.server, task=tasks.find(run.kind), run=run)
+    if left_out := len(summary.counted_stages) - len(sound):
+        found.warnings.append(f"{path}: {left_out} invalid or failing stages were not fitted.")
+    began = {e.stage.index: e for e in reader.events() if isinstance(e, StageBegan)}
+    samples = trusted(reader.samples())
+    visits = {n: list(own) for n, own in itertools.groupby(reader.visits(), lambda v: v.stage)}
+    for index, requests in itertools.groupby(reader.requests(), lambda request: request.stage):
+        if stage := sound.pop(index, None):
+            share = 1 / len(summary.counted_stages)
+            kept = sorted(requests, key=lambda request: request.start_s)
+            start = _start(kept, share)
+            found.stages.append(_measured(summary, stage, began[index], start, samples))
+            if stage.role != "cost-split":
+                until_s = began[index].stage.warmup_s + stage.seconds
+                found.visits += recorded_visits(kept, visits.get(index, ()), until_s)
+    return found
+
+
+def _refuse_unfit(path: str, run: Run, summary: Summary) -> None:
+    if run.predicted:
+        raise SetupError(f"{path} is itself a prediction. Give a run that was measured.")
+    if summary.terms.tested_replicas > 1:
+        raise SetupError(
+            f"{path} tested several replicas, whose steps cannot be told apart. Measure one, and "
+            "predict the fleet with --replicas and --balancer."
+        )
+    if "+" in run.kind:
+        raise SetupError(
+            f"{path} mixes kinds of request ({run.kind}), and a fit is of one model. Run a "
+            "scenario with one kind."
+        )
+    if shares_prompts(run) and all(stage.cache_hit_rate is None for stage in summary.stages):
+        raise SetupError(
+            f"The prompts of {path} share their starts, but the server did not say how many tokens "
+            "it had cached, so their cost is unknown. Predict from a run of the chat scenario."
+        )
+
+
+def _sound(stage: StageFigures) -> bool:
+    return stage.valid and stage.requests.ok > 0 and (stage.failure_rate or 0) <= _MOST_FAILED
+
+
+def _start(requests: list[Request], share: float) -> list[Request]:
+    """As many of a stage's first requests as its share of the limits allows.
+
+    The next one stays too, as if cancelled, which tells `find_steps` where the known work ends.
+    """
+    totals = itertools.accumulate(len(request.gaps_us) for request in requests)
+    count = sum(total < _MOST_TOKENS * share for total in totals)
+    count = min(max(count, 2), round(_MOST_REQUESTS * share))
+    return [
+        *requests[:count],
+        *(replace(r, outcome="cancelled", ttft_ms=0.0) for r in requests[count : count + 1]),
+    ]
+
+
+def _measured(
+    summary: Summary,
+    figures: StageFigures,
+    began: StageBegan,
+    requests: list[Request],
+    samples: Sequence[Sample],
+) -> Measured:
+    good = [request for request in requests if request.outcome == "ok"]
+    if all(request.cached_tokens is None for request in good) and figures.cache_hit_rate:
+        for request in good:
+            request.cached_tokens = int(figures.cache_hit_rate * work_in(request))
+    stage = began.stage
+    if stage.rate or figures.achieved_concurrency < 0.9 * (stage.concurrency or 0):
+        # Users who think are replayed by the times of their requests, as an open loop is.
+        stage = replace(stage, concurrency=None, rate=figures.achieved_rate)
+    users = figures.concurrency
+    load = f"{users} user{'s' * (users > 1)}" if users else f"{figures.rate:.4g}/s"
+    lengths = f", {figures.input_length} in" if figures.input_length else ""
+    return Measured(
+        name=f"{summary.name}, stage {figures.index + 1}: {load}{lengths}",
+        stage=replace(stage, seconds=figures.seconds),
+        arrivals=summary.resolved["arrivals"],
+        figures=figures_in(figures),
+        requests_per_s=figures.requests_per_s,
+        inputs=[work_in(request) for request in good],
+        outputs=[request.output_tokens or 1 for request in good],
+        cached=[min(request.cached_tokens or 0, work_in(request) - 1) for request in good],
+        requests=requests,
+        samples=[replace(s, at_s=s.at_s - began.at_s) for s in samples if s.at_s > began.at_s],
+    )

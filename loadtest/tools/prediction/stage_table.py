@@ -1,0 +1,145 @@
+"""Reading a table of stage figures: our own stages.csv, or a published one with its columns."""
+
+import math
+from collections.abc import Mapping
+from itertools import islice
+from typing import Any
+
+from loadtest.config.lengths import parse_length
+from loadtest.files.cells import amount, count, decimal_mark, number_readings
+from loadtest.files.problems import at_line, shown
+from loadtest.files.records import read_records
+from loadtest.files.table import column_key
+from loadtest.runs.records import Stage
+from loadtest.tools.prediction.measured import FIGURES, Measured, spread_of
+from servers.errors import SetupError
+
+_NEEDS = (
+    "a table of stages needs input_length, output_length, concurrency or rate, ttft_ms_p50 and "
+    "tpot_ms_p50"
+)
+_KNOWN = ("input_length", "output_length", "concurrency", "rate", "requests_per_s", *FIGURES)
+_TRUTHS = {
+    **dict.fromkeys(("true", "yes", "1", "1.0", "wahr", "vrai", "verdadero"), True),
+    **dict.fromkeys(("false", "no", "0", "0.0", "falsch", "faux", "falso"), False),
+}
+# Far more than any published set of sweeps. Each row is simulated to check the fit.
+_MOST_ROWS = 2000
+# A stage that failed more of its requests than this did less work than its load says.
+_MOST_FAILED = 0.01
+# A table that does not say how long its stages were is taken to hold steady states.
+_LONG_S = 3600.0
+
+
+def read_table(path: str) -> tuple[list[Measured], list[str], bool]:
+    """Its stages, the warnings about it, and whether it is of a simulated server."""
+    known = {column_key(name) for name in _KNOWN}
+    records = read_records(path, known, _NEEDS)
+    rows = list(islice(records.rows, _MOST_ROWS + 1))
+    if len(rows) > _MOST_ROWS:
+        raise SetupError(f"{path} has over {_MOST_ROWS:,} rows. Give one server's stages.")
+    cells = (str(record.get(key)) for _, record in rows for key in known)
+    mark = decimal_mark(cells, records.separator)
+    stages: list[Measured] = []
+    unsound, simulated = 0, False
+    models: set[str] = set()
+    for line, record in rows:
+        row = _Row(record, records.separator, mark)
+        if row.says("predicted"):
+            raise SetupError(f"{path} holds predictions. Give figures that were measured.")
+        if len(models := models | {row.text("model")}) > 1:
+            raise at_line(path, line, "a second model begins here; give one model's stages")
+        try:
+            if (row.number("tested_replicas") or 1) > 1:
+                raise ValueError("this stage is of several replicas; give the stages of one")
+            if row.sound():
+                stages.append(row.stage())
+            else:
+                unsound += 1
+        except ValueError as error:
+            raise at_line(path, line, str(error)) from None
+        simulated |= bool(row.says("simulated"))
+    warnings = list(records.file.warnings)
+    if unsound:
+        warnings.append(f"{path}: {unsound:,} rows of unsound or failing stages were left out.")
+    return stages, warnings, simulated
+
+
+class _Row:
+    def __init__(self, record: Mapping[str, Any], separator: str, mark: str | None) -> None:
+        self._record, self._separator, self._mark = record, separator, mark
+
+    def text(self, name: str) -> str:
+        value = self._record.get(column_key(name))
+        return "" if value is None else str(value).strip().lower()
+
+    def says(self, name: str) -> bool | None:
+        """None for an empty cell."""
+        if (text := self.text(name)) and text not in _TRUTHS:
+            raise ValueError(f"{name} is {shown(text)}; write true or false")
+        return _TRUTHS.get(text)
+
+    def number(self, name: str) -> float | None:
+        text = self.text(name)
+        return amount(text, name, self._mark) if text else None
+
+    def sound(self) -> bool:
+        failed, ok = self.number("requests_failed") or 0, self.number("requests_ok")
+        spoilt = self.says("valid") is False or self.says("abandoned") or ok == 0
+        return not spoilt and failed <= _MOST_FAILED * (ok or math.inf)
+
+    def stage(self) -> Measured:
+        figures = {name: value for name in FIGURES if (value := self.number(name))}
+        if not {"ttft_ms_p50", "tpot_ms_p50"} <= figures.keys():
+            raise ValueError(f"ttft_ms_p50 or tpot_ms_p50 is missing; {_NEEDS}")
+        (input_text, inputs), (output_text, outputs) = map(self._lengths, ("input", "output"))
+        if (hit_rate := self.number("cache_hit_rate") or 0) > 1:
+            raise ValueError("cache_hit_rate must be a share from 0 to 1")
+        users, rate, arrivals = self._load()
+        load = f"{users} user{'s' * (users > 1)}" if users else f"{rate:.4g}/s"
+        seconds = self.number("seconds") or _LONG_S
+        return Measured(
+            name=f"{input_text} in, {output_text} out, {load}",
+            stage=Stage(
+                concurrency=users,
+                rate=rate,
+                seconds=seconds,
+                # Our own stages follow a warm-up. Other tools measure from an empty server.
+                warmup_s=seconds if self.text("role") else 0,
+                input_length=input_text,
+                output_length=output_text,
+            ),
+            arrivals=arrivals,
+            figures=figures,
+            requests_per_s=self.number("requests_per_s"),
+            inputs=inputs,
+            outputs=outputs,
+            cached=[min(round(hit_rate * tokens), tokens - 1) for tokens in inputs],
+        )
+
+    def _load(self) -> tuple[int | None, float | None, str]:
+        users, rate = round(self.number("concurrency") or 0), self.number("rate")
+        if bool(users) == bool(rate):
+            raise ValueError("one of concurrency and rate must be given, and the other left empty")
+        arrivals = self.text("arrivals") or "poisson"
+        if arrivals not in ("poisson", "constant", "bursty", "gamma"):
+            raise ValueError(f"arrivals is {shown(arrivals)}; write poisson, constant or bursty")
+        # Users who think, or visits of several requests, reach the server as random arrivals.
+        sent, in_flight = self.number("achieved_rate"), self.number("achieved_concurrency")
+        if (sent and (in_flight or users) < 0.9 * users) or (sent and rate and sent > 1.2 * rate):
+            return None, sent, "poisson"
+        return users or None, rate or None, arrivals
+
+    def _lengths(self, side: str) -> tuple[str, list[int]]:
+        """As asked for, unless the table also has the real mean and that differs."""
+        text, mean = self.text(f"{side}_length"), self.number(f"{side}_tokens_mean")
+        if not (text or mean):
+            raise ValueError(f"{side}_length is missing; {_NEEDS}")
+        if any(number_readings(text)):
+            text = str(count(text, f"{side}_length", self._separator))
+        try:
+            length = parse_length(text or str(math.ceil(mean or 1)))
+        except ValueError as expected:
+            raise ValueError(f"{side}_length is {shown(text)}; it must be {expected}") from None
+        scale = mean / length.mean if mean else 1
+        return length.text, [max(round(tokens * scale), 1) for tokens in spread_of(length)]

@@ -1,0 +1,94 @@
+"""One stage against a model, with no folder or analysis: quick enough to check a fit many times."""
+
+import itertools
+import math
+import random
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from msgspec.structs import replace
+
+from loadtest.config.settings import parse_settings
+from loadtest.runs.records import Request, Stage
+from loadtest.tools.prediction.clock import Clock
+from loadtest.tools.prediction.costs import Costs
+from loadtest.tools.prediction.measured import Measured
+from loadtest.tools.prediction.replica import Replica
+from loadtest.tools.prediction.traffic import Turn
+from loadtest.tools.prediction.workers import Load, World
+from loadtest.workload.replay import TraceRow
+
+# A median is within 2% and a p95 within 4% from this many requests.
+_ENOUGH_REQUESTS = 150
+# A queue that is going to settle has nearly done so after this many requests' times.
+_SETTLING_REQUESTS = 2.5
+_MOST_REPLAYED = 3000
+
+
+def run_trial(
+    world: World, stage: Stage, visit_s: float, starts_s: Iterable[float] | None = None
+) -> list[Request]:
+    """The requests that started in the window. `starts_s` replace the stage's own arrivals."""
+    load = Load(world, stage, visit_s, starts_s)
+    while not load.window_done():
+        world.clock.run_until(world.clock.now + max(visit_s / 4, stage.seconds / 20))
+        load.keep_deadlines()
+    return [r for r in load.requests if 0 <= r.start_s - stage.warmup_s < stage.seconds]
+
+
+def figures_of(requests: Sequence[Request]) -> dict[str, float]:
+    """By the names of `measured.FIGURES`."""
+    figures: dict[str, float] = {}
+    for name in ("ttft", "tpot", "e2e"):
+        times_ms = [
+            getattr(request, f"{name}_ms") for request in requests if request.outcome == "ok"
+        ]
+        if times_ms := [ms for ms in times_ms if ms is not None]:
+            p50, p95 = np.quantile(times_ms, [0.5, 0.95]).tolist()
+            figures |= {f"{name}_ms_p50": p50, f"{name}_ms_p95": p95}
+    return figures
+
+
+def repeat(measured: Measured, costs: Costs) -> dict[str, float]:
+    """What the model gives for a stage that was measured."""
+    lengths = itertools.cycle(zip(measured.inputs, measured.outputs, measured.cached, strict=True))
+
+    def traffic(stage: Stage, rng: random.Random, row: TraceRow | None) -> list[Turn]:
+        inputs, outputs, cached = next(lengths)
+        return [Turn(inputs, outputs, cached_tokens=cached)]
+
+    never = {"idle-timeout": "1h", "request-timeout": "1h", "max-in-flight": "1000000"}
+    world = World(
+        clock=Clock(),
+        server=Replica(costs),
+        traffic=traffic,
+        settings=parse_settings({"arrivals": measured.arrivals, **never}),
+        seed=0,
+        streams="ttft_ms_p50" in measured.figures,
+        gaps_kept=0,
+    )
+    stage, starts_s = measured.stage, None
+    request_s = _request_s(measured)
+    if measured.requests and stage.rate:
+        starts_s = [request.start_s for request in measured.requests[:_MOST_REPLAYED]]
+    elif measured.requests:
+        rate = len(measured.requests) / (stage.warmup_s + stage.seconds)
+        stage = replace(stage, seconds=min(stage.seconds, _MOST_REPLAYED / rate))
+    else:
+        stage = _shortened(stage, request_s)
+    return figures_of(run_trial(world, stage, request_s, starts_s))
+
+
+def _request_s(measured: Measured) -> float:
+    figures = measured.figures
+    streaming_ms = figures.get("tpot_ms_p50", 0) * sum(measured.outputs) / len(measured.outputs)
+    return figures.get("e2e_ms_p50", figures.get("ttft_ms_p50", 0) + streaming_ms) / 1000
+
+
+def _shortened(stage: Stage, request_s: float) -> Stage:
+    """A table's stage, cut to what shows its steady state, and never longer than it was."""
+    rate = stage.rate or (stage.concurrency or math.inf) / request_s
+    whole_s = stage.warmup_s + stage.seconds
+    warmup_s = min(_SETTLING_REQUESTS * request_s, whole_s / 4)
+    seconds = max(_ENOUGH_REQUESTS / rate, request_s / 2)
+    return replace(stage, warmup_s=warmup_s, seconds=min(seconds, whole_s - warmup_s))

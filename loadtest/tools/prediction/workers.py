@@ -1,0 +1,336 @@
+"""The workers and the server's watch of `engine/workers.py`, in virtual time.
+
+They pace visits by the real rules, keep the client's deadlines and write the real records. They are
+a perfect generator: nothing is ever sent or read late.
+"""
+
+import itertools
+import math
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import msgspec
+
+from loadtest.config.settings import Settings
+from loadtest.engine import pacing
+from loadtest.engine.workers import Batch
+from loadtest.runs.records import Health, Request, Stage, Visit
+from loadtest.runs.sample import Sample
+from loadtest.tools.prediction.clock import Clock
+from loadtest.tools.prediction.server import Call, ServerModel
+from loadtest.tools.prediction.traffic import Traffic, Turn
+from loadtest.workload.replay import Replay, TraceRow
+
+# Time leaps this far between batches. Shorter leaps end a stage more promptly, and cost more.
+_LEAP_S = 0.25
+_SAMPLE_EVERY_S = 1.0
+# As on a real worker, or a closed loop would hammer a server that fails at once.
+_PAUSE_AFTER_FAILURE_S = 0.05
+_Outcome = Literal["ok", "failed", "cancelled"]
+_SMALL = Turn(8, 8)
+_encode_lines = msgspec.json.Encoder().encode_lines
+
+
+@dataclass(frozen=True, kw_only=True)
+class World:
+    """What stays the same through a run."""
+
+    clock: Clock
+    server: ServerModel
+    traffic: Traffic
+    settings: Settings
+    seed: int
+    replay: Replay | None = None
+    formula: bool = True  # whether `traffic` takes its lengths from the stage
+    streams: bool = True  # whether replies come as tokens
+    # A stage keeps every gap up to this many, and then those of an ever smaller share of streams.
+    gaps_kept: float = math.inf
+
+    def send(self, turn: Turn, ended: Callable[[Call], None], gaps: bool = False) -> Call:
+        lengths = turn.input_tokens, turn.output_tokens
+        call = Call(self.clock, self.clock.now, *lengths, turn.block_keys, turn.images, ended)
+        call.wants_gaps, call.cached_tokens = gaps, turn.cached_tokens or None
+        self.server.serve(call)
+        return call
+
+    def time_alone(self, turn: Turn, pause: Callable[[], None] | None = None) -> float | None:
+        """The seconds that one unrecorded call takes, or None if it fails."""
+        ends_s: list[float] = []
+        call = self.send(turn, lambda _: ends_s.append(self.clock.now))
+        while not ends_s and self.clock.now < call.sent_s + self.settings.request_timeout:
+            pause() if pause else self.clock.run_until(self.clock.now + _LEAP_S)
+        return ends_s[0] - call.sent_s if ends_s and not call.error else None
+
+
+class VirtualWorkers:
+    count = 1
+
+    def __init__(self, world: World, visit_s: float) -> None:
+        self._world, self._visit_s = world, visit_s
+        self._load: Load | None = None
+
+    def now(self) -> float:
+        return self._world.clock.now
+
+    def begin(self, stage: Stage) -> None:
+        self._load = Load(self._world, stage, self._visit_s)
+
+    def drain(self, seconds: float) -> None:
+        if self._load:
+            self._load.cancel_at_s = self.now() + seconds
+
+    def wait(self, seconds: float) -> Sequence[Batch]:
+        if not (load := self._load):
+            self._world.clock.run_until(self.now() + seconds)
+            return []
+        self._world.clock.run_until(min(self.now() + _LEAP_S, load.cancel_at_s))
+        batch = load.batch()
+        if batch.health:
+            self._load = None
+        return [batch]
+
+    def lost(self) -> str | None:
+        return None
+
+
+class VirtualWatch:
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._next_s = 0.0
+
+    def answered(self) -> None:
+        pass
+
+    def lost(self) -> str | None:
+        return None
+
+    def samples(self) -> Sequence[Sample]:
+        now = self._world.clock.now
+        if now < self._next_s:
+            return []
+        self._next_s = now + _SAMPLE_EVERY_S
+        readings = self._world.server.readings()
+        return [Sample(now, dict(readings))] if readings else []
+
+    def wait_until_idle(self, pause: Callable[[], None]) -> str | None:
+        clock = self._world.clock
+        give_up_s = clock.now + self._world.settings.down_time
+        while self._world.time_alone(_SMALL, pause) is None:
+            if clock.now > give_up_s:
+                return "The server was lost: it fails even a small request."
+        return None
+
+    def last_look(self) -> None:
+        self._next_s = 0.0
+
+
+@dataclass(eq=False, slots=True)
+class _Visitor:
+    record: Visit
+    turns: Sequence[Turn]
+    gaps_weight: int = 1  # how many streams its request in flight stands for
+
+
+_Latest = dict[int, _Visitor | None]  # each camera's last frame
+
+
+class Load:
+    """One stage's visits, from its warm-up to its drain."""
+
+    def __init__(
+        self, world: World, stage: Stage, visit_s: float, starts_s: Iterable[float] | None = None
+    ) -> None:
+        self._world, self._clock, self._stage = world, world.clock, stage
+        self._rng = random.Random(f"{world.seed} {stage.index}")
+        self._began_s, self._window_end_s = world.clock.now, stage.warmup_s + stage.seconds
+        self._numbers = itertools.count()
+        self._visitors: dict[_Visitor, None] = {}  # oldest first
+        self._in_flight: dict[Call, _Visitor] = {}  # likewise
+        self.requests: list[Request] = []
+        self._visits: list[Visit] = []
+        self._started = self._recorded = self._tokens = 0
+        self._user_seconds = 0.0
+        self.cancel_at_s = math.inf  # once it is set, nothing more is sent
+        self._closed_loop = bool(stage.concurrency) and not world.settings.fps
+        if stage.concurrency and not self._closed_loop:
+            self._await_frame(pacing.frames(stage, world.settings, world.seed), {})
+        elif stage.concurrency:
+            for at_s in pacing.user_starts(stage, visit_s):
+                self._clock.at(self._began_s + at_s, self._begin_visit, None)
+        elif starts_s is not None:
+            self._await_arrival((at_s, None) for at_s in starts_s)
+        else:
+            self._await_arrival(pacing.arrivals(stage, world.settings, world.seed, world.replay))
+
+    def batch(self) -> Batch:
+        self.keep_deadlines()
+        draining = self.cancel_at_s < math.inf
+        over = draining and (not self._in_flight or self._clock.now >= self.cancel_at_s)
+        if over:
+            self._cancel_all()
+        self._recorded += len(self.requests)
+        batch = Batch(
+            stage=self._stage.index,
+            lines=_encode_lines(self.requests),
+            visit_lines=_encode_lines(self._visits),
+            in_flight=len(self._in_flight),
+            users=len(self._visitors),
+            started=self._started,
+            window_done=self.window_done(),
+        )
+        self.requests, self._visits = [], []
+        if over:
+            mean_users = self._user_seconds / self._stage.seconds
+            batch.health = Health(requests=self._recorded, mean_users=mean_users)
+        return batch
+
+    def window_done(self) -> bool:
+        oldest_s = next((visitor.record.start_s for visitor in self._visitors), math.inf)
+        return min(self._elapsed_s(), oldest_s) >= self._window_end_s
+
+    def _elapsed_s(self) -> float:
+        return self._clock.now - self._began_s
+
+    def _await_arrival(self, arrivals: Iterator[tuple[float, TraceRow | None]]) -> None:
+        if arrival := next(arrivals, None):
+            self._clock.at(self._began_s + arrival[0], self._arrive, arrival[1], arrivals)
+
+    def _arrive(
+        self, row: TraceRow | None, arrivals: Iterator[tuple[float, TraceRow | None]]
+    ) -> None:
+        if self.cancel_at_s == math.inf:
+            self._begin_visit(row)
+            self._await_arrival(arrivals)
+
+    def _await_frame(self, frames: Iterator[tuple[float, int]], latest: _Latest) -> None:
+        at_s, camera = next(frames)
+        self._clock.at(self._began_s + at_s, self._take_frame, camera, frames, latest)
+
+    def _take_frame(
+        self, camera: int, frames: Iterator[tuple[float, int]], latest: _Latest
+    ) -> None:
+        if self.cancel_at_s < math.inf:
+            return
+        if latest.get(camera) in self._visitors:
+            at_s, number = round(self._elapsed_s(), 6), next(self._numbers)
+            self._visits.append(Visit(self._stage.index, at_s, "dropped", 0, number=number))
+        else:
+            latest[camera] = self._begin_visit(None)
+        self._await_frame(frames, latest)
+
+    def _begin_visit(self, row: TraceRow | None) -> _Visitor | None:
+        if self.cancel_at_s < math.inf:
+            return None
+        stage, at_s = self._stage, round(self._elapsed_s(), 6)
+        labels = pacing.phase_labels(stage, at_s)
+        record = Visit(stage.index, at_s, "ok", 0, number=next(self._numbers), labels=labels)
+        visitor = _Visitor(record, self._world.traffic(stage, self._rng, row))
+        self._visitors[visitor] = None
+        self._go_on(visitor)
+        return visitor
+
+    def _go_on(self, visitor: _Visitor) -> None:
+        if visitor not in self._visitors:
+            return  # the stage ended while it was thinking
+        if visitor.record.requests == len(visitor.turns) or visitor.record.outcome != "ok":
+            self._end_visit(visitor)
+            if self._closed_loop:
+                self._begin_visit(None)
+        elif self.cancel_at_s < math.inf:
+            visitor.record.outcome = "cancelled"
+            self._end_visit(visitor)
+        elif self._stage.rate and len(self._in_flight) >= self._world.settings.max_in_flight:
+            self._record(visitor, self._clock.now, "failed").error = "not_sent"
+            self._end_visit(visitor)
+        else:
+            self._send(visitor)
+
+    def _send(self, visitor: _Visitor) -> None:
+        turn, kept = visitor.turns[visitor.record.requests], self._world.gaps_kept
+        self._started += 1
+        self._tokens += turn.output_tokens
+        visitor.gaps_weight = 1 + int(self._tokens / kept) if kept else 0
+        gaps = visitor.gaps_weight > 0 and self._started % visitor.gaps_weight == 0
+        self._in_flight[self._world.send(turn, self._call_ended, gaps)] = visitor
+
+    def _call_ended(self, call: Call) -> None:
+        if not (visitor := self._in_flight.pop(call, None)):
+            return  # the client had left
+        turn = visitor.turns[visitor.record.requests]
+        record = self._record(visitor, call.sent_s, "failed" if call.error else "ok")
+        if call.error:
+            record.error, record.message = call.error, "From the modelled server."
+            pause_s = max(call.sent_s + _PAUSE_AFTER_FAILURE_S - self._clock.now, 0)
+        else:
+            self._add_reply(record, call, turn, visitor.gaps_weight)
+            pause_s = turn.think_s
+            visitor.record.think_ms += pause_s * 1000
+        if pause_s:
+            self._clock.at(self._clock.now + pause_s, self._go_on, visitor)
+        else:
+            self._go_on(visitor)
+
+    def _add_reply(self, record: Request, call: Call, turn: Turn, gaps_weight: int) -> None:
+        record.images = turn.images
+        record.input_tokens = record.asked_input_tokens = turn.input_tokens or None
+        record.cached_tokens = call.cached_tokens
+        if self._world.streams and call.first_token_s is not None:
+            record.ttft_ms = round((call.first_token_s - call.sent_s) * 1000, 3)
+            if call.wants_gaps:
+                record.gaps_us, record.gaps_weight = call.gaps_us, gaps_weight
+            elif call.output_tokens > 1:
+                record.streamed_ms = round((call.last_token_s - call.first_token_s) * 1000, 3)
+            record.output_tokens = call.output_tokens
+            record.asked_output_tokens = turn.output_tokens
+
+    def _record(self, visitor: _Visitor, sent_s: float, outcome: _Outcome) -> Request:
+        visit = visitor.record
+        start_s, e2e_ms = sent_s - self._began_s, (self._clock.now - sent_s) * 1000
+        labels = visitor.turns[visit.requests].labels
+        record = Request(
+            visit.stage,
+            round(start_s, 6),
+            outcome,
+            round(e2e_ms, 3),
+            step=visit.requests,
+            visit=visit.number,
+            scheduled=not (visit.requests or self._closed_loop),
+            labels=visit.labels | labels if visit.labels else labels,
+        )
+        visit.requests += 1
+        visit.outcome = outcome
+        self.requests.append(record)
+        return record
+
+    def _end_visit(self, visitor: _Visitor) -> None:
+        del self._visitors[visitor]
+        visit, end_s = visitor.record, self._elapsed_s()
+        visit.visit_ms = max(round((end_s - visit.start_s) * 1000 - visit.think_ms, 3), 0)
+        inside_s = min(end_s, self._window_end_s) - max(visit.start_s, self._stage.warmup_s)
+        self._user_seconds += max(inside_s, 0)
+        self._visits.append(visit)
+
+    def keep_deadlines(self) -> None:
+        """The client's deadlines for a first token and for a whole request."""
+        settings, now = self._world.settings, self._clock.now
+        soonest_s = min(settings.idle_timeout, settings.request_timeout)
+        for call in list(
+            itertools.takewhile(lambda c: now - c.sent_s > soonest_s, self._in_flight)
+        ):
+            silent = call.first_token_s is None or call.first_token_s > now
+            if silent or now - call.sent_s > settings.request_timeout:
+                self._world.server.cancel(call)
+                call.error = "idle_timeout" if silent else "total_timeout"
+                self._call_ended(call)
+
+    def _cancel_all(self) -> None:
+        for call, visitor in self._in_flight.items():
+            self._world.server.cancel(call)
+            self._record(visitor, call.sent_s, "cancelled")
+        self._in_flight.clear()
+        for visitor in list(self._visitors):
+            if visitor.record.outcome == "ok" and visitor.record.requests < len(visitor.turns):
+                visitor.record.outcome = "cancelled"
+            self._end_visit(visitor)

@@ -1,0 +1,162 @@
+"""What a tune leaves: tune.json, the page, and its lines in the terminal."""
+
+import shlex
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import quote
+
+from loadtest.config.credentials import read_credentials
+from loadtest.config.settings import parse_settings
+from loadtest.report import text
+from loadtest.report.page import render
+from loadtest.report.plot import Chart, Point, Series
+from loadtest.report.screen import STYLES, Screen
+from loadtest.runs import folder
+from loadtest.tools.tuning import wording
+from loadtest.tools.tuning.costs import Costs
+from loadtest.tools.tuning.records import PAGE, TUNE, Trial, Tune
+from loadtest.tools.tuning.space import Candidate, adapter_of
+from loadtest.tools.tuning.state import withheld_names
+from servers.adapter import Launch
+
+_USUAL_PORT = 8000
+_MARKS = {"pass": "solid", "dropped": "cross"}
+# Marks nearer than this share of each axis get one label, or their numbers would overprint.
+_CROWDED = 0.04
+
+
+@dataclass(frozen=True)
+class Row:
+    """One launch, on the page."""
+
+    name: str
+    trial: Trial
+    report: str | None
+    log: str | None
+
+
+def launch_command(candidate: Candidate) -> str | None:
+    """The server's own command line. None for a server that was already running."""
+    settings, adapter = parse_settings(candidate.flags), adapter_of(candidate.flags)
+    if not (adapter and adapter.command):
+        return None
+    command = adapter.command(
+        Launch(
+            port=_USUAL_PORT,
+            python=settings.server_python or sys.executable,
+            model=settings.model,
+            args=settings.server_args,
+            provider=settings.provider,
+            precision=settings.precision,
+        )
+    )
+    return read_credentials(settings).redact(shlex.join(command.argv))
+
+
+def write(tune: Tune, costs: Costs, path: Path) -> None:
+    try:
+        folder.write_json(path / TUNE, tune)
+        folder.write_whole(path / PAGE, _page(tune, costs, path).encode())
+    except OSError as error:
+        cure = f"Free some space, then carry on: loadtest resume {path}"
+        raise OSError(error.errno, f"Cannot write the tune: {error.strerror}. {cure}") from None
+
+
+def print_trial(trial: Trial) -> None:
+    said = trial.reason.partition("\n")[0]
+    if trial.result == "broke":
+        said = f"{said.removesuffix(f' The end of {trial.log}:')} Its log is {trial.log}"
+    Screen().say(said, f"  {trial.result}", STYLES.get(trial.result, ""))
+
+
+def print_result(tune: Tune, costs: Costs, path: Path) -> None:
+    screen = Screen()
+    if tune.trials:
+        screen.table(wording.candidates_table(tune, costs))
+    screen.say()
+    for word, notice in _notices(tune):
+        screen.say(notice, f"{word}.", "yellow")
+    word, reason = wording.outcome(tune)
+    screen.say(reason, word.upper(), STYLES[word])
+    for fact in wording.headline(tune, costs):
+        screen.say(f"{fact.value}{f' ({fact.detail})' if fact.detail else ''}", f"{fact.name}:")
+    screen.bullets(wording.findings(tune, costs))
+    screen.say()
+    if tune.launch_command:
+        screen.path("Launch it:", tune.launch_command)
+    screen.path("Page:", path / PAGE)
+    if not tune.complete:
+        again = "".join(f" --{name} ..." for name in withheld_names(tune.request))
+        screen.path("To carry on:", shlex.join(["loadtest", "resume", str(path)]) + again)
+
+
+def _notices(tune: Tune) -> Iterator[tuple[str, str]]:
+    if tune.simulated:
+        yield "Simulated", "The server was a simulator, so these figures describe no real hardware."
+
+
+def _page(tune: Tune, costs: Costs, path: Path) -> str:
+    def link(target: str | None) -> str | None:
+        """By the run's own name, so that the folder can be moved."""
+        if not target:
+            return None
+        file = Path(target)
+        inside = file.parent.name if file.name in ("report.html", folder.SERVER_LOG) else ""
+        relative = Path(inside, file.name)
+        return quote(str(relative)) if (path / relative).exists() else None
+
+    word, reason = wording.outcome(tune)
+    rows = [
+        Row(wording.name(t, t.candidate), t, link(t.run and f"{t.run}/report.html"), link(t.log))
+        for t in tune.trials
+    ]
+    marks = _marks(tune, costs)
+    return render(
+        "tune.html",
+        notices=list(_notices(tune)),
+        name=path.name,
+        tune=tune,
+        result=word,
+        reason=reason,
+        slo=", ".join(limit.text for limit in costs.settings.slo),
+        tiles=wording.headline(tune, costs),
+        findings=list(wording.findings(tune, costs)),
+        candidates=wording.candidates_table(tune, costs) if tune.trials else None,
+        scatter=_scatter(tune, marks) if marks else None,
+        labels=_labels(marks),
+        rows=rows,
+        number=text.number,
+    )
+
+
+def _marks(tune: Tune, costs: Costs) -> dict[int, Point]:
+    """By each candidate's number in the table."""
+    return {
+        number: Point(trial.latency_ms, times, _MARKS.get(trial.result, "hollow"))
+        for number, trial in enumerate(wording.ranking(tune, costs), 1)
+        if trial.latency_ms and (times := wording.relative_cost(trial, tune, costs))
+    }
+
+
+def _scatter(tune: Tune, marks: dict[int, Point]) -> Chart:
+    return Chart(
+        "Cost beside candidate 1, against latency",
+        f"{wording.LATENCIES[tune.latency]} p95 at its heaviest sound load, ms",
+        [Series("", list(marks.values()))],
+        may_be_logarithmic=True,
+    )
+
+
+def _labels(marks: dict[int, Point]) -> list[tuple[Point, list[int]]]:
+    labels: list[tuple[Point, list[int]]] = []
+    wide = _CROWDED * max((point.x for point in marks.values()), default=0)
+    high = _CROWDED * max((point.y for point in marks.values()), default=0)
+    for number, point in marks.items():
+        near = (n for at, n in labels if abs(at.x - point.x) < wide and abs(at.y - point.y) < high)
+        if (numbers := next(near, None)) is None:
+            labels.append((point, [number]))
+        else:
+            numbers.append(number)
+    return labels

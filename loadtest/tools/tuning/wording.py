@@ -1,0 +1,144 @@
+"""A tune in words and tables, the same for the terminal and the page.
+
+Only a sign-off that passed has a capacity or a cost. A trial's figure is always set beside the
+winner's, as "about 1.3×", so that nobody can copy it into a budget.
+"""
+
+from collections.abc import Iterator
+
+from loadtest.figures.schema import PEAK_FLAG
+from loadtest.report import text
+from loadtest.report.table import Column, Fact, Table, measured
+from loadtest.tools.tuning.costs import Costs
+from loadtest.tools.tuning.loop import last_words
+from loadtest.tools.tuning.records import Trial, Tune
+from loadtest.tools.tuning.space import TRAFFIC_FLAGS, Candidate
+
+LATENCIES = {"ttft": "TTFT", "tpot": "TPOT", "itl": "ITL", "e2e": "End to end", "visit": "Visit"}
+_CAPACITIES = {"visits": "visits/s", "users": "users"}
+
+
+def name(candidate: Candidate | Trial, number: int) -> str:
+    values = [v if key == "name" else f"{key}={v}" for key, v in candidate.settings.items()]
+    if number:
+        return ", ".join(values)
+    return f"the baseline ({', '.join(values)})" if values else "the baseline"
+
+
+def outcome(tune: Tune) -> tuple[str, str]:
+    """The tune's word, and its reason."""
+    if not tune.complete:
+        return "inconclusive", "The tune was stopped before its end."
+    if tune.best:
+        return "pass", f"The cheapest that passed is {name(tune.best, tune.best.candidate)}."
+    results = {trial.result for trial in last_words(tune)}
+    if results & {"ranked", "inconclusive", "dropped"}:
+        return "inconclusive", "No sign-off passed. See each one's reason, or raise --time-budget."
+    if results <= {"broke", "skipped"}:
+        return "inconclusive", "No candidate could be run. See each one's reason and its log."
+    return "fail", "No candidate that was tried meets the SLO."
+
+
+def headline(tune: Tune, costs: Costs) -> list[Fact]:
+    if not (best := tune.best):
+        return []
+    currency = costs.settings.currency
+    facts = [Fact("Capacity", text.amount(best.capacity, best.unit), "a replica, signed off")]
+    if best.cameras:
+        facts.append(Fact("Cameras", f"{best.cameras:,}", "a replica"))
+    if best.replicas:
+        peak = f"for a peak of {text.amount(costs.settings.peak, best.unit)}"
+        facts.append(Fact("Replicas", f"{best.replicas:,}", peak))
+    if best.monthly_cost is not None:
+        tax = "with tax" if costs.settings.tax else ""
+        facts.append(Fact("Monthly cost", text.money(best.monthly_cost, currency), tax))
+    if tune.monthly_saving is not None and tune.baseline:
+        was = f"the baseline costs {text.money(tune.baseline.monthly_cost, currency)}"
+        facts.append(Fact("Monthly saving", text.money(tune.monthly_saving, currency), was))
+    return facts
+
+
+def findings(tune: Tune, costs: Costs) -> Iterator[str]:
+    best, baseline, second = tune.best, tune.baseline, tune.runner_up
+    if gap := tune.repeat_gap:
+        yield (
+            f"Two launches of the same settings came out {gap:.2g} times apart, so these trials "
+            "cannot be trusted, and no saving is stated. Tune again on an idle machine."
+        )
+    if best and baseline and best.candidate:
+        yield _against_the_baseline(best, baseline, tune, costs)
+    if best and second and not (tune.told_apart or costs.are_equal(best, second)):
+        other = name(second, second.candidate)
+        if second.role == "trial" and costs.order(second) < costs.order(best):
+            yield f"The trial of {other} looked as good or better, but it was not signed off."
+        yield f"The best two cannot be told apart: {other} may be as good."
+    flags = costs.space[best.candidate].flags if best else {}
+    if flags.get("precision") == "int8" and "dataset" in flags:
+        yield "INT8 was calibrated on your images. Give the launch command --calibration FOLDER."
+    if best and not best.limit_found:
+        yield "No load was seen to fail with these settings, so they may carry more."
+    if best and best.monthly_cost is None:
+        needs = f"For a monthly cost and saving, give {PEAK_FLAG[best.unit]} and --price-per-hour."
+        yield best.reason if costs.settings.peak and not best.replicas else needs
+    tried = len(last_words(tune))
+    if tried < tune.candidates:
+        yield f"{tried:,} of the {tune.candidates:,} candidates were tried, chosen as they went."
+    if varied := sorted({key for trial in tune.trials for key in trial.settings} & TRAFFIC_FLAGS):
+        yield f"--{varied[0]} changes the traffic, so these candidates did different work."
+    for moment in tune.breaks:
+        yield f"The tune was stopped, and resumed at {moment}."
+
+
+def ranking(tune: Tune, costs: Costs) -> list[Trial]:
+    return sorted(last_words(tune), key=lambda trial: (trial is not tune.best, costs.order(trial)))
+
+
+def relative_cost(trial: Trial, tune: Tune, costs: Costs) -> float | None:
+    """Beside the first in the ranking."""
+    first = ranking(tune, costs)[0]
+    return costs.cost(trial) / costs.cost(first) if costs.rate(trial) else None
+
+
+def candidates_table(tune: Tune, costs: Costs) -> Table:
+    rows, currency = ranking(tune, costs), costs.settings.currency
+    settings = dict.fromkeys(key for trial in reversed(tune.trials) for key in trial.settings)
+    shown = [*(["name"] if "name" in settings else []), *(key for key in settings if key != "name")]
+    numbers = [f"{n}{'' if t.candidate else ' (baseline)'}" for n, t in enumerate(rows, 1)]
+    columns = [
+        Column("#", numbers, words=True),
+        *(Column(key, [_setting(t, key) for t in rows], words=True) for key in shown),
+        Column("result", [trial.result for trial in rows], words=True),
+        Column("cost", [_relative(trial, tune, costs) for trial in rows]),
+        Column(_CAPACITIES.get(rows[0].unit, "capacity/s"), [text.rate(t.capacity) for t in rows]),
+        Column("a month", [text.money(trial.monthly_cost, currency) for trial in rows]),
+        Column(f"{LATENCIES[tune.latency]} p95 ms", [text.number(t.latency_ms) for t in rows]),
+        Column("accuracy", [text.percent(trial.accuracy) for trial in rows]),
+    ]
+    note = (
+        "Cost is beside the first row's. A figure marked ~ is a short trial's guess, not a quote."
+    )
+    return Table("Candidates", measured(columns), note, marked_row=0 if tune.best else None)
+
+
+def _setting(trial: Trial, key: str) -> str:
+    left_to_it = f"{trial.in_force[key]} (default)" if key in trial.in_force else "default"
+    return trial.settings.get(key, left_to_it)
+
+
+def _relative(trial: Trial, tune: Tune, costs: Costs) -> str:
+    if (times := relative_cost(trial, tune, costs)) is None:
+        return text.MISSING
+    return f"{times:.2f}×" if trial.result == "pass" else f"~{times:.1f}×"
+
+
+def _against_the_baseline(best: Trial, baseline: Trial, tune: Tune, costs: Costs) -> str:
+    if costs.are_equal(best, baseline) and best.price_per_hour == baseline.price_per_hour:
+        return "These are the baseline's own settings, so there is nothing to change."
+    if not (baseline.capacity and best.capacity):
+        why = baseline.reason.partition("\n")[0] or "There was no time: raise --time-budget."
+        return f"The baseline has no sign-off that passed, so there is no saving to state. {why}"
+    said = f"The baseline is signed for {text.amount(baseline.capacity, baseline.unit)} a replica"
+    said += f", and needs {baseline.replicas:,}." if baseline.replicas else "."
+    if not (tune.repeat_gap or costs.surely_cheaper(best, baseline)):
+        said += " The difference in cost is within chance, so no saving is stated."
+    return said

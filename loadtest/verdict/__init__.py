@@ -1,0 +1,1 @@
+"""What a run may claim: its figures, held against the SLO and the needs of a pass."""

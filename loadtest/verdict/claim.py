@@ -1,0 +1,329 @@
+"""What a verdict may claim.
+
+A pass says: this server answered this traffic, at this rate, within these limits, and can keep it
+up. Below is everything that such a claim needs, each with the reason to give when the records do
+not show it, and the cure. The list is closed: nothing else withholds a pass, and nothing passes
+with a need unmet. An unmet need makes the result inconclusive, unless the opposite was shown,
+which makes it a fail.
+
+`judgement.py` tests a stage, `capacity.py` a stage beside the others, and `verdict.py` the run and
+its fleet. Every output reads their `Shortfall` records, and decides nothing itself.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from loadtest.figures.schema import Result, Shortfall
+
+# Rows with nothing to send, such as a log's failed calls, may stand for traffic that is not known.
+MOST_ROWS_LEFT_OUT = 0.03
+# Rounding in batches changes only near ties, so more images than this were not truly answered.
+MOST_IMAGES_CHANGED = 0.1
+# A label this rare may be missing from a sound stage by chance, and cannot move its percentiles.
+RARE_SHARE = 0.01
+# A paced user falls behind now and then, after one slow answer.
+MOST_VISITS_BEHIND = 0.1
+# A shorter proof can fall between two of a server's pauses, such as its garbage collections.
+PROOF_S = 60
+
+_LIGHTER = "A lower load should help: try one, or let --find-capacity look for it."
+# The same advice, where the load is not the user's to choose by --rate.
+LIGHTER_PATTERN = (
+    "A lighter pattern should help, as would more replicas: lower --spike-rate or --speed-up, or "
+    "use --find-capacity to learn what one replica carries."
+)
+LONGER_PATTERN = "Use a longer trace, or for a spike a longer --stage-time and --spike-time."
+LIGHTER_SEARCH = "A lower load may help: lower any --min-rate, or raise --time-budget."
+FEWER_CAMERAS = "Use fewer cameras, a lower --fps or a larger --frame-stride."
+_LONGER = "Lengthen --stage-time."
+
+
+@dataclass(frozen=True)
+class Need:
+    """`reason` and `cure` are filled in from the facts that a test found."""
+
+    name: str
+    reason: str
+    cure: str
+    lighter_helps: bool | None = None  # False ends a search: no load could pass
+
+    def unmet(self, result: Result = "inconclusive", /, **facts: object) -> Shortfall:
+        return Shortfall(
+            need=self.name,
+            result=result,
+            reason=self.reason.format(**facts),
+            cure=self.cure.format(**facts),
+            lighter_helps=self.lighter_helps,
+        )
+
+
+def result_of(shortfalls: Iterable[Shortfall]) -> Result:
+    results = {shortfall.result for shortfall in shortfalls}
+    return "fail" if "fail" in results else "inconclusive" if results else "pass"
+
+
+# This server: the figures are its own, and whole.
+
+COMPLETE = Need(
+    "complete",
+    "The run is incomplete. {problem}",
+    "Mend the cause, then carry on with 'loadtest resume', or run it again.",
+)
+VALID = Need("valid", "The stage is invalid, so it proves nothing about the server.", "{cause}")
+MEASURED = Need("measured", "No stage was measured{what}.", "Raise --time-budget, or run it again.")
+FINISHED = Need(
+    "finished",
+    "Some of its requests were cancelled before their end.",
+    _LIGHTER,
+    lighter_helps=True,
+)
+
+WITHIN_THE_FIT = Need(
+    "within the fit",
+    "It needs {in_flight:,.0f} requests in flight on a replica, far more than the fitted stages "
+    "had, and the server's limit on them was never seen.",
+    "Measure a stage at that concurrency, and predict from both runs.",
+    lighter_helps=True,
+)
+WITHIN_THE_LENGTHS = Need(
+    "within the fit",
+    "Its prompts have {tokens:,.0f} tokens, many times the longest that was fitted.",
+    "Measure a stage with such prompts, and predict from both runs.",
+    lighter_helps=False,
+)
+
+# At this rate. Capacity itself is counted from the successful requests, in `delivery.py`.
+
+PACE = Need(
+    "pace",
+    "The users could not keep their pace: {share:.0%} of the visits outlasted their wait_time.",
+    "Use fewer users or a slower pace.",
+    lighter_helps=True,
+)
+FLEET_FAILS = Need(
+    "fleet",
+    "{fleet} would have to carry {each:.4g} {unit} a replica, and {failed:.4g} failed.",
+    "{cure}",
+)
+FLEET_UNPROVED = Need(
+    "fleet",
+    "{fleet} would have to carry {each:.4g} {unit} a replica, which was neither shown to pass "
+    "nor to fail.",
+    "Plan {needed:,} replicas, or {try_more}.",
+)
+FLEET_UNSIZED = Need("fleet", "No fleet is sized. {why}", "{cure}")
+ONE_REPLICA = Need(
+    "one replica",
+    "The address may have several replicas behind it, since {evidence}, so what one carries is "
+    "not known.",
+    "Say how many it has, even if one: loadtest report RUN --tested-replicas N",
+)
+FLEET_ALL_SPARES = Need(
+    "fleet",
+    "With --replicas {replicas} and --spares {spares}, no replica is left to carry the peak.",
+    "Plan more replicas, or fewer spares.",
+)
+
+# This traffic.
+
+PROMPT_LENGTH = Need(
+    "lengths",
+    "Prompts had {got:,.0f} tokens on average, not the {wanted:,.0f} asked for.",
+    "See whether the server or a gateway cuts or pads prompts, and ask for a length that it takes.",
+    lighter_helps=False,
+)
+ANSWER_LENGTH = Need(
+    "lengths",
+    "Answers had {got:,.0f} tokens on average, not the {wanted:,.0f} asked for.",
+    "If the server cuts answers when it is busy, a lower load helps. If it always ends them in "
+    "its own time, give --output-tokens the real length, or use a --dataset with no answers in it.",
+)
+ANSWERS_KEEP_THEIR_LENGTH = Need(
+    "lengths",
+    "Answers had {got:,.0f} {unit} on average, and {lighter:,.0f} at a lighter load.",
+    "The server seems to cut answers short when it is busy, so a lower load should help.",
+    lighter_helps=True,
+)
+LENGTH_SENT = Need(
+    "lengths",
+    "The scenario sets its own lengths, so it sent {got:,.0f} {side} tokens on average, and not "
+    "what --{side}-tokens asks for.",
+    "Drop --{side}-tokens, or change the lengths in the scenario.",
+    lighter_helps=False,
+)
+WHOLE_VISITS = Need(
+    "whole visits",
+    "The stage was too short for whole visits, so their later requests were not measured in full.",
+    "Set --warmup-time to at least one visit's time, thinking included{about}, or leave it out.",
+)
+EVERY_GROUP = Need("every group", "No request with {groups} was measured.", _LONGER)
+ROWS = Need(
+    "rows",
+    "Of the file's {read:,} rows, {left_out:,} were left out and {changed:,} were changed.",
+    "The warnings say why. Mend or remove those rows, or use a server that takes them.",
+    lighter_helps=False,
+)
+OWN_MODEL = Need(
+    "model",
+    "{count:,} replies came from another model than the one asked for: {names}.",
+    "Turn the gateway's fallback off, or if that is the same model, name it with --model-alias.",
+)
+SAME_ANSWERS = Need(
+    "same answers",
+    "Under load, {changed:,} of {images:,} images got another answer than on the idle server.",
+    "A few can come from rounding in batches. For many, look for replies that are mixed up.",
+)
+NO_CACHE = Need(
+    "no cache",
+    "Answers came back as if from a cache: {evidence}.",
+    "Turn the cache off, or send requests that never repeat, such as a longer dataset's.",
+    lighter_helps=False,
+)
+NO_REPLY_CACHE = Need(
+    "no cache",
+    "The server answers repeated requests from a cache.",
+    "Turn that cache off.",
+    lighter_helps=False,
+)
+
+# Within these limits. `{count}` is the limit's own sentence, from `limits.py`.
+
+LIMIT = Need("limit", "{count}", _LIGHTER, lighter_helps=True)
+LIMIT_AT_BEST = Need(
+    "limit",
+    "{count}",
+    "Even the fastest request took {best_ms:,.0f} ms, so a lower load may not help. Try "
+    "--concurrency 1: if that misses too, it takes a faster server, shorter requests or a looser "
+    "limit.",
+)
+LIMIT_WHEN_IDLE = Need(
+    "limit",
+    "{count}",
+    "A lower load would not help, as the server was not busy. It takes a faster server, shorter "
+    "requests or a looser limit.",
+    lighter_helps=False,
+)
+NOT_REFUSED = Need(
+    "errors",
+    "{count}",
+    "Most failures were {error}, as from an overloaded server. " + _LIGHTER,
+    lighter_helps=True,
+)
+NOT_REJECTED = Need(
+    "errors",
+    "{count}",
+    "Most failures were {error}, which a lower load would not mend. Look at the server's message.",
+    lighter_helps=False,
+)
+NOT_BROKEN = Need(
+    "errors",
+    "{count}",
+    "Most failures were {error}. Look at the server's log; a lower load helps only if overload "
+    "caused them.",
+)
+VISITS_SUCCEED = Need(
+    "errors",
+    "{limit}: {failed:,} of {count:,} visits failed.",
+    "The table of errors has the reasons. A lower load helps only if overload caused them.",
+)
+QUALITY = Need(
+    "quality",
+    "{count}",
+    "A lower load is unlikely to help. It takes a better model or precision, or a lower floor.",
+)
+LABELS_KNOWN = Need(
+    "quality",
+    "{limit} cannot be tested: {left_out:,} labelled images could not be judged.",
+    "The warnings say why. Mend those labels, or give --class-names.",
+    lighter_helps=False,
+)
+MORE_EXAMPLES = Need(
+    "examples",
+    "{count}",
+    "Give more labelled examples: each counts once, however often it is sent.",
+)
+SAMPLES = Need("samples", "{count}", "Lengthen --stage-time{to}.")
+SOME_SAMPLES = Need(
+    "some samples",
+    "{count}",
+    "Check that the traffic has what this limit names, or drop the limit. If it is only rare, "
+    "lengthen --stage-time.",
+)
+NO_HIDDEN_STALL = Need(
+    "no hidden stall",
+    "For {share:.0%} of the time the server kept every user waiting past {limit}. They sent "
+    "nothing meanwhile, but real arrivals would have come, and missed it.",
+    "Sign off with --rate or --find-capacity, whose arrivals do not wait their turn.",
+)
+UNBUFFERED = Need(
+    "unbuffered",
+    "Tokens arrived in lumps, so {limit} says nothing about the server's pace.",
+    "Turn off the buffering in the proxy (in nginx, 'proxy_buffering off'), or limit e2e instead.",
+)
+
+# And can keep it up.
+
+NO_BACKLOG = Need(
+    "no backlog",
+    "The backlog was still growing, by {growth:.2f} s of delay a second.",
+    "More work arrived than the server finished. " + _LIGHTER,
+    lighter_helps=True,
+)
+SETTLED = Need(
+    "no backlog",
+    NO_BACKLOG.reason,
+    "The server may only have been filling up, so set --warmup-time to {seconds}s or more. If the "
+    "backlog still grows, a lower load should help.",
+    lighter_helps=True,
+)
+NO_DRIFT = Need(
+    "no drift",
+    "Latency drifted up from {start:,.1f} to {end:,.1f} ms, which would break {limit} {when}.",
+    "Find what grows, such as a leak or a queue. If it levels off, a longer --warmup-time and "
+    "--stage-time will show that.",
+)
+ENDS_WELL = Need(
+    "no drift",
+    "The stage ended badly: {misses:,} of its last {samples:,} samples missed {limit}.",
+    "Lengthen --stage-time, to see whether the server recovers.",
+)
+RECOVERS = Need(
+    "recovers",
+    "Latency was not seen to recover from the burst.",
+    "Lower --spike-rate, or lengthen --stage-time to leave more time after the burst.",
+    lighter_helps=True,
+)
+NO_FAILURE_BELOW = Need(
+    "not contradicted",
+    "A load no heavier, in stage {number}, failed.",
+    "The server is uneven, so lengthen --stage-time to measure its bad spells too.",
+)
+NO_OUTAGE_BELOW = Need(
+    "not contradicted",
+    "The server failed {failed:,} requests at a load no heavier, in stage {number}. That stage "
+    "has no verdict, but its failures were real.",
+    "Look at the server's log, mend the cause, and start a new run.",
+)
+NOT_CONTRADICTED = Need(
+    "not contradicted",
+    "Taken together with the stages at that load and under it, {misses:,} of {samples:,} missed "
+    "{limit}.",
+    "The server is uneven, so lengthen --stage-time to measure its bad spells too.",
+)
+LIGHT_ENOUGH = Need(
+    "light enough",
+    "The search failed at {load}, and ended before it could try a lighter load.",
+    "Raise --time-budget.",
+    lighter_helps=True,
+)
+CONFIRMED = Need(
+    "confirmed",
+    "No second stage at that load or above confirmed it.",
+    "Raise --time-budget.",
+)
+LONG_PROOF = Need(
+    "long proof",
+    f"The stages that passed at that load or above span {{seconds:.0f}} s, and a proof needs "
+    f"{PROOF_S} s.",
+    "Raise --time-budget.",
+)

@@ -1,0 +1,141 @@
+"""From one replica's capacity to a fleet, its bill, and whether the planned one is enough.
+
+Demand is sized only in a unit that the run has proved.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from loadtest.config.settings import Settings
+from loadtest.cost.cameras import sign_off_cameras
+from loadtest.cost.prices import monthly_bill, replicas_needed, unit_costs
+from loadtest.figures.schema import (
+    PEAK_FLAG,
+    PER_UNIT,
+    Pricing,
+    Shortfall,
+    StageFigures,
+    Unit,
+    Verdict,
+    peaks_of,
+)
+from loadtest.verdict import claim
+
+NEEDS_ROUTING = (
+    "This capacity counts on the replica's cache of earlier prompts, which a balancer loses unless "
+    "its routing is sticky."
+)
+STATE_ROUTING = (
+    "If your balancer's routing is sticky, say so: loadtest report RUN --routing sticky. Otherwise "
+    "test the whole fleet behind it, with --tested-replicas N."
+)
+
+
+@dataclass(frozen=True)
+class _Demand:
+    """What the fleet must carry, and what one replica was shown to carry of that kind."""
+
+    name: str
+    amount: float
+    unit: Unit
+    shown: float | None
+    headroom: float = 0
+    spares: int = 0
+
+    def replicas(self) -> int | None:
+        if not self.shown:
+            return None
+        return replicas_needed(self.amount, self.shown, self.headroom, self.spares)
+
+
+def shown_by(verdict: Verdict) -> dict[Unit, float | None]:
+    """What a peak is divided by, in each unit."""
+    one_request_each = None if verdict.capacity_users is not None else verdict.sizing_rps
+    return {
+        "requests": verdict.sizing_rps,
+        "visits": verdict.capacity_visits_per_s or one_request_each,
+        "users": verdict.capacity_users,
+    }
+
+
+def add_fleet(
+    verdict: Verdict,
+    stage: StageFigures,
+    settings: Settings,
+    pricing: Pricing | None,
+    routing_known: bool,
+) -> None:
+    """`verdict` has its capacity, from `stage`."""
+    needed = [demand.replicas() or 0 for demand in _demands(verdict, settings)]
+    verdict.replicas = verdict.planned_replicas = settings.replicas
+    if settings.peak:
+        verdict.replicas = max(needed) if all(needed) else None
+    as_tested = 0 < max(verdict.replicas or 0, settings.replicas or 0) <= settings.tested_replicas
+    verdict.needs_routing = stage.relies_on_routing and not (routing_known or as_tested)
+    if unsized := _unsized(verdict, settings):
+        verdict.replicas, verdict.next_step = None, unsized.cure
+        verdict.notes.insert(0, unsized.reason)
+    if stage.frames:
+        verdict.cameras = sign_off_cameras(stage, settings, pricing)
+    if not pricing:
+        return
+    ratio, each_rps = pricing.output_cost_ratio, (stage.carried_rps or 0) / settings.tested_replicas
+    verdict.cost_at_capacity = unit_costs(stage, pricing.hourly_cost, ratio, each_rps)
+    if verdict.replicas:
+        verdict.bill = monthly_bill(verdict.replicas, pricing)
+        verdict.monthly_cost = verdict.bill.total
+        if settings.replicas:
+            verdict.planned_bill = monthly_bill(settings.replicas, pricing)
+        paid_for = max(verdict.replicas, settings.replicas or 0)
+        if settings.average_rate and settings.average_rate <= paid_for * each_rps:
+            hourly = pricing.hourly_cost * paid_for
+            verdict.cost_at_average = unit_costs(stage, hourly, ratio, settings.average_rate)
+
+
+def shortfall(
+    verdict: Verdict, settings: Settings, failed: Mapping[Unit, float], try_more: str
+) -> Shortfall | None:
+    """The planned fleet is too small only if a load that it would have to carry has failed.
+
+    `failed` is the lightest such load. `try_more` says how to test a higher one.
+    """
+    if not (planned := settings.replicas) or not (demands := _demands(verdict, settings)):
+        return None
+    demand = max(demands, key=lambda demand: demand.replicas() or 0)
+    if planned <= demand.spares:
+        return claim.FLEET_ALL_SPARES.unmet("fail", replicas=planned, spares=demand.spares)
+    if verdict.capacity and (unsized := _unsized(verdict, settings)):
+        return unsized
+    if (needed := demand.replicas()) and needed <= planned:
+        return None
+    each, unit = demand.amount / (planned - demand.spares) / (1 - demand.headroom), demand.unit
+    fleet = f"For {demand.name} of {demand.amount:g} {PER_UNIT[unit]}"
+    fleet += " with its headroom and spares" if demand.headroom or demand.spares else ""
+    facts = {"fleet": f"{fleet}, --replicas {planned}", "each": each, "unit": PER_UNIT[unit]}
+    if failed.get(unit) and round(each / failed[unit], 9) >= 1:
+        cure = f"Plan {needed:,} replicas." if needed else "Plan more, and try lower loads."
+        return claim.FLEET_FAILS.unmet("fail", failed=failed[unit], cure=cure, **facts)
+    return claim.FLEET_UNPROVED.unmet(needed=needed, try_more=try_more, **facts) if needed else None
+
+
+def _unsized(verdict: Verdict, settings: Settings) -> Shortfall | None:
+    """Why a fleet that was asked for cannot be given."""
+    demands = _demands(verdict, settings)
+    if unproved := next((demand for demand in demands if not demand.shown), None):
+        return claim.FLEET_UNSIZED.unmet(
+            why=f"The run is signed for {verdict.unit}, and not for {unproved.unit}.",
+            cure=f"Give the demand as {PEAK_FLAG[verdict.unit]} N, and in no other unit.",
+        )
+    if demands and verdict.needs_routing:
+        return claim.FLEET_UNSIZED.unmet(why=NEEDS_ROUTING, cure=STATE_ROUTING)
+    return None
+
+
+def _demands(verdict: Verdict, settings: Settings) -> list[_Demand]:
+    """Both count, since a server that took a brief peak was not shown to take it all day."""
+    peaks = peaks_of(settings)
+    reserves, shown = (settings.headroom, settings.spares), shown_by(verdict)
+    demands = [_Demand("a peak", n, unit, shown[unit], *reserves) for unit, n in peaks.items()]
+    if average := settings.average_rate:
+        demands.append(_Demand("an average", average, "requests", verdict.capacity_rps))
+    return demands

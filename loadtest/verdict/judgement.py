@@ -1,0 +1,298 @@
+"""One stage against the SLO: each of the claim's needs that a single stage can show."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from loadtest.config.settings import Settings
+from loadtest.config.slo import Limit, with_implied
+from loadtest.figures import binomial, delivery, over_time
+from loadtest.figures.misses import IMPLIED_DROPS
+from loadtest.figures.schema import Judgement, LimitResult, Shortfall, StageFigures
+from loadtest.figures.tally import Mask, Tally
+from loadtest.figures.visits import Visits
+from loadtest.runs.records import Run
+from loadtest.verdict import claim, limits, traffic
+from loadtest.verdict.limits import Samples, share_used
+
+# A limit that the user did not write withholds a pass only on this much evidence against it.
+_IMPLIED_DOUBT = 0.8
+# With no more than this many requests in flight on average, they seldom meet.
+_IDLE_IN_FLIGHT = 0.2
+# How far ahead a drift is followed. A soak is run to learn about days, a stage about its hour.
+_SOAK_HORIZON_S, _STAGE_HORIZON_S = 24 * 3600, 3600
+_SETTLING_ANSWERS = 2  # a batching server's batch takes about this many answers' time to fill
+_OVERLOAD_ERRORS = ("http_408", "http_429", "http_503", "http_504", "http_529")
+# A stage's end is this share of its samples. It is bad if most of them miss, and if chance would do
+# that to a stage that meets the limit less often than this.
+_LAST_SHARE, _FEWEST_LAST, _BY_CHANCE = 0.05, 5, 0.001
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """All that is known about one stage."""
+
+    run: Run
+    settings: Settings
+    tally: Tally
+    visits: Visits
+    stage: StageFigures
+    growth: float  # of the backlog, in seconds of delay a second
+
+
+def judge(evidence: Evidence) -> Judgement:
+    stage, written = evidence.stage, evidence.settings.slo
+    tested = {limit: _test(limit, evidence) for limit in _all_limits(evidence)}
+    results = [tested[limit][0] for limit in written]
+    shortfalls = [claim.VALID.unmet(cause=stage.warnings[0])] if not stage.valid else []
+    if stage.valid:
+        shortfalls = sorted(_shortfalls(evidence, tested), key=lambda s: s.result != "fail")
+    else:
+        for found in results:
+            found.result, found.reason = "inconclusive", shortfalls[0].reason
+    result = claim.result_of(shortfalls)
+    reasons = [shortfall.reason for shortfall in shortfalls if shortfall.result == result]
+    return Judgement(
+        result=result,
+        reason=" ".join(reasons) or "Every limit is met.",
+        limits=results,
+        implied=[found for limit, (found, _) in tested.items() if limit not in written],
+        backlog_growing=stage.backlog_growing,
+        shortfalls=shortfalls,
+    )
+
+
+def within_limits(evidence: Evidence, requests: Mask) -> bool:
+    """Did these requests, taken alone, miss no more than each limit allows?"""
+    starts_s = evidence.tally["start_s"][requests]
+    for limit in _all_limits(evidence):
+        samples = limits.samples_of(limit, evidence.tally, evidence.visits)
+        inside = (samples.start_s >= starts_s.min()) & (samples.start_s <= starts_s.max())
+        if samples.where(inside).miss_share() > limit.allowed:
+            return False
+    return True
+
+
+def good_requests(tally: Tally, slo: Sequence[Limit]) -> Mask:
+    """The requests that succeeded and were themselves within every limit."""
+    good = tally.ok.copy()
+    for limit in slo:
+        may_miss = limit.allowed * tally["gaps"] if limit.metric == "itl" else 0
+        good &= ~(tally[limit.text] > may_miss)
+    return good
+
+
+def _all_limits(evidence: Evidence) -> tuple[Limit, ...]:
+    slo = with_implied(evidence.settings.slo)
+    unsaid = evidence.stage.frames and not any(x.metric == "dropped" and not x.group for x in slo)
+    return (*slo, IMPLIED_DROPS) if slo and unsaid else slo
+
+
+def _test(limit: Limit, evidence: Evidence) -> tuple[LimitResult, Samples]:
+    tally, stage, confidence = evidence.tally, evidence.stage, evidence.settings.confidence
+    samples = limits.samples_of(limit, tally, evidence.visits)
+    if limit.metric == "accuracy":
+        rows = evidence.run.rows.read if evidence.run.rows else None
+        return limits.weigh_accuracy(limit, stage, rows, confidence), samples
+    return limits.weigh(limit, samples, tally, stage, confidence), samples
+
+
+def _shortfalls(
+    evidence: Evidence, tested: dict[Limit, tuple[LimitResult, Samples]]
+) -> Iterator[Shortfall]:
+    """In the order in which a reader should mend them: a want of samples comes last."""
+    tally, stage, settings = evidence.tally, evidence.stage, evidence.settings
+    of_limits = [
+        shortfall
+        for limit, (found, _) in tested.items()
+        if (shortfall := _of_limit(limit, found, evidence))
+    ]
+    yield from (shortfall for shortfall in of_limits if shortfall.result == "fail")
+    if evidence.growth:
+        yield _of_backlog(evidence)
+    yield from _beyond_the_fit(evidence)
+    if not _whole_visits(evidence):
+        idle_s = evidence.run.visit_s
+        yield claim.WHOLE_VISITS.unmet(about=f" (over {math.floor(idle_s)}s)" if idle_s else "")
+    if altered := traffic.altered_rows(evidence.run.rows, (found for found, _ in tested.values())):
+        yield altered
+    yield from traffic.shortfalls(tally, stage, evidence.run, settings)
+    if not any(shortfall.need == claim.VISITS_SUCCEED.name for shortfall in of_limits):
+        yield from _failed_visits(evidence)
+    if (behind := evidence.visits.share_behind()) > claim.MOST_VISITS_BEHIND:
+        yield claim.PACE.unmet(share=behind)
+    paced = [limit.text for limit in settings.slo if limit.metric in ("itl", "tpot")]
+    if paced and traffic.looks_buffered(tally):
+        yield claim.UNBUFFERED.unmet(limit=paced[0])
+    if stage.recovery and stage.recovery.recovery_s is None:
+        yield claim.RECOVERS.unmet()
+    if stage.requests.cancelled or stage.abandoned:
+        yield claim.FINISHED.unmet()
+    if not stage.backlog_growing:
+        met = [(limit, *pair) for limit, pair in tested.items() if share_used(pair[0]) <= 1]
+        worsening = (
+            _bad_ending(x, samples)
+            or _hidden_stall(x, samples, stage)
+            or _drift(x, found, samples, evidence)
+            for x, found, samples in met
+        )
+        yield from itertools.islice(filter(None, worsening), 1)
+    unsure = [shortfall for shortfall in of_limits if shortfall.result != "fail"]
+    yield from sorted(unsure, key=lambda shortfall: shortfall.need == claim.SAMPLES.name)
+
+
+def _failed_visits(evidence: Evidence) -> Iterator[Shortfall]:
+    """The limit on errors holds for visits too, or their many good requests would hide them."""
+    visits, confidence = evidence.visits, evidence.settings.confidence
+    failing = visits.failed if evidence.stage.counts_visits else visits.failed_by_scenario
+    ended = visits.started & (visits.ok | visits.failed)
+    failed, count = int((ended & failing).sum()), int(ended.sum())
+    for limit in (x for x in _all_limits(evidence) if x.metric == "errors" and not x.group):
+        if binomial.decide(failed, count, limit.allowed, _IMPLIED_DOUBT) == "fail":
+            shown = binomial.decide(failed, count, limit.allowed, confidence) == "fail"
+            facts = {"limit": limit.text, "failed": failed, "count": count}
+            yield claim.VISITS_SUCCEED.unmet("fail" if shown else "inconclusive", **facts)
+
+
+def _of_backlog(evidence: Evidence) -> Shortfall:
+    tally, stage, growth = evidence.tally, evidence.stage, evidence.growth
+    if delivery.shows_overload(growth, stage.requests.started):
+        return claim.NO_BACKLOG.unmet("fail", growth=growth)
+    settling_s = _SETTLING_ANSWERS * float(np.quantile(tally["e2e_ms"][tally.ok], 0.25)) / 1000
+    if tally.start_s < settling_s and not stage.whole_pattern and stage.role == "load":
+        return claim.SETTLED.unmet(growth=growth, seconds=math.ceil(settling_s))
+    return claim.NO_BACKLOG.unmet(growth=growth)
+
+
+def _beyond_the_fit(evidence: Evidence) -> Iterator[Shortfall]:
+    """A prediction may claim nothing far from what it was fitted to."""
+    stage, fit = evidence.stage, evidence.run.fit or {}
+    in_flight = stage.achieved_concurrency / evidence.settings.tested_replicas
+    if in_flight > (fit.get("most_in_flight") or math.inf):
+        yield claim.WITHIN_THE_FIT.unmet(in_flight=in_flight)
+    if stage.input_tokens and stage.input_tokens.mean > (fit.get("longest_prompt") or math.inf):
+        yield claim.WITHIN_THE_LENGTHS.unmet(tokens=stage.input_tokens.mean)
+
+
+def _of_limit(limit: Limit, found: LimitResult, evidence: Evidence) -> Shortfall | None:
+    stage, count = evidence.stage, found.reason
+    if limit not in evidence.settings.slo:
+        if binomial.decide(found.misses, found.samples, limit.allowed, _IMPLIED_DOUBT) != "fail":
+            return None
+        count += f" (That limit holds where the SLO has none on {limit.metric}.)"
+    scored = stage.accuracy if limit.metric == "accuracy" else None
+    if (
+        scored
+        and scored.left_out > claim.MOST_ROWS_LEFT_OUT * scored.graded
+        and found.result != "fail"
+    ):
+        return claim.LABELS_KNOWN.unmet(limit=limit.text, left_out=scored.left_out)
+    if found.result == "pass":
+        return None
+    if scored and found.samples_needed and _all_were_seen(scored.graded, evidence):
+        return claim.MORE_EXAMPLES.unmet(count=count)
+    if not found.samples:
+        need = claim.SOME_SAMPLES if stage.requests.started else claim.SAMPLES
+        return need.unmet(count=count, to="")
+    if found.result == "inconclusive" and found.samples_needed:
+        seconds = math.ceil(1.1 * stage.seconds * found.samples_needed / found.samples)
+        return claim.SAMPLES.unmet(count=count, to=f" to about {seconds:,}s")
+    if limit.is_floor:
+        return claim.QUALITY.unmet(found.result, count=count)
+    if 2 * found.failed > found.misses:
+        error = next(iter(stage.errors), "unknown")
+        return _need_behind(error).unmet(found.result, count=count, error=error)
+    return _of_slowness(limit, found, count, evidence)
+
+
+def _all_were_seen(graded: int, evidence: Evidence) -> bool:
+    rows = evidence.run.rows
+    return bool(evidence.stage.under_load or (rows and graded >= rows.read))
+
+
+def _need_behind(error: str) -> claim.Need:
+    if error in _OVERLOAD_ERRORS or error.endswith("timeout"):
+        return claim.NOT_REFUSED
+    return claim.NOT_REJECTED if error.startswith("http_4") else claim.NOT_BROKEN
+
+
+def _of_slowness(limit: Limit, found: LimitResult, count: str, evidence: Evidence) -> Shortfall:
+    tally, stage = evidence.tally, evidence.stage
+    alone = stage.concurrency == 1 or stage.achieved_concurrency <= _IDLE_IN_FLIGHT
+    # On a server that takes one at a time, even a light load makes a few requests wait.
+    if alone and found.result == "fail" and (stage.concurrency or 2 * found.misses > found.samples):
+        return claim.LIMIT_WHEN_IDLE.unmet("fail", count=count)
+    if limit.threshold_ms and limit.metric != "visit":
+        # The warm-up counts here, since its first request found the server idle.
+        times_ms = limits.latencies_ms(limit, tally)
+        times_ms = times_ms[(tally["ok"] > 0) & np.isfinite(tally[limit.text] + times_ms)]
+        if len(times_ms) and (best_ms := float(times_ms.min())) > limit.threshold_ms:
+            return claim.LIMIT_AT_BEST.unmet(found.result, count=count, best_ms=best_ms)
+    return claim.LIMIT.unmet(found.result, count=count)
+
+
+def _whole_visits(evidence: Evidence) -> bool:
+    """Whole visits must flow for at least half of the window, and that part must hold up alone."""
+    tally, settings = evidence.tally, evidence.settings
+    if not len(evidence.visits):
+        turns = evidence.stage.by.get("turn")
+        return not (turns and "turns" in settings.flags) or len(turns) >= settings.turns
+    reach_s = evidence.visits.reach_s(closed_loop=not evidence.stage.rate)
+    if reach_s > tally.start_s + tally.seconds / 2:
+        return False
+    settled = tally.started & (tally["start_s"] >= reach_s)
+    if settled.sum() in (0, tally.started.sum()) or not within_limits(evidence, tally.started):
+        return True  # the limits speak for themselves
+    return within_limits(evidence, settled)
+
+
+def _bad_ending(limit: Limit, samples: Samples) -> Shortfall | None:
+    """Trouble that began just before the end is too small a part of the window to fail it."""
+    count = max(round(_LAST_SHARE * len(samples.counts)), _FEWEST_LAST)
+    last = samples.where(np.arange(len(samples.counts))[-count:])
+    share = last.miss_share()
+    if (
+        share <= 0.5
+        or binomial.decide(share * count, count, limit.allowed, 1 - _BY_CHANCE) != "fail"
+    ):
+        return None
+    misses, total = int(last.misses.sum()), int(last.counts.sum())
+    return claim.ENDS_WELL.unmet(limit=limit.text, misses=misses, samples=total)
+
+
+def _hidden_stall(limit: Limit, samples: Samples, stage: StageFigures) -> Shortfall | None:
+    """In a closed loop a freeze delays only one request a user, however long it lasts."""
+    takes_turns = (stage.concurrency or 0) > 1 and not stage.frames  # cameras keep their clocks
+    if not takes_turns or limit.metric not in ("ttft", "e2e") or limit.group:
+        return None
+    # Only while nothing else starts: one long request among quick ones is no stall.
+    waits_s = np.minimum(np.diff(samples.start_s), np.nan_to_num(samples.value_ms[:-1]) / 1000)
+    share = (waits_s - (limit.threshold_ms or 0) / 1000).clip(0).sum() / stage.seconds
+    if share <= limit.allowed:
+        return None
+    return claim.NO_HIDDEN_STALL.unmet(share=share, limit=limit.text)
+
+
+def _drift(
+    limit: Limit, found: LimitResult, samples: Samples, evidence: Evidence
+) -> Shortfall | None:
+    """A limit that is met over the window, but would not be for long."""
+    if not (limit.threshold_ms and found.observed_ms):
+        return None
+    seconds, times_s = evidence.tally.seconds, samples.start_s - evidence.tally.start_s
+    spread = evidence.stage.visit_ms if limit.metric == "visit" else evidence.stage.e2e_ms
+    each_s = spread.p50 / 1000 if spread else 0
+    if not (drift := over_time.steady_rise(times_s, samples.value_ms, seconds, each_s)):
+        return None
+    if evidence.run.pattern == "replay" and not over_time.same_work_throughout(evidence.tally):
+        return None  # the trace itself grew heavier
+    left_s = max(limit.threshold_ms - found.observed_ms, 0) / drift.per_hour * 3600
+    horizon_s = _SOAK_HORIZON_S if evidence.run.pattern == "soak" else _STAGE_HORIZON_S
+    if left_s > max(horizon_s, seconds):
+        return None
+    when = f"in {left_s / 3600:.0f} hours" if left_s > 7200 else f"in {left_s / 60:.0f} minutes"
+    when = when if left_s > 120 else "within two minutes"
+    return claim.NO_DRIFT.unmet(start=drift.start, end=drift.end, limit=limit.text, when=when)

@@ -1,0 +1,352 @@
+"""The sign-off: what the run as a whole may claim, in words and figures."""
+
+from collections.abc import Iterator, Sequence
+
+from loadtest.config.settings import Settings
+from loadtest.figures.schema import PER_UNIT, Pricing, Shortfall, StageFigures, Unit, Verdict
+from loadtest.verdict import claim, fleet
+from loadtest.verdict.capacity import Capacity, by_input_length, find_capacity, load_of
+from loadtest.verdict.limits import share_used
+
+_WORST_FIRST = ("fail", "inconclusive", "pass")
+# Two lengths that passed the same load differ in capacity by chance, by up to this much.
+_SAME_CAPACITY = 1.05
+# A capacity known more roughly than this may buy a quarter more replicas than are needed.
+_NARROW = 1.25
+
+
+def sign_off(
+    stages: Sequence[StageFigures],
+    settings: Settings,
+    pricing: Pricing | None,
+    problem: str | None,
+    *,
+    several_replicas: str | None = None,
+    routing_known: bool = False,
+) -> Verdict:
+    """A sweep over input lengths is signed for the hardest.
+
+    `several_replicas` is any sign that the address has more of them than was said.
+    """
+    if problem:
+        return _short_of_a_pass(claim.COMPLETE.unmet(problem=problem))
+    if not (sweep := by_input_length(stages)):
+        return _short_of_a_pass(claim.MEASURED.unmet(what=""))
+    verdicts = {}
+    for length, group in sweep.items():
+        tried = [stage for stage in stages if stage.input_length == length]
+        found = find_capacity(tried, confirm=settings.find_capacity)
+        if found.carried and several_replicas:
+            return _short_of_a_pass(claim.ONE_REPLICA.unmet(evidence=several_replicas))
+        verdicts[length] = _verdict(found, group, settings, pricing, routing_known)
+    if None not in sweep:
+        for text in (length.text for length in settings.input_tokens[1:]):
+            unmeasured = claim.MEASURED.unmet(what=f" with {text} input tokens")
+            verdicts.setdefault(text, _short_of_a_pass(unmeasured))
+    length = _hardest(verdicts, stages)
+    verdict = verdicts[length]
+    if len(verdicts) > 1:
+        each = ", ".join(
+            f"{n} tokens: {f'{v.capacity:.4g} {PER_UNIT[v.unit]}' if v.capacity else 'none'}"
+            for n, v in verdicts.items()
+        )
+        verdict.reason += f" This is for {length} input tokens, the hardest length ({each})."
+    return verdict
+
+
+def _short_of_a_pass(shortfall: Shortfall) -> Verdict:
+    return Verdict(
+        result=shortfall.result,
+        reason=shortfall.reason,
+        next_step=shortfall.cure,
+        shortfalls=[shortfall],
+    )
+
+
+def _hardest(verdicts: dict[str | None, Verdict], stages: Sequence[StageFigures]) -> str | None:
+    """The one with the worst verdict and the least capacity; among equals, the longest."""
+
+    def standing(length: str | None) -> tuple[int, float]:
+        return _WORST_FIRST.index(verdicts[length].result), verdicts[length].capacity or 0
+
+    def tokens(length: str | None) -> float:
+        own = (stage.input_tokens for stage in stages if stage.input_length == length)
+        return max((spread.mean for spread in own if spread), default=0)
+
+    worst, least_rps = min(map(standing, verdicts))
+    equals = [n for n in verdicts if standing(n) <= (worst, least_rps * _SAME_CAPACITY)]
+    return max(equals, key=tokens)
+
+
+def _verdict(
+    found: Capacity,
+    stages: list[StageFigures],
+    settings: Settings,
+    pricing: Pricing | None,
+    routing_known: bool,
+) -> Verdict:
+    unit, failed = _unit(stages), _failed_loads(found, stages, settings)
+    if found.carried and found.carried.carried_rps:
+        verdict = _passed(found.carried, unit, found, stages, settings)
+        fleet.add_fleet(verdict, found.carried, settings, pricing, routing_known)
+    else:
+        verdict = _not_passed(found, stages, settings)
+        verdict.unit = unit
+    if found.broke:
+        if failed.get(unit, 0) > (verdict.capacity or 0):
+            verdict.capacity_upper = failed[unit]
+            verdict.capacity_upper_rps = failed[unit] if unit == "requests" else None
+        verdict.limiting = _limiting(found.broke)
+        verdict.hints = list(_hints(found.broke))
+    too_few = fleet.shortfall(verdict, settings, failed, _how_to_try_more(stages, settings))
+    if too_few and verdict.result != "fail":
+        verdict.result, verdict.next_step = too_few.result, too_few.cure
+        verdict.shortfalls.insert(0, too_few)
+        verdict.reason = f"{too_few.reason} {verdict.reason}"
+    return verdict
+
+
+def _unit(stages: list[StageFigures]) -> Unit:
+    """What these stages can prove. A closed loop's users wait their turn, so it shows no rate."""
+    if not (stages[0].rate or stages[0].frames):
+        return "users"
+    return "visits" if any(stage.counts_visits for stage in stages) else "requests"
+
+
+def _failed_loads(
+    found: Capacity, stages: list[StageFigures], settings: Settings
+) -> dict[Unit, float]:
+    """What the lightest failed stage asked of one replica, in each unit that it has.
+
+    A spike or a replay fails as a whole, which says nothing against its base or mean rate.
+    """
+    if not (stage := found.broke) or stage.whole_pattern:
+        return {}
+    loads: dict[Unit, float] = {"users": stage.concurrency or 0}
+    if stage.frames:
+        loads["requests"] = stage.frames.due / stage.seconds
+    elif stage.rate:
+        # An overload holds back a visit's later requests, so their number is a calmer stage's.
+        each = (found.carried or min(stages, key=load_of)).requests_per_visit or 1
+        loads = {"visits": stage.rate, "requests": stage.rate * each}
+    return {unit: load / settings.tested_replicas for unit, load in loads.items()}
+
+
+def _passed(
+    stage: StageFigures, unit: Unit, found: Capacity, stages: list[StageFigures], settings: Settings
+) -> Verdict:
+    assert stage.carried_rps
+    tested, notes = settings.tested_replicas, list(_notes(stage, unit, found, stages, settings))
+    verdict = Verdict(result="pass", reason="", unit=unit, capacity_stage=stage.index, notes=notes)
+    if unit == "requests":
+        verdict.capacity_rps = stage.carried_rps / tested
+        verdict.sizing_rps = (stage.peak_rps or stage.carried_rps) / tested
+    if stage.concurrency:
+        verdict.capacity_users = stage.concurrency / tested
+    elif unit == "visits" or (stage.requests_per_visit or 1) != 1:
+        verdict.capacity_visits_per_s = (stage.carried_visits_per_s or 0) / tested
+    carried = f"{verdict.capacity:.4g} {PER_UNIT[unit]}"
+    if unit == "users":
+        carried = f"{verdict.capacity:,.10g} user{'s' * (verdict.capacity != 1)} at once"
+    if stage.frames:
+        # A camera belongs to one replica, and sends at its own rate whatever the window caught.
+        cameras, fps = (
+            (stage.concurrency or 0) // tested,
+            (settings.fps or 0) / settings.frame_stride,
+        )
+        verdict.capacity_users, verdict.sizing_rps = cameras, cameras * fps
+        carried = f"{cameras:,} camera{'s' * (cameras != 1)} at {fps:.4g} frames/s"
+    verdict.reason = f"One replica carries {carried} within the SLO."
+    if stage.whole_pattern:
+        verdict.reason = (
+            f"One replica carries this pattern within the SLO: {carried} on average"
+            + (
+                f", with a peak shown to be at least {peak:.4g}"
+                if (peak := verdict.sizing_rps)
+                else ""
+            )
+            + ". That is not its limit."
+        )
+        verdict.next_step = "To find its limit, use --find-capacity with steady traffic."
+    elif found.broke and _far_apart(stage, found.broke) and not settings.find_capacity:
+        verdict.next_step = (
+            f"The limit lies between {_load(stage)} and {_load(found.broke)}, so this capacity may "
+            f"be too low and its cost too high. To narrow it, {_how_to_try_more(stages, settings)}."
+        )
+    elif not found.broke:
+        verdict.reason += " No stage was shown to fail, so it may carry more."
+        verdict.next_step = f"To find its limit, {_how_to_try_more(stages, settings)}."
+    return verdict
+
+
+def _far_apart(passed: StageFigures, failed: StageFigures) -> bool:
+    next_load = load_of(passed) + bool(passed.concurrency)
+    return load_of(failed) > max(_NARROW * load_of(passed), next_load)
+
+
+def _notes(
+    signed: StageFigures,
+    unit: Unit,
+    found: Capacity,
+    stages: list[StageFigures],
+    settings: Settings,
+) -> Iterator[str]:
+    if settings.tested_replicas > 1:
+        yield (
+            f"The {settings.tested_replicas} tested replicas carried {_load(signed)} together. "
+            "Capacity and cost are for one of them."
+        )
+    if unit == "visits":
+        yield "A visit's requests depend on the server's speed, so capacity and cost count visits."
+    elif signed.rate and (each := signed.requests_per_visit or 1) != 1:
+        yield (
+            f"--rate counts visits, and capacity counts requests: {_load(signed)} made "
+            f"{each:.3g} requests each."
+        )
+    elif signed.rate and not signed.whole_pattern and (signed.carried_rps or 0) < signed.rate:
+        why = "not every request succeeded"
+        why = why if signed.requests.failed else "that is what was delivered inside the window"
+        yield f"Capacity is under the {_load(signed)} that were asked for, because {why}."
+    for stage, objection in found.withheld:
+        if load_of(stage) > load_of(signed):
+            yield (
+                f"Stage {stage.index + 1} passed at {_load(stage)}, but is not signed for. "
+                f"{objection.reason}"
+            )
+    unsure = [
+        stage
+        for stage in stages
+        if stage.slo and stage.slo.result == "inconclusive" and load_of(stage) > load_of(signed)
+    ]
+    if unsure and not found.broke and (above := min(unsure, key=load_of)).slo:
+        yield f"Stage {above.index + 1}, at {_load(above)}, could not tell. {above.slo.reason}"
+
+
+def _not_passed(found: Capacity, stages: list[StageFigures], settings: Settings) -> Verdict:
+    """It is a fail only if the lightest load failed: any lighter one might yet pass."""
+    broke = found.broke
+    open_to_doubt = [stage for stage in stages if not broke or load_of(stage) < load_of(broke)]
+    too_high = broke and not open_to_doubt and _could_go_lower(broke, settings)
+    if broke and too_high:
+        verdict = _short_of_a_pass(claim.LIGHT_ENOUGH.unmet(load=_load(broke)))
+    else:
+        verdict = _nearest_miss(found, open_to_doubt, stages, settings)
+    if broke and broke.slo and (open_to_doubt or too_high):
+        verdict.notes = [f"Stage {broke.index + 1} failed at {_load(broke)}. {broke.slo.reason}"]
+    return verdict
+
+
+def _nearest_miss(
+    found: Capacity,
+    open_to_doubt: list[StageFigures],
+    stages: list[StageFigures],
+    settings: Settings,
+) -> Verdict:
+    """What the stage that came closest to a pass lacks."""
+    withheld = [pair for pair in found.withheld if any(pair[0] is s for s in open_to_doubt)]
+    if withheld:
+        stage, objection = withheld[-1]
+        opening, shortfalls = f"Stage {stage.index + 1} passed, but is not signed for.", [objection]
+    else:
+        stage = min(open_to_doubt, key=_distance_from_a_pass, default=found.broke or stages[0])
+        assert stage.slo
+        shortfalls = stage.slo.shortfalls or [claim.MEASURED.unmet(what=" with a request in it")]
+        opening = "No stage is shown to pass."
+        if not open_to_doubt:
+            opening = "No load tried meets the SLO."
+            opening = "The server did not carry this pattern." if stage.whole_pattern else opening
+        if len(stages) > 1:
+            opening += f" In stage {stage.index + 1}, at {_load(stage)}:"
+    result = claim.result_of(shortfalls)
+    reasons = [shortfall.reason for shortfall in shortfalls if shortfall.result == result]
+    return Verdict(
+        result=result,
+        reason=" ".join([opening, *reasons]),
+        next_step=_cure(shortfalls[0], stage, settings),
+        shortfalls=list(shortfalls),
+    )
+
+
+def _cure(shortfall: Shortfall, stage: StageFigures, settings: Settings) -> str:
+    """In the terms of this kind of run."""
+    if shortfall.need == claim.SAMPLES.name:
+        if settings.find_capacity:
+            return claim.CONFIRMED.cure  # a search sets its stages' lengths itself
+        if stage.whole_pattern:
+            return claim.LONGER_PATTERN
+    if shortfall.lighter_helps:
+        if stage.whole_pattern:
+            return claim.LIGHTER_PATTERN
+        if stage.frames:
+            return claim.FEWER_CAMERAS
+        if settings.find_capacity:
+            return claim.LIGHTER_SEARCH
+    return shortfall.cure
+
+
+def _could_go_lower(broke: StageFigures, settings: Settings) -> bool:
+    """A search chooses its own loads, so that they all overloaded the server is no fail."""
+    has_room = settings.find_capacity and load_of(broke) > (settings.min_rate or 0)
+    shortfalls = broke.slo.shortfalls if broke.slo else []
+    overloaded = all(each.lighter_helps for each in shortfalls if each.result == "fail")
+    return bool(has_room and overloaded and broke.achieved_concurrency > 1)
+
+
+def _distance_from_a_pass(stage: StageFigures) -> tuple[bool, bool, int]:
+    """Nearest is a stage that lacks only samples, and of those the one that has the most."""
+    needs = {shortfall.need for shortfall in stage.slo.shortfalls} if stage.slo else set()
+    lacks_more = needs != {claim.SAMPLES.name}
+    return not stage.valid, lacks_more, round(load_of(stage)) if lacks_more else -stage.requests.ok
+
+
+def _how_to_try_more(stages: list[StageFigures], settings: Settings) -> str:
+    heaviest = max(stages, key=load_of)
+    if not heaviest.valid:
+        return "mend what made the heaviest stage invalid, and run it again"
+    if heaviest.whole_pattern:
+        return "test a pattern with that peak"
+    if heaviest.frames:
+        return "try other numbers of cameras with --concurrency"
+    if not settings.find_capacity:
+        return "try other loads, or use --find-capacity"
+    if load_of(heaviest) >= settings.max_rate and not find_capacity(stages, True).broke:
+        return f"raise --max-rate, which stopped the search at {settings.max_rate:g}/s"
+    return "test that load with --rate, or raise --time-budget"
+
+
+def _load(stage: StageFigures) -> str:
+    if not stage.rate:
+        who = "camera" if stage.frames else "user"
+        return f"{stage.concurrency:,} {who}{'s' * (stage.concurrency != 1)}"
+    unit = "visits" if stage.counts_visits or (stage.requests_per_visit or 1) != 1 else "requests"
+    return f"{stage.rate:.4g} {unit}/s"
+
+
+def _limiting(stage: StageFigures) -> str:
+    assert stage.slo
+    failed = [x for x in (*stage.slo.limits, *stage.slo.implied) if x.result == "fail"]
+    if not failed:
+        return "a growing backlog" if stage.backlog_growing else "failed visits"
+    # Failures miss every limit, so where they alone explain the misses, they are the cause.
+    for limit in failed:
+        if limit.metric == "errors" and all(
+            (other.observed_ms or 0) <= (other.threshold_ms or 0) for other in failed
+        ):
+            return limit.limit
+    return max(failed, key=lambda limit: (limit.metric != "errors", share_used(limit))).limit
+
+
+def _hints(stage: StageFigures) -> Iterator[str]:
+    """What the telemetry suggests about the lowest load that failed."""
+    seen = stage.telemetry
+    if (kv := stage.memory.peak_kv_cache_fraction or 0) > 0.95:
+        yield f"The KV cache was full ({kv:.0%}): more GPU memory or a smaller cache type may help."
+    if seen.preemptions:
+        yield f"The server preempted {seen.preemptions:,.0f} requests to free its KV cache."
+    if (seen.mean_waiting or 0) >= 0.5:
+        yield f"Requests queued at the server, up to {seen.peak_waiting:,.0f} at once."
+    if seen.gpu_utilisation is not None and seen.gpu_utilisation < 0.5:
+        yield (
+            f"The GPU was idle {1 - seen.gpu_utilisation:.0%} of the time: look at the CPU, the "
+            "batch size or the network."
+        )

@@ -1,0 +1,333 @@
+"""A whole run folder, judged and priced."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from loadtest import tasks
+from loadtest.config.options import DEFAULTS, SIGN_OFF
+from loadtest.config.settings import Flags, Settings, parse_settings
+from loadtest.cost import prices as cost
+from loadtest.cost import split as cost_split
+from loadtest.cost.autoscaler import advise
+from loadtest.figures.accuracy import read_scored
+from loadtest.figures.schema import Break, Pricing, StageFigures, Summary, Terms, Verdict
+from loadtest.figures.stage import from_first_release, measure_stage
+from loadtest.figures.sweep import measure_sweep
+from loadtest.runs.folder import EVENTS, Reader
+from loadtest.runs.records import (
+    FORMAT,
+    Event,
+    Request,
+    Run,
+    RunEnded,
+    RunResumed,
+    StageBegan,
+    StageEnded,
+    StageSetAside,
+    Visit,
+)
+from loadtest.runs.sample import Sample
+from loadtest.tasks.flags import check_sign_off
+from loadtest.telemetry.replicas import JUMPED
+from loadtest.verdict import cautions
+from loadtest.verdict.capacity import load_of
+from loadtest.verdict.sign_off import sign_off
+from servers.errors import SetupError
+
+EXIT_OK, EXIT_SETUP, EXIT_MISSED, EXIT_NO_CONCLUSION = 0, 2, 3, 4
+_LEAST_WINDOW_S = 0.001  # keeps a stage that has failures to show, however early it was cut short
+_KILLED = "It was killed, or is still running."
+Record = TypeVar("Record", Request, Visit)
+_SIGN_OFF = frozenset(option.name for option in SIGN_OFF)
+
+
+def summarise(folder: Path, changes: Flags | None = None, problem: str | None = None) -> Summary:
+    """`changes` replace the run's own sign-off flags; `problem` is one that a full disk lost."""
+    return _summarise(folder, _changed(Reader(folder).run().flags, changes or {}), problem)
+
+
+def _summarise(folder: Path, flags: Flags, problem: str | None = None) -> Summary:
+    reader = Reader(folder)
+    run = reader.run()
+    settings = parse_settings(flags, run.resolved)
+    check_sign_off(settings, tasks.find(run.kind))
+    events, samples = reader.events(), reader.samples()
+    breaks, ending = _breaks(events)
+    problem = problem or ending
+    if not problem and EVENTS in reader.damaged:
+        problem = f"Its {EVENTS} is damaged."
+
+    began = {event.stage.index: event for event in events if isinstance(event, StageBegan)}
+    ended = {event.index: event for event in events if isinstance(event, StageEnded)}
+    set_aside = {event.index: event.reason for event in events if isinstance(event, StageSetAside)}
+    scored = read_scored(folder, settings.confidence)
+    indexes, stages = sorted(began), []
+    records = _by_stage(reader.requests(), indexes), _by_stage(reader.visits(), indexes)
+    for (index, requests), (_, visits) in zip(*records, strict=True):
+        if (seconds := _window_s(folder, began[index], ended.get(index))) > 0:
+            window = began[index], ended.get(index), seconds
+            stages.append(measure_stage(*window, requests, samples, settings, run, visits, scored))
+            stages[-1].set_aside = set_aside.get(index)
+    summary = conclude(run, settings, stages, samples, problem)
+    summary.breaks = breaks
+    if scored:
+        summary.detection = scored.detection
+        summary.warnings += scored.remarks
+        summary.concerns += scored.remarks
+    summary.warnings += [
+        cautions.DAMAGED.about(name=name, count=count).text
+        for name, count in reader.damaged.items()
+    ]
+    return summary
+
+
+def _breaks(events: Sequence[Event]) -> tuple[list[Break], str | None]:
+    """Where the run was resumed, and why it is incomplete now, if it is."""
+    breaks: list[Break] = []
+    problem: str | None = _KILLED
+    for event in events:
+        if isinstance(event, RunEnded):
+            problem = event.problem
+        elif isinstance(event, RunResumed):
+            why = "It was killed." if problem == _KILLED else problem or "It had ended."
+            breaks.append(Break(at_s=event.at_s, resumed_at=event.started_at, problem=why))
+            problem = _KILLED
+    return breaks, problem
+
+
+def as_last_judged(folder: Path, changes: Flags | None = None) -> Summary:
+    """The run under the limits and prices of its last report, with any `changes` to those."""
+    own = Reader(folder).run().flags
+    last = _changed(last_flags(folder), changes or {})
+    kept = {name: text for name, text in own.items() if name not in _SIGN_OFF}
+    return _summarise(folder, {**kept, **last})
+
+
+def last_flags(folder: Path) -> Flags:
+    """The sign-off flags of the last judgement: `loadtest report` keeps them in summary.json."""
+
+    class Judged(msgspec.Struct):
+        flags: dict[str, str]
+
+    try:
+        flags = msgspec.json.decode((folder / "summary.json").read_bytes(), type=Judged).flags
+    except (FileNotFoundError, NotADirectoryError):
+        flags = Reader(folder).run().flags
+    except (OSError, ValueError, RecursionError):
+        raise SetupError(
+            f"{folder / 'summary.json'} cannot be read. Rebuild it: loadtest report {folder}"
+        ) from None
+    return {name: text for name, text in flags.items() if name in _SIGN_OFF}
+
+
+def conclude(
+    run: Run,
+    settings: Settings,
+    stages: list[StageFigures],
+    samples: Sequence[Sample],
+    problem: str | None,
+) -> Summary:
+    """Price measured stages and draw the verdict."""
+    counted = [stage for stage in stages if not stage.set_aside]
+    ratio = cost_split.output_cost_ratio(counted)
+    pricing = _pricing(settings, ratio)
+    verdict = None
+    if settings.slo:
+        verdict = sign_off(
+            stages,
+            settings,
+            pricing,
+            problem,
+            several_replicas=_several_replicas(run, settings, samples),
+            routing_known=bool(settings.routing or (run.fit or {}).get("balancer")),
+        )
+    signed = next((s for s in counted if verdict and s.index == verdict.capacity_stage), None)
+    if verdict:
+        verdict.autoscaler = advise(verdict, counted, settings, run)
+    for stage in stages if pricing else ():
+        assert pricing
+        # The signed stage has one cost, that of its capacity.
+        rate = stage.carried_rps if stage is signed and not from_first_release(run) else None
+        cost.price_stage(stage, pricing, settings.tested_replicas, rate)
+
+    noted = list(cautions.of_cache(counted, run.server))
+    if settings.measure_cost_split and not ratio and not problem:
+        noted.append(cautions.NO_COST_SPLIT)
+    if run.pattern == "steady" and not (verdict or settings.sweep or problem):
+        noted += cautions.of_saturation(counted)
+    warnings = [*run.warnings, *dict.fromkeys(p for sample in samples for p in sample.problems)]
+    warnings += [caution.text for caution in noted]
+    concerns = [caution.text for caution in noted if caution.headline]
+    concerns += _stage_concerns([signed] if signed else counted, verdict)
+    flags = dict(settings.flags)
+    gpus = next((sample.gpus for sample in samples if sample.gpus), None)
+    return Summary(
+        format=FORMAT,
+        complete=not problem,
+        problem=problem,
+        name=run.name,
+        started_at=run.started_at,
+        scenario=run.scenario,
+        kind=run.kind,
+        pattern=run.pattern,
+        server=run.server,
+        flags=flags,
+        command=run.command,
+        versions=run.versions,
+        hardware=run.hardware | ({"server GPUs": ", ".join(gpus)} if gpus else {}),
+        pricing=pricing,
+        warnings=warnings,
+        assumptions=list(_assumptions(run, settings, pricing, stages, verdict)),
+        stages=stages,
+        verdict=verdict,
+        terms=_terms(settings),
+        resolved=DEFAULTS | {n: t for n, t in run.resolved.items() if n in DEFAULTS} | flags,
+        notices=list(settings.notices),
+        concerns=concerns,
+        sweep=measure_sweep(counted, run.command) if settings.sweep else None,
+        rows=run.rows,
+        predicted=run.predicted,
+        fit=run.fit,
+    )
+
+
+def _several_replicas(run: Run, settings: Settings, samples: Sequence[Sample]) -> str | None:
+    if "tested-replicas" in settings.flags:
+        return None
+    if any(JUMPED in sample.values for sample in samples):
+        return "its metrics came from different processes in turn"
+    count = run.server.addresses
+    return f"its name stands for {count} IP addresses" if count > 1 else None
+
+
+def _stage_concerns(stages: Sequence[StageFigures], verdict: Verdict | None) -> list[str]:
+    """Those of the lightest stage that has any, since heavier ones only repeat them."""
+    for stage in sorted(stages, key=load_of)[: 1 if verdict else None]:
+        if stage.concerns:
+            return [f"Stage {stage.index + 1}: {concern}" for concern in stage.concerns]
+    return []
+
+
+def outcome(summary: Summary) -> tuple[str, str]:
+    """The verdict's word and its reason. A run with no SLO is "measured", and never passes."""
+    stages = [stage for stage in summary.counted_stages if stage.role != "flat-out"]
+    if summary.verdict:
+        return summary.verdict.result, summary.verdict.reason
+    if not summary.complete:
+        return "inconclusive", "The run is incomplete."
+    if not any(stage.requests.ok for stage in stages):
+        return "inconclusive", "No request succeeded, so nothing was measured."
+    if not all(stage.valid for stage in stages):
+        return "inconclusive", "Not every stage is valid."
+    return "measured", "No SLO was given, so there is no verdict. --slo adds one."
+
+
+def exit_code(summary: Summary) -> int:
+    word, _ = outcome(summary)
+    return {"fail": EXIT_MISSED, "inconclusive": EXIT_NO_CONCLUSION}.get(word, EXIT_OK)
+
+
+def _terms(settings: Settings) -> Terms:
+    values = {name: getattr(settings, name) for name in Terms.__struct_fields__}
+    values["slo"] = [limit.text for limit in settings.slo]
+    return Terms(**values)
+
+
+def _changed(flags: Flags, changes: Flags) -> Flags:
+    """An exchange rate belongs to its currency, so a new currency never inherits the old rate."""
+    merged = {**flags, **changes}
+    old, new = flags.get("currency", "").upper(), merged.get("currency", "").upper()
+    if old and old != new and "exchange-rate" not in changes:
+        if "price-per-hour" not in changes:
+            raise SetupError(
+                f"The run is priced in {old}. To show {new}, also give --exchange-rate (from the "
+                f"price's own currency) or a --price-per-hour in {new}."
+            )
+        merged.pop("exchange-rate", None)
+    return merged
+
+
+def _by_stage(
+    records: Iterable[Record], indexes: list[int]
+) -> Iterator[tuple[int, Iterable[Record]]]:
+    """Each stage with its records, which the file holds in the order of the stages."""
+    waiting = list(indexes)
+    known = (record for record in records if record.stage in indexes)
+    for index, group in itertools.groupby(known, lambda record: record.stage):
+        if index in waiting:
+            while (earlier := waiting.pop(0)) != index:
+                yield earlier, ()
+            yield index, group
+    for index in waiting:
+        yield index, ()
+
+
+def _window_s(folder: Path, began: StageBegan, ended: StageEnded | None) -> float:
+    """For a stage that was cut short, the part whose requests had the time to finish."""
+    if ended and not ended.cut_short:
+        return ended.seconds
+    last_s = longest_s = failed = 0.0
+    for request in Reader(folder).requests():
+        if request.stage == began.stage.index:
+            last_s = max(last_s, request.start_s + request.e2e_ms / 1000)
+            longest_s = max(longest_s, request.e2e_ms / 1000)
+            failed += request.outcome == "failed"
+    seconds = min(last_s - longest_s - began.stage.warmup_s, began.stage.seconds)
+    return max(seconds, _LEAST_WINDOW_S) if failed else seconds
+
+
+def _pricing(settings: Settings, measured_ratio: float | None) -> Pricing | None:
+    if settings.price_per_hour is None:
+        return None
+    return Pricing(
+        price_per_hour=settings.price_per_hour,
+        currency=settings.currency,
+        exchange_rate=settings.exchange_rate,
+        tax=settings.tax,
+        hourly_cost=cost.hourly_cost(settings.price_per_hour, settings.exchange_rate, settings.tax),
+        output_cost_ratio=measured_ratio,
+        ratio_measured=measured_ratio is not None,
+    )
+
+
+def _assumptions(
+    run: Run,
+    settings: Settings,
+    pricing: Pricing | None,
+    stages: Sequence[StageFigures],
+    verdict: Verdict | None,
+) -> Iterator[str]:
+    if run.predicted:
+        yield "These figures are predicted, not measured."
+    if sample := next((stage.itl_sample for stage in reversed(stages) if stage.itl_sample), None):
+        yield (
+            f"With so many streams, ITL is from a random sample ({sample.requests:,} of "
+            f"{sample.of_requests:,}). TTFT, TPOT and token counts are from all."
+        )
+    if pricing:
+        if "+" in run.kind:
+            yield "The requests are of several kinds, and each unit cost bears the whole bill."
+        if settings.currency and not settings.exchange_rate:
+            yield f"With no --exchange-rate, the price is taken to be in {settings.currency}."
+        if ratio := pricing.output_cost_ratio:
+            yield f"Input:output cost per token is 1:{ratio:.3g}, as measured."
+        yield "A stage's cost is for a replica that carries that load all the time."
+    if not verdict:
+        return
+    yield f"Each limit is tested at {settings.confidence * 100:g}% confidence."
+    if not verdict.capacity:
+        return
+    if any(stage.whole_pattern for stage in stages) and settings.peak:
+        yield "Your peaks are taken to last no longer than this pattern's."
+    if settings.peak and verdict.replicas:
+        balancer = (run.fit or {}).get("balancer")
+        spread = f"are behind a {balancer} balancer" if balancer else "share traffic evenly"
+        yield (
+            f"Replicas {spread}, and each carries what this one did. Headroom is "
+            f"{settings.headroom * 100:g}%, spares are {settings.spares}, and a month is "
+            f"{cost.HOURS_A_MONTH} hours."
+        )

@@ -1,0 +1,92 @@
+"""Whether a stage's figures are the server's, or were shaped by the generator."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from loadtest.config.slo import IMPLIED_ERRORS
+from loadtest.figures.schema import StageFigures
+from loadtest.figures.statistics import QUANTILES, Floats, quantile, ranked
+from loadtest.figures.tally import Tally
+from loadtest.runs.records import StageBegan, StageEnded
+
+# A percentile may be this far from the truth: the larger of the two.
+TOLERANCE_MS, TOLERANCE_SHARE = 5.0, 0.05
+# Failures that are the generator's own, and the cure for each.
+GENERATOR_ERRORS = {
+    "not_sent": "--max-in-flight was reached. Raise it, or lower the rate.",
+    "generator_limit": "this machine ran out of open files or ports. Raise 'ulimit -n'.",
+}
+MORE_CORES = "Add --processes or workers, or move the generator to an idle machine."
+# In a short stage the top percentiles are single requests. A hiccup in this few gets a warning.
+_FEW = 2
+
+
+def reasons_invalid(
+    tally: Tally, stage: StageFigures, began: StageBegan, ended: StageEnded | None
+) -> Iterator[str]:
+    if ended is None or ended.cut_short:
+        yield "the run ended during this stage. Run it again."
+    elif len(ended.health) < began.workers:
+        yield "a worker was lost, and its share of the load with it. Check its log."
+    elif (sent := sum(health.requests for health in ended.health)) != tally.count:
+        yield f"records were lost: {sent:,} were sent and {tally.count:,} are here. Run it again."
+    for kind, cure in GENERATOR_ERRORS.items():
+        if count := tally.errors[kind]:
+            yield f"the load was not reached: {count:,} requests were not sent because {cure}"
+    if (lag := lag_that_shows(tally)) and _lagged_requests(tally) > _FEW:
+        yield f"{lag}. {MORE_CORES}"
+    blurred = tally["blurred_gaps"][tally.ok & np.isnan(tally["streamed_ms"])].sum()
+    if blurred > max(5, 0.01 * (gaps := tally["gaps"][tally.ok].sum())):
+        share = blurred / max(gaps, 1)
+        yield f"the generator's event-loop lag merged {share:.0%} of the token gaps. {MORE_CORES}"
+    if stage.concurrency and not stage.frames:
+        idle = tally["send_lag_ms"][tally.started].sum() / 1000 / stage.seconds / stage.concurrency
+        if idle > TOLERANCE_SHARE:
+            yield (
+                f"the load was not reached: users spent {idle:.0%} of the time waiting for the "
+                f"generator. {MORE_CORES}"
+            )
+
+
+def too_many_failures(stage: StageFigures) -> int:
+    """The requests that the server failed, if they are more than the SLO allows, and otherwise 0.
+
+    Lag spoils a stage's times, but a refused or broken request is a fact whatever the clock said.
+    """
+    ours = sum(count for kind, count in stage.errors.items() if kind in GENERATOR_ERRORS)
+    # A stage that was cut short may have failed only after the part that is measured.
+    parts = [stage.requests, *([stage.all_requests] if stage.cut_short else [])]
+    limits = (*stage.slo.limits, *stage.slo.implied) if stage.slo else ()
+    allowed = [x.allowed for x in limits if x.metric == "errors" and not x.group]
+    share = min(allowed, default=IMPLIED_ERRORS.allowed)
+    return max((p.failed - ours for p in parts if p.failed - ours > share * p.started), default=0)
+
+
+def lag_that_shows(tally: Tally) -> str | None:
+    """Take the generator's lag out of each request, and see whether a percentile moves."""
+    if not tally.ok.any():
+        return None
+    measured = tally.first_response_ms()[tally.ok]
+    lag = _lag_ms(tally)
+    reported, without_lag = ranked(measured), ranked(measured - lag)
+    for name, share in QUANTILES.items():
+        truth = quantile(without_lag, share)
+        added = quantile(reported, share) - truth
+        if added > max(TOLERANCE_MS, TOLERANCE_SHARE * truth):
+            cause = (
+                "event-loop lag"
+                if tally["read_lag_ms"][tally.ok].sum() > lag.sum() / 2
+                else "send lag"
+            )
+            return f"the generator's {cause} added up to {added:.0f} ms to latency at {name}"
+    return None
+
+
+def _lag_ms(tally: Tally) -> Floats:
+    """The most that the generator can have added to each good request's first response."""
+    return (tally["send_lag_ms"] * tally["scheduled"] + tally["read_lag_ms"])[tally.ok]
+
+
+def _lagged_requests(tally: Tally) -> int:
+    return int((_lag_ms(tally) > TOLERANCE_MS).sum())
