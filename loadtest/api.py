@@ -82,12 +82,16 @@ def _arguments(flags: Mapping[str, object]) -> Iterator[str]:
 
 
 def _as_typed(flag: str, value: object) -> str:
+    if flag == "--target" and isinstance(value, Mapping):
+        return shlex.join(word for name in value for word in (name, *_arguments(value[name])))
     if isinstance(value, Mapping):
         headers = "\n".join(f"{name}: {text}" for name, text in value.items())
         return headers if flag == "--header" else json.dumps(value)
     if isinstance(value, Iterable) and not isinstance(value, str):
         parts = [_as_typed(flag, part) for part in value]
-        join = {"--server-args": shlex.join, "--header": "\n".join}.get(flag, ",".join)
+        join = {"--server-args": shlex.join, "--header": "\n".join, "--target": " ".join}.get(
+            flag, ",".join
+        )
         return join(parts)
     return f"{value.total_seconds()}s" if isinstance(value, timedelta) else str(value)
 

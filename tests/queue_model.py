@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from loadtest.tools.prediction.virtual import run_virtual
 from tests.prediction.models import Slots
+from tests.virtual import run_virtual
 
 
 @dataclass(frozen=True)

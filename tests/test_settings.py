@@ -9,8 +9,8 @@ from loadtest.config.credentials import read_credentials
 from loadtest.config.options import OPTIONS
 from loadtest.config.settings import Settings, parse_settings
 from loadtest.config.withholding import public_flags
-from loadtest.tasks import find
-from loadtest.tasks.flags import check_run
+from loadtest.engine.refusals import check_run
+from loadtest.workload.patterns import STEADY
 from servers.errors import SetupError
 
 
@@ -67,7 +67,7 @@ def test_flags_are_read_as_people_type_them():
 )
 def test_a_doubtful_flag_is_refused_with_its_cure(flags, cause):
     with pytest.raises(SetupError, match=cause):
-        check_run(parse_settings(flags), find("llm"), "steady")
+        check_run(parse_settings(flags), STEADY)
 
 
 def test_repeated_flags_add_up_and_a_config_file_yields_to_them(tmp_path):

@@ -17,6 +17,7 @@ _VERBS = {
     "budget": ("loadtest.cli.budget", "turn measured capacity into a budget"),
     "memory": ("loadtest.cli.memory", "say whether a model fits a GPU, and for how many requests"),
     "inspect": ("loadtest.cli.inspect", "say what a dataset or trace holds"),
+    "schema": ("loadtest.cli.schema", "print the JSON Schema of summary.json"),
     "serve": ("loadtest.cli.serve", "start a bundled server: simulator, onnx or monitor"),
     "init": ("loadtest.cli.init", "copy out the scenarios, dashboards and examples"),
 }

@@ -6,19 +6,22 @@ from pathlib import Path
 
 import msgspec
 
-from loadtest import tasks
-from loadtest.config.options import SIGN_OFF, help_text
-from loadtest.config.settings import EMPTY_SLO, parse_settings
+from loadtest.config.options import JUDGED_ANEW, help_text
+from loadtest.config.settings import EMPTY_SLO, Flags, parse_settings
+from loadtest.engine.refusals import without_effect
 from loadtest.figures.schema import Summary
 from loadtest.report.exports import EXPORTS, write_export
 from loadtest.report.files import write_reports
 from loadtest.report.screen import Screen
 from loadtest.report.terminal import print_summary
-from loadtest.runs.folder import RUN
+from loadtest.runs.folder import RUN, Reader
+from loadtest.runs.records import Run
 from loadtest.runs.siblings import newer_beside
-from loadtest.tasks.flags import without_effect
 from loadtest.verdict.summary import as_last_judged, exit_code, summarise
+from loadtest.workload.patterns import PATTERNS
 from servers.errors import SetupError
+
+_OF_A_TARGET = ("price-per-hour", "tested-replicas")
 
 
 class _Result(msgspec.Struct):
@@ -37,17 +40,18 @@ def main(argv: list[str]) -> int:
     folder: Path = given.run
     changes = {
         option.name: option.joiner.join(texts) if option.joiner else texts[-1]
-        for option in SIGN_OFF
+        for option in JUDGED_ANEW
         if (texts := getattr(given, option.field))
     }
     out = _checked(given.out, folder)
+    _check_targets(changes, Reader(folder).run())
     exports = {name: path for name in EXPORTS if (path := vars(given)[name]) is not None}
     # Asking for one more file is no reason to undo a judgement, or to touch the signed files.
     only_exports = bool(exports) and not changes and not given.out
     summary = as_last_judged(folder) if only_exports else summarise(folder, changes)
 
-    settings, task = parse_settings(summary.flags), tasks.find(summary.kind)
-    for name, refusal in without_effect(settings, task, summary.pattern).items():
+    settings = parse_settings(summary.flags)
+    for name, refusal in without_effect(settings, PATTERNS[summary.pattern]).items():
         if name in changes:
             raise SetupError(refusal)
     if "slo" in changes and not settings.slo:
@@ -84,7 +88,7 @@ def _arguments(argv: list[str]) -> argparse.Namespace:
         parser.add_argument(
             f"--{name}", dest=name, metavar="PATH", nargs="?", const="", help=wording
         )
-    for option in SIGN_OFF:
+    for option in JUDGED_ANEW:
         parser.add_argument(
             f"--{option.name}", metavar=option.metavar, action="append", help=help_text(option)
         )
@@ -96,6 +100,24 @@ def _arguments(argv: list[str]) -> argparse.Namespace:
             parser.error("give the run folder, as in: loadtest report runs/signoff")
         given.run, vars(given)[taken[-1]] = Path(vars(given)[taken[-1]]), ""
     return given
+
+
+def _check_targets(changes: Flags, run: Run) -> None:
+    """Only a target's price and its count of replicas can change after the run."""
+    own = parse_settings(run.flags)
+    for name, flags in parse_settings({"target": changes.get("target", "")}).target.items():
+        if (
+            name not in run.targets
+            or flags.keys() - {"host", *_OF_A_TARGET}
+            or ("host" in flags and flags["host"] != name)
+        ):
+            raise SetupError(
+                f"--target takes one of the run's ({', '.join(run.targets) or 'it has none'}), "
+                "with --price-per-hour or --tested-replicas."
+            )
+    for name in changes.keys() & _OF_A_TARGET:
+        if run.targets and own.own_name not in run.targets:
+            raise SetupError(f"--{name} is each target's own: --target 'NAME --{name} N'")
 
 
 def _checked(out: Path | None, folder: Path) -> Path:
@@ -120,7 +142,7 @@ def _replaced(out: Path, summary: Summary) -> str | None:
     )
     changed = [
         f"--{option.name} was {_quoted(before)} and is now {_quoted(after)}. "
-        for option in SIGN_OFF
+        for option in JUDGED_ANEW
         if (before := old.flags.get(option.name)) != (after := summary.flags.get(option.name))
     ]
     if was == now and not changed:

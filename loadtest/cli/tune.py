@@ -23,7 +23,7 @@ from servers.errors import SetupError
 _TIME_BUDGET = "2h"
 # The winner's sign-off alone takes most of this.
 _LEAST_BUDGET_S = 60
-_NOT_FOR_A_TUNE = ("sweep", "measure-cost-split")
+_NOT_FOR_A_TUNE = ("sweep", "measure-cost-split", "target")
 
 
 def main(argv: list[str]) -> int:
@@ -114,5 +114,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--time-budget", metavar="TIME", help=f"For the whole tune. Default: {_TIME_BUDGET}.")
     add("--out", metavar="DIR", help="The tune's folder (a new one under runs/ if left out).")
     for name in (*_NOT_FOR_A_TUNE, "find-capacity"):
-        add(f"--{name}", action="store_true", help=argparse.SUPPRESS)
+        add(
+            f"--{name}",
+            action="store" if name == "target" else "store_true",
+            help=argparse.SUPPRESS,
+        )
     return parser

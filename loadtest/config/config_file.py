@@ -2,10 +2,11 @@
 
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from loadtest.config.targets import targets_text
 from loadtest.files import read_text
 from loadtest.files.problems import at_line, shown
 from loadtest.files.toml import parse_toml
@@ -14,25 +15,38 @@ from servers.errors import SetupError
 _Entry = tuple[int, str, Any]
 
 _TABLES = (("loadtest",), ("tool", "loadtest"), ("tool", "locust"), ("locust",))
+_TARGETS = "targets"
 _PYPROJECTS = ("project", "build-system", "dependency-groups")
 
 
 def read_config(path: str) -> dict[str, str | bool]:
-    text = read_text(path)
+    return _flags(_entries(read_text(path), path), path)
+
+
+def _flags(entries: Iterable[_Entry], path: str) -> dict[str, str | bool]:
     flags: dict[str, str | bool] = {}
     lines: dict[str, int] = {}
-    for line, key, value in _entries(text, path):
+    for line, key, value in entries:
         flag = key.strip().lstrip("-").replace("_", "-").lower()
+        if flag == _TARGETS and isinstance(value, dict):
+            flag, value = "target", _as_targets(value, path, line)
         if flag in flags:
             cause = f"{shown(flag)} is already set on line {lines[flag]}; keep one, or use a [list]"
             raise at_line(path, line, cause)
         items = value if isinstance(value, list) else [value]
         if any(item is None or isinstance(item, dict | list) for item in items):
             raise at_line(path, line, f"{shown(flag)} must be text, a number or a list of those")
-        joint = "\n" if flag == "header" else ","
+        joint = {"header": "\n", "target": " "}.get(flag, ",")
         flags[flag] = value if isinstance(value, bool) else joint.join(map(_as_typed, items))
         lines[flag] = line
     return flags
+
+
+def _as_targets(tables: dict[str, Any], path: str, line: int) -> str:
+    if not all(isinstance(table, dict) for table in tables.values()):
+        raise at_line(path, line, "each target needs a table of its own, such as [targets.ranker]")
+    own = {n: _flags(((line, f, v) for f, v in t.items()), path) for n, t in tables.items()}
+    return targets_text({n: {f: str(v) for f, v in flags.items()} for n, flags in own.items()})
 
 
 def _as_typed(value: object) -> str:
@@ -45,7 +59,7 @@ def _entries(text: str, path: str) -> Iterator[_Entry]:
     """Like Locust, goes by the name; but TOML under another name is still read as TOML."""
     suffix = Path(path).suffix.lower()
     if suffix == ".toml" or re.search(
-        r"^[ \t]*\[tool\.|=\s*(\[\s*$|\"\"\"|''')", text, re.MULTILINE
+        r"^[ \t]*\[(tool|targets)\.|=\s*(\[\s*$|\"\"\"|''')", text, re.MULTILINE
     ):
         try:
             return _toml_entries(parse_toml(text, path), text, path)
@@ -65,7 +79,7 @@ def _toml_entries(document: dict[str, Any], text: str, path: str) -> Iterator[_E
         if isinstance(table, dict):
             tables.append(table)
     for name, value in document.items():
-        if not isinstance(value, dict):
+        if name.lower() == _TARGETS or not isinstance(value, dict):
             continue
         for table_name in [f"tool.{tool}" for tool in value] if name.lower() == "tool" else [name]:
             if not _is_read_or_anothers(table_name.lower(), bool(tables)):
@@ -76,7 +90,8 @@ def _toml_entries(document: dict[str, Any], text: str, path: str) -> Iterator[_E
                     "put the settings at the top, or under [loadtest] or [tool.locust]",
                 )
     if tables:
-        tables.insert(0, {k: v for k, v in document.items() if not isinstance(v, dict)})
+        top = {k: v for k, v in document.items() if k.lower() == _TARGETS or type(v) is not dict}
+        tables.insert(0, top)
     seen: dict[str, int] = {}
     for table in tables or [document]:
         for key, value in table.items():

@@ -61,6 +61,8 @@ def read_credentials(settings: Settings) -> Credentials:
         pair = unquote(f"{parts.username}:{parts.password or ''}")
         secrets.append(token := base64.b64encode(pair.encode()).decode())
         headers["authorization"] = f"Basic {token}"
+    for name in settings.target:  # one address may repeat what another was sent
+        secrets += read_credentials(settings.of_target(name)).secrets
     for name, template in settings.header.items():
         secrets += [_variable(match) for match in VARIABLE.finditer(template)]
         headers[name.lower()] = value = VARIABLE.sub(_variable, template)

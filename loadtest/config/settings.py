@@ -1,14 +1,14 @@
 """Flags, parsed once into frozen settings. Reads no file and no environment."""
 
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
-from loadtest.config.lengths import Length
-from loadtest.config.options import DEFAULTS, LOAD_FLAGS, OPTIONS, PEAK_FLAGS
-from loadtest.config.slo import Limit
+from loadtest.config import options
+from loadtest.config.options import DEFAULTS, OPTIONS, PEAK_FLAGS
+from loadtest.config.targets import OF_ONE_ADDRESS, is_address, name_of
 from servers.errors import SetupError
 
 # Flag names without their dashes, and the text given for each. Locust's `host` and
@@ -21,119 +21,93 @@ _WIDEST_STEP = 10
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    """One field a flag; `options.py` says what each means. Times are in seconds."""
+class Settings(
+    options.ServerFlags,
+    options.ConnectionFlags,
+    options.LoadFlags,
+    options.WorkloadFlags,
+    options.SignOffFlags,
+    options.OutputFlags,
+):
+    """One field a flag. They are parsed once, and any variant is made from them by `changed`."""
 
-    flags: Flags
-    host: str | None
-    spawn_rate: float | None = None  # Locust's -r
-    # How flags that may be slips were read. Every output shows these before its result.
-    notices: tuple[str, ...] = ()
+    flags: Flags = field(default_factory=dict)  # those that were given
 
-    server: str | None = None
-    model: str | None = None
-    model_alias: tuple[str, ...] = ()
-    launch: str | None = None
-    server_args: tuple[str, ...] = ()
-    server_python: str | None = None
-    start_timeout: float
-    server_pid: int | None = None
-    server_metrics_url: tuple[str, ...] = ()
-    gpus: tuple[str, ...] = ()
-    gpu_metrics_url: tuple[str, ...] = ()
-    provider: str | None = None
-    precision: str | None = None
+    @property
+    def host(self) -> str | None:
+        return self.flags.get("host")
 
-    api_key_env: str | None = None
-    header: Mapping[str, str] = field(default_factory=dict)
-    extra_body: Mapping[str, Any] = field(default_factory=dict)
-    ca_file: str | None = None
-    endpoint: str
-    connect_timeout: float
-    idle_timeout: float
-    request_timeout: float
-    down_time: float
+    @property
+    def spawn_rate(self) -> float:
+        """Locust's -r."""
+        return float(self.flags.get("spawn-rate", 0))
 
-    concurrency: tuple[int, ...] = ()
-    rate: tuple[float, ...] = ()
-    sweep: bool
-    find_capacity: bool
-    min_rate: float | None = None
-    max_rate: float
-    time_budget: float
-    stage_time: float | None = None
-    warmup_time: float | None = None
-    arrivals: str
-    burstiness: float
-    max_in_flight: int
-    trace: str | None = None
-    speed_up: float
-    spike_rate: float | None = None
-    spike_time: float | None = None
-    fps: float | None = None
-    frame_stride: int = 1
-    seed: int | None = None
-
-    input_tokens: tuple[Length, ...]
-    output_tokens: Length
-    shared_prefix: float
-    dataset: str | None = None
-    turns: int
-    think_time: float
-    images: str | None = None
-    images_per_request: int | None = None
-    uplink: float | None = None
-    preprocess: str | None = None
-    class_names: str | None = None
-    embedding_output: str | None = None
-    save_text: bool
-
-    slo: tuple[Limit, ...] = ()
-    confidence: float
-    peak_rate: float | None = None
-    peak_visits: float | None = None
-    peak_users: int | None = None
-    average_rate: float | None = None
-    headroom: float
-    spares: int
-    replicas: int | None = None
-    tested_replicas: int
-    routing: str | None = None
-    cold_start: float | None = None
-    doubling_time: float
-    price_per_hour: float | None = None
-    currency: str | None = None
-    exchange_rate: float | None = None
-    tax: float
-
-    measure_cost_split: bool
-    out: str | None = None
-    metrics_port: int | None = None
-    metrics_host: str
+    @property
+    def notices(self) -> list[str]:
+        """How flags that may be slips were read. Every output shows these before its result."""
+        return list(_notices(self.flags))
 
     @property
     def peak(self) -> float | None:
         """The demand, in whichever unit it was given."""
         return self.peak_rate or self.peak_visits or self.peak_users
 
+    @property
+    def own_name(self) -> str:
+        """Of the run's own address, among its targets."""
+        return name_of(self.host) if self.host else self.launch or "bundled"
+
+    def changed(self, given: Flags, without: Collection[str] = ()) -> "Settings":
+        """With these flags given too, and those left out."""
+        values = {n: getattr(_UNSET, OPTIONS[n].field) for n in without if n in OPTIONS}
+        flags = {name: text for name, text in self.flags.items() if name not in without}
+        fields = {OPTIONS[name].field: value for name, value in (values | _values(given)).items()}
+        return replace(self, flags={**flags, **given}, **fields)
+
+    def target_at(self, host: str) -> str:
+        """The name of the target that a scenario's `host` means, which is a name or an address."""
+        hosts = {name_of(own["host"]): name for name, own in self.target.items() if "host" in own}
+        name = name_of(host)
+        return name if name in self.target or name == self.own_name else hosts.get(name, name)
+
+    def of_target(self, name: str) -> "Settings":
+        """As a run against that address alone would have them."""
+        own = self.target.get(name, {"host": name} if is_address(name) else {})
+        if name == self.own_name:
+            return self.changed(own) if name in self.target else self
+        if not own.keys() & {"host", "launch"}:
+            raise SetupError(f"'{name}' has no address. Give it one: --target '{name} --host URL'")
+        try:
+            return self.changed(with_replicas(own), without=(*OF_ONE_ADDRESS, "target"))
+        except SetupError as error:
+            raise SetupError(f"In --target {name}: {error}") from None
+
+
+_UNSET = Settings()
+
 
 def parse_settings(flags: Flags, resolved: Flags | None = None) -> Settings:
     """`resolved` is an earlier run's, so that a later default cannot change that run."""
-    texts = {**DEFAULTS, **{n: text for n, text in (resolved or {}).items() if n in DEFAULTS}}
-    texts |= {name: text for name, text in flags.items() if text.strip() or name != "slo"}
+    defaults = {name: text for name, text in (resolved or {}).items() if name in DEFAULTS}
+    return replace(_UNSET.changed({**defaults, **flags}), flags=dict(flags))
+
+
+def with_replicas(flags: Flags) -> dict[str, str]:
+    """A metrics page for each replica says how many there are."""
+    pages = flags.get("server-metrics-url", "").count(",") + 1
+    return {**flags, "tested-replicas": str(pages), **flags} if pages > 1 else dict(flags)
+
+
+def _values(flags: Flags) -> dict[str, Any]:
     values = {}
-    for option in OPTIONS.values():
-        if (text := texts.get(option.name)) is None:
-            continue
+    for name in (name for name in OPTIONS if name in flags):
+        option, text = OPTIONS[name], flags[name]
         try:
-            values[option.field] = option.parse(text.strip())
+            values[name] = option.parse(text.strip()) if text.strip() or name != "slo" else ()
         except ValueError as expected:
             shown = "" if option.private else f", not '{text}'"
-            raise SetupError(f"--{option.name} takes {expected}{shown}.") from None
-    if "spawn-rate" in flags:
-        values["spawn_rate"] = float(flags["spawn-rate"])
-    notices = tuple(_notices(flags))
-    return Settings(flags=dict(flags), host=flags.get("host"), notices=notices, **values)
+            raise SetupError(f"--{name} takes {expected}{shown}.") from None
+    return values
 
 
 def _notices(flags: Flags) -> Iterator[str]:
@@ -168,27 +142,11 @@ def sign_off_problems(settings: Settings) -> Iterator[str]:
         yield "--average-rate is above --peak-rate. Check which is which."
 
 
-def run_problems(settings: Settings, pattern: str) -> Iterator[str]:
-    """Flags that contradict each other, or the scenario's pattern."""
-    given = settings.flags
-    loads = [f"--{n}" for n in LOAD_FLAGS if n in given]
-    if len(loads) > 1:
-        yield f"{' and '.join(loads)} each set the load. Give one of them."
-    if settings.host and settings.launch:
-        yield "--host names a running server and --launch starts one. Give one of them."
-    if "slo" in given and not settings.slo:
-        yield EMPTY_SLO
-    if settings.find_capacity and not settings.slo:
-        yield "--find-capacity needs --slo, such as --slo 'e2e_p95<2s,errors<1%'."
-    if settings.min_rate and settings.min_rate > settings.max_rate:
-        yield "--min-rate is above --max-rate. Check which is which."
-    if pattern == "replay" and not settings.trace:
-        yield "The replay scenario needs --trace PATH."
-    if pattern == "spike" and loads not in ([], ["--rate"]):
-        yield "A spike takes its base load from --rate, and its burst from --spike-rate."
-    if pattern == "soak" and (settings.find_capacity or settings.sweep or settings.trace):
-        yield "A soak holds one load. Give --rate or --concurrency."
-    if pattern == "cameras" and loads not in ([], ["--concurrency"]):
-        yield "Cameras keep their own clocks. Give their number with --concurrency, and --fps."
-    if pattern == "cameras" and not settings.fps:
-        yield "Cameras need --fps, the frames that each one takes a second."
+def target_problems(settings: Settings) -> Iterator[str]:
+    """Flags that are for one server, in a run that has several."""
+    if settings.replicas:
+        yield "--replicas plans one server's fleet. With targets, --peak-visits sizes each one's."
+    for name in sorted(
+        settings.flags.keys() & {"measure-cost-split", "cold-start", "doubling-time"}
+    ):
+        yield f"--{name} is for one server. Run that target by itself."

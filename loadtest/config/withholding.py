@@ -17,6 +17,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 from loadtest.config.options import OPTIONS
 from loadtest.config.settings import Flags
+from loadtest.config.targets import targets_text
 from loadtest.config.urls import HARMLESS_IN_A_QUERY, HIDDEN, full_url, public_url
 from servers.errors import SetupError
 
@@ -93,6 +94,10 @@ def _public(name: str, text: str, hide: Hide) -> str:
         return _address(text, hide)
     if name in ("server-metrics-url", "gpu-metrics-url"):
         return ",".join(_address(url, hide) for url in text.split(","))
+    if name == "target":
+        whole = OPTIONS[name].parse(text)
+        shown = {t: {n: _public(n, x, hide) for n, x in own.items()} for t, own in whole.items()}
+        return text if shown == whole else targets_text(shown)
     if name == "header":
         return "\n".join(_header(line, hide) for line in text.split("\n"))
     if name == "extra-body":

@@ -3,6 +3,7 @@
 import math
 from decimal import ROUND_HALF_UP, Context, Decimal
 
+from loadtest.config.settings import Settings
 from loadtest.figures.schema import Bill, Cost, Pricing, StageFigures
 
 HOURS_A_MONTH = 730
@@ -10,6 +11,20 @@ HOURS_A_MONTH = 730
 
 def hourly_cost(price: float, exchange_rate: float | None, tax: float) -> float:
     return price * (exchange_rate or 1) * (1 + tax)
+
+
+def pricing_of(settings: Settings, output_cost_ratio: float | None = None) -> Pricing | None:
+    if settings.price_per_hour is None:
+        return None
+    return Pricing(
+        price_per_hour=settings.price_per_hour,
+        currency=settings.currency,
+        exchange_rate=settings.exchange_rate,
+        tax=settings.tax,
+        hourly_cost=hourly_cost(settings.price_per_hour, settings.exchange_rate, settings.tax),
+        output_cost_ratio=output_cost_ratio,
+        ratio_measured=output_cost_ratio is not None,
+    )
 
 
 def replicas_needed(peak_rate: float, capacity_rps: float, headroom: float, spares: int) -> int:
@@ -48,9 +63,13 @@ def unit_costs(
     if not stage.counts_visits:
         cost.per_request = hourly / (stage.requests_per_s * scale)
         cost.per_thousand_requests = cost.per_request * 1000
-    if stage.carried_visits_per_s and stage.carried_rps:
-        busy = (rate or stage.requests_per_s) / stage.carried_rps
-        cost.per_thousand_visits = hourly / (stage.carried_visits_per_s * busy * 3600) * 1000
+    if stage.visits_per_s:
+        cost.per_thousand_visits = hourly / (stage.visits_per_s * scale) * 1000
+    for name, own in stage.measures.items():
+        if (own.per_s or 0) > 0:
+            cost.measures[name] = hourly / ((own.per_s or 0) * scale) * 1000
+    if stage.targets:
+        return cost  # each target does its own kind of work, so none may bear the whole bill
     if stage.images_per_s:
         cost.per_thousand_images = hourly / (stage.images_per_s * scale) * 1000
     if inputs:
@@ -69,6 +88,8 @@ def price_stage(
     """`replicas` served the stage, and `rate` replaces its throughput."""
     hourly = pricing.hourly_cost * replicas
     cost = stage.cost = unit_costs(stage, hourly, pricing.output_cost_ratio, rate)
+    for name, amount in cost.measures.items():
+        stage.measures[name].cost_per_thousand = amount
     if cost.per_million_input_tokens is None:
         return
     for group in (group for groups in stage.by.values() for group in groups.values()):

@@ -4,10 +4,23 @@ from typing import Protocol
 
 import msgspec
 
+from loadtest.config.measures import Measure
 from loadtest.engine.trials import Attempt
 from loadtest.engine.workers import Workers
 from loadtest.runs.records import Request
 from loadtest.tasks.task import Checked, Inputs
+
+
+class Target(msgspec.Struct, frozen=True, kw_only=True):
+    """One that has been checked."""
+
+    task: str  # that checked it
+    protocol: str | None
+    launched_url: str | None
+    keep_alive: bool
+    # The leading target's are the briefing's own.
+    checked: Checked | None
+    inputs: Inputs | None
 
 
 class Briefing(msgspec.Struct, tag=True, frozen=True, kw_only=True):
@@ -18,16 +31,19 @@ class Briefing(msgspec.Struct, tag=True, frozen=True, kw_only=True):
     # takes them from its own command line.
     withheld: dict[str, str]
     own_flags: dict[str, dict[str, str]]  # as in `Scenario`
+    homes: dict[str, dict[str, str]]  # the same
     kind: str
+    measures: list[Measure]
     pattern: str
-    launched_url: str | None
     seed: int
     nonce: int  # never the same twice, not even with --seed or on resuming
     given: list[str]  # as in `Scenario`
     only_chats: bool  # the same
     inputs: Inputs
     checked: Checked
-    keep_alive: bool
+    targets: dict[str, Target]
+    lead: str
+    several: bool  # whether records name their target
     rows_used: int = 0  # of the dataset, before this briefing
     worker: int = 0
     workers: int = 1
@@ -39,7 +55,8 @@ class TrialVisits(msgspec.Struct, tag=True, frozen=True, kw_only=True):
     requests: list[Request] = []
     attempts: list[Attempt] = []  # one for each request
     visit_s: float = 0  # the longest
-    keep_alive: bool = True
+    closing: list[str] = []  # the targets whose connections do not last
+    wanted: tuple[str, str] | None = None  # a target and a task to check, which ended the visit
     rows_used: int = 0  # as in a `Batch`
     problem: str | None = None
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from loadtest.config.settings import Settings
 from loadtest.engine.planning.outlook import Outlook
 from loadtest.figures.schema import Summary
-from loadtest.runs.records import Request, Run, Stage
+from loadtest.runs.records import Request, Run, Stage, Visit
 from loadtest.runs.sample import Sample
 
 
@@ -34,8 +34,9 @@ class Observer:
     def preparing(self, step: str) -> None:
         """Something slow is starting before the load, such as a server."""
 
-    def run_began(self, run: Run, settings: Settings, folder: Path) -> None:
-        """The set-up has been checked."""
+    def run_began(self, run: Run, settings: Settings, folder: Path) -> "Observer | None":
+        """The set-up has been checked. One that is returned hears of the stages in its place."""
+        return None
 
     def planned(self, outlook: Outlook | None) -> None:
         """Before each stage: how far a search or a sweep has come."""
@@ -45,6 +46,9 @@ class Observer:
 
     def requests_ended(self, requests: Sequence[Request]) -> None:
         """A batch from one worker, warm-up and drain included."""
+
+    def visits_ended(self, visits: Sequence[Visit]) -> None:
+        """The same, if the scenario has measures of its own."""
 
     def pulsed(self, pulse: Pulse) -> None:
         """A few times a second during a stage."""

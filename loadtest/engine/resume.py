@@ -3,7 +3,7 @@
 One verdict will cover both parts, so both must test the same thing: the flags, the files and the
 server are checked against run.json before anything is added. The run's clock stands still during
 the break. Finished stages are kept. The stage that was hit is run again, and what it
-missed still counts against a pass (`analysis/capacity.py`).
+missed still counts against a pass (`verdict/capacity.py`).
 """
 
 import shlex
@@ -18,7 +18,7 @@ from loadtest.config.urls import public_url
 from loadtest.config.withholding import public_flags, withheld_flags
 from loadtest.engine.scenario import Scenario
 from loadtest.engine.stages import Earlier
-from loadtest.runs import folder
+from loadtest.runs import folder, upgrade
 from loadtest.runs.digests import of_file, of_withheld
 from loadtest.runs.records import (
     Event,
@@ -74,8 +74,7 @@ class Unfinished:
         for file, digest in run.scenario_digests.items():
             if of_file(Path(file)) != digest:
                 raise SetupError(f"The scenario's {file} {_CHANGED}")
-        # Version 0.1 cut answers short and left repeats to the cache, but not of random prompts.
-        if "contents" not in run.digests and ("dataset" in flags or not is_bundled(scenario.file)):
+        if upgrade.sent_other_requests(run, own_scenario=not is_bundled(scenario.file)):
             raise SetupError(
                 f"It was begun by loadtest {run.versions.get('loadtest')}, which sent other "
                 f"requests for these prompts. 'loadtest report' still reads it; run it again: "
@@ -87,14 +86,18 @@ class Unfinished:
             if digests.get(name) != digest:
                 raise SetupError(f"{_FILES.get(name, f'The file of --{name}')} {_CHANGED}")
 
-    def check_server(self, server: Server) -> None:
-        before, now = ({n: getattr(s, n) for n in _SERVER_FACTS} for s in (self.run.server, server))
-        for name in _differing(before, now):
-            raise SetupError(
-                f"This is not the server that the run began on: its {name.replace('_', ' ')} was "
-                f"{before[name] or 'not stated'}, and is now {now[name] or 'not stated'}. Start "
-                f"it as it was, {_START_ANEW}"
-            )
+    def check_servers(self, server: Server, targets: Mapping[str, Server]) -> None:
+        if targets.keys() != self.run.targets.keys():
+            raise SetupError(f"The scenario's targets {_CHANGED.replace('has', 'have')}")
+        pairs = {name: (self.run.targets[name], targets[name]) for name in targets}
+        for which, pair in (pairs or {"This": (self.run.server, server)}).items():
+            before, now = ({n: getattr(each, n) for n in _SERVER_FACTS} for each in pair)
+            for name in _differing(before, now):
+                raise SetupError(
+                    f"{which} is not the server that the run began on: its "
+                    f"{name.replace('_', ' ')} was {before[name] or 'not stated'}, and is now "
+                    f"{now[name] or 'not stated'}. Start it as it was, {_START_ANEW}"
+                )
 
     def carry_on(self, appender: folder.Appender) -> Earlier:
         """Marks the break in the folder, and gives what the stage loop starts from."""

@@ -11,35 +11,36 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from loadtest.config.credentials import Credentials, read_credentials
 from loadtest.config.options import DEFAULTS
-from loadtest.config.settings import Settings, parse_settings
+from loadtest.config.settings import Settings, parse_settings, target_problems
 from loadtest.config.withholding import public_flags, withheld_flags
-from loadtest.engine.briefing import Briefing, RealWorkers
-from loadtest.engine.idle_times import idle_times
+from loadtest.engine.briefing import RealWorkers
+from loadtest.engine.idle_times import idle_times, meet_targets
 from loadtest.engine.link import Connect
 from loadtest.engine.observer import Observer
 from loadtest.engine.planning.plan import Plan
+from loadtest.engine.refusals import check_run, without_effect
 from loadtest.engine.resume import Unfinished
 from loadtest.engine.scenario import Scenario
-from loadtest.engine.setup import Setup, set_up
+from loadtest.engine.setup import Setup, Workbench
 from loadtest.engine.staffing import Cores, Staffing, is_loopback
 from loadtest.engine.stages import StageLoop
-from loadtest.engine.watch import Watch
+from loadtest.engine.targets import Targets
+from loadtest.engine.watch import Watch, Watches
 from loadtest.figures.schema import Summary
 from loadtest.runs import folder, provenance
 from loadtest.runs.digests import of_file, of_withheld
 from loadtest.runs.records import FORMAT, Request, Run
-from loadtest.tasks.flags import check_run, without_effect
 from loadtest.verdict.summary import EXIT_NO_CONCLUSION, EXIT_SETUP, exit_code, summarise
+from loadtest.verdict.terms import bound
 from servers.errors import SetupError
 
-# Workers have no use for these, and they may hold keys.
-_MASTER_ONLY = ("server-args", "server-metrics-url", "gpu-metrics-url")
-_SEEDS = 10**12
+_SEEDS, _NONCE_BITS = 10**12, 48
 
 _log = logging.getLogger(__name__)
 
@@ -126,32 +127,37 @@ class LoadRun:
             if before:
                 before.check_scenario(scenario, settings.flags)
                 seed = before.run.seed
-            setup = set_up(
-                scenario,
-                settings,
-                self._credentials,
+            bench = Workbench(
                 appender=appender,
                 connect=self._connect,
                 cleanup=cleanup,
                 say=self._say,
+                nonce=secrets.randbits(_NONCE_BITS),
+                salts=scenario.only_chats,
             )
+            targets = Targets(scenario, settings, self._credentials, bench)
             cleanup.callback(self._workers.dismiss)
+            meet_targets(scenario, targets, self._workers, seed)
+            for refusal in target_problems(settings) if targets.several else ():
+                raise SetupError(refusal)
             if before:
-                before.check_files(setup.digests)
-                before.check_server(setup.server)
-            self._workers.brief(_briefing(scenario, settings, setup, seed))
-            plan = self._plan(scenario, settings, setup, appender)
+                before.check_files(targets.digests())
+                before.check_servers(targets.server, targets.servers)
+            plan = self._plan(scenario, settings, targets, appender)
         finally:
             self.setting_up = False
         if before:
             run, earlier = before.run, self._in_thread(lambda: before.carry_on(appender))
         else:
-            run, earlier = self._describe(scenario, settings, setup, plan, seed), None
+            run, earlier = self._describe(scenario, settings, targets, plan, seed), None
             folder.write_json(self._path / folder.RUN, run)
-        for observer in self._observers:
-            observer.run_began(run, settings, self._path)
-        watch = self._watch(scenario, settings, setup)
-        cleanup.callback(watch.stop)
+        observers = [each.run_began(run, settings, self._path) or each for each in self._observers]
+        watches = {
+            name if targets.several else None: Watch(setup, partial(self._small_request, setup))
+            for name, setup in targets.setups.items()
+        }
+        for watch in watches.values():
+            cleanup.callback(watch.stop)
         # Where -t is the stage's window, it is not also a limit on the whole run.
         run_time_s = self._start.run_time_s
         self._loop = StageLoop(
@@ -159,11 +165,11 @@ class LoadRun:
             plan,
             appender,
             self._workers,
-            watch,
-            self._observers,
+            Watches(watches),
+            observers,
             None if settings.stage_time == run_time_s else run_time_s,
             earlier=earlier,
-            staff=self._staffing(setup, plan).before if self._start.adds_workers else None,
+            staff=self._staffing(targets, plan).before if self._start.adds_workers else None,
         )
         if self._interrupted:
             self._loop.cut_short(self._interrupted)
@@ -172,9 +178,10 @@ class LoadRun:
     def _configure(self, scenario: Scenario) -> Settings:
         settings, task, pattern = parse_settings(scenario.flags), scenario.task, scenario.pattern
         for own in scenario.own_flags.values():
-            check_run(parse_settings(scenario.flags | own), task, pattern)
+            check_run(settings.changed(own), pattern)
+        bound(settings.slo, scenario.measures)  # for its refusals
         # A resumed run has the flags that it began with.
-        for name, refusal in without_effect(settings, task, pattern, scenario.code.members).items():
+        for name, refusal in without_effect(settings, pattern, task, scenario.code.members).items():
             if name in scenario.given and not self._start.resumed:
                 raise SetupError(refusal)
         self._credentials = read_credentials(settings).including(scenario.code.withheld.values())
@@ -186,41 +193,42 @@ class LoadRun:
         for observer in self._observers:
             observer.preparing(step)
 
-    def _staffing(self, setup: Setup, plan: Plan) -> Staffing:
+    def _staffing(self, targets: Targets, plan: Plan) -> Staffing:
         def grow(count: int) -> None:
             self._say(f"Going on with {count} workers")
             self._workers.grow(count)
 
-        return Staffing(grow, Cores(), visit_s=plan.visit_s, server_is_here=is_loopback(setup.url))
+        here = any(is_loopback(setup.url) for setup in targets.setups.values())
+        return Staffing(grow, Cores(), visit_s=plan.visit_s, server_is_here=here)
 
     def _plan(
-        self, scenario: Scenario, settings: Settings, setup: Setup, appender: folder.Appender
+        self, scenario: Scenario, settings: Settings, targets: Targets, appender: folder.Appender
     ) -> Plan:
-        task, checked = scenario.task, setup.job.checked
-        request_s, visit_s = idle_times(scenario, setup, self._workers, appender)
+        measures, job = scenario.task.measures, targets.lead.job
+        request_s, visit_s = idle_times(scenario, targets, self._workers, appender)
         self._workers.expect_visits_of(visit_s)
         own = {name for flags in scenario.own_flags.values() for name in flags}
-        has_prompts = "input_tokens" in task.work or "input-tokens" in settings.flags
+        has_prompts = "input_tokens" in measures or "input-tokens" in settings.flags
+        replay = job.checked.replay
         plan = Plan(
             settings=settings,
             pattern=scenario.pattern,
-            synthetic=has_prompts
-            and not (setup.job.inputs.rows or checked.replay or "input-tokens" in own),
-            generates=task.prices_output_tokens and not (checked.replay or "output-tokens" in own),
+            synthetic=has_prompts and not (job.inputs.rows or replay or "input-tokens" in own),
+            generates="output_tokens" in measures and not (replay or "output-tokens" in own),
             request_s=request_s,
             visit_s=visit_s,
-            trace_rows=checked.replay.count if checked.replay else 0,
-            trace_s=checked.replay.seconds if checked.replay else 0,
+            replay=replay,
         )
         plan.fixed_stages()  # for its refusals
         return plan
 
     def _describe(
-        self, scenario: Scenario, settings: Settings, setup: Setup, plan: Plan, seed: int
+        self, scenario: Scenario, settings: Settings, targets: Targets, plan: Plan, seed: int
     ) -> Run:
         assert self._path
         flags, code = public_flags(settings.flags), scenario.code
         withheld = {**withheld_flags(settings.flags), **code.withheld}
+        unit_cost = scenario.task.unit_cost or ""
         own_words = [*code.chosen, *itertools.chain(*code.options.values())]
         return Run(
             format=FORMAT,
@@ -228,44 +236,37 @@ class LoadRun:
             started_at=datetime.now().astimezone().isoformat(timespec="seconds"),
             scenario=scenario.name,
             kind=scenario.task.name,
-            pattern=scenario.pattern,
+            pattern=scenario.pattern.name,
             flags=flags,
             resolved=DEFAULTS | flags,
             seed=seed,
             command=provenance.command(scenario.file, flags, self._start.processes, own_words),
-            server=setup.server,
+            server=targets.server,
             versions=provenance.versions(),
             hardware=provenance.hardware(),
-            warnings=setup.warnings,
-            rows=setup.job.checked.rows,
+            warnings=targets.warnings,
+            rows=targets.lead.job.checked.rows,
             user_classes=list(scenario.own_flags) if len(scenario.own_flags) > 1 else [],
             visit_s=plan.visit_s,
             scenario_file=provenance.scenario_name(scenario.file),
             directory=os.path.relpath(Path.cwd(), self._path),
             withheld=list(withheld),
-            digests=setup.digests,
+            digests=targets.digests(),
             scenario_digests={file: of_file(Path(file)) for file in code.files()},
             withheld_digests=of_withheld(withheld, seed),
             chosen_classes=list(code.chosen),
             scenario_options=dict(code.options),
+            measures=scenario.measures,
+            unit_cost=scenario.unit_cost
+            or ("per_thousand_visits" if targets.several else unit_cost),
+            targets=targets.servers,
         )
 
-    def _watch(self, scenario: Scenario, settings: Settings, setup: Setup) -> Watch:
-        def small_request() -> Request | None:
-            if small_call := scenario.task.small_call:
-                return setup.link.send(small_call(setup.job, setup.trials.writer))
-            records = self._workers.try_visits().requests
-            return min(records, key=lambda record: record.outcome != "ok", default=None)
-
-        return Watch(
-            setup.link,
-            self._credentials,
-            setup.sources,
-            launched=setup.launched,
-            ready_path=setup.adapter.ready_path,
-            down_s=settings.down_time,
-            small_request=small_request,
-        )
+    def _small_request(self, setup: Setup) -> Request | None:
+        if small_call := setup.task.small_call:
+            return setup.link.send(small_call(setup.job, setup.trials.writer))
+        records = self._workers.try_visits().requests
+        return min(records, key=lambda record: record.outcome != "ok", default=None)
 
     def _report(self, problem: str | None) -> Summary:
         from loadtest.report.files import write_reports  # not before the load, which it would delay
@@ -278,22 +279,3 @@ class LoadRun:
             summary.warnings.append(failure)
             self.exit_code = EXIT_NO_CONCLUSION
         return summary
-
-
-def _briefing(scenario: Scenario, settings: Settings, setup: Setup, seed: int) -> Briefing:
-    flags = {name: text for name, text in settings.flags.items() if name not in _MASTER_ONLY}
-    return Briefing(
-        flags=public_flags(flags),
-        withheld=withheld_flags(flags),
-        own_flags=scenario.own_flags,
-        kind=scenario.task.name,
-        pattern=scenario.pattern,
-        launched_url=setup.launched.url if setup.launched else None,
-        seed=seed,
-        nonce=setup.nonce,
-        given=list(scenario.given),
-        only_chats=scenario.only_chats,
-        inputs=setup.job.inputs,
-        checked=setup.job.checked,
-        keep_alive=setup.link.keep_alive,
-    )

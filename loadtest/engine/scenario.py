@@ -3,12 +3,17 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import get_args
 
-from loadtest import tasks
+from msgspec.structs import replace
+
+from loadtest.config.measures import BUILT_IN, Measure, declared
 from loadtest.config.options import LOAD_FLAGS, OPTIONS
-from loadtest.config.urls import public_url
-from loadtest.runs.records import Pattern
+from loadtest.config.settings import parse_settings, with_replicas
+from loadtest.config.targets import OF_ONE_ADDRESS, is_address, name_of, parse_targets, targets_text
+from loadtest.tasks import route
+from loadtest.tasks.registry import combined, rank
+from loadtest.tasks.task import Task
+from loadtest.workload.patterns import PATTERNS, REPLAY, STEADY, Pattern
 from servers.errors import SetupError
 
 _LISTS = ("concurrency", "rate", "input-tokens")
@@ -22,10 +27,12 @@ class UserClass:
     """What one of a locustfile's classes says of itself."""
 
     name: str
-    tasks: Sequence[tasks.Task]
+    tasks: Sequence[Task]
     pattern: str
     defaults: Mapping[str, object]
     host: str | None = None
+    unit: str | None = None
+    measures: Sequence[Measure] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +40,8 @@ class Code:
     """What is known of the locustfile itself, and of the words that were given for it."""
 
     members: Collection[str] | None = None  # the attributes that its source names
+    measured: Sequence[str] = ()  # the names that it gives to `self.measure()`
+    names_hosts: bool = False  # whether any call has a `host=`, which only a trial visit can show
     files: Callable[[], list[str]] = list  # its modules, and what they have read so far
     chosen: Sequence[str] = ()  # the classes that the command line names
     # Flags that it adds to Locust's, each with its words. Those with text in them may be keys.
@@ -43,12 +52,16 @@ class Code:
 @dataclass(frozen=True, kw_only=True)
 class Scenario:
     file: str
-    task: tasks.Task
+    task: Task  # all its tasks as one
+    tasks: dict[str, Task]  # and each by name, the leading one first
+    measures: list[Measure]  # theirs, and then its own
+    unit_cost: str | None  # if the scenario names one
     pattern: Pattern
     flags: dict[str, str]
     # For each class by name, the defaults that it does not share with all the others.
     own_flags: dict[str, dict[str, str]]
-    leading_class: str  # the first that has the leading task
+    # For each class and each of its tasks, the target of a call that names none.
+    homes: dict[str, dict[str, str]]
     given: Collection[str]  # the flags that the user gave, as against the scenario's defaults
     code: Code
 
@@ -59,7 +72,20 @@ class Scenario:
     @property
     def only_chats(self) -> bool:
         """Whether all that it sends is a chat, which can be made new as it is encoded."""
-        return self.task.name == "llm" and "request" not in (self.code.members or ())
+        one_server = not (self.code.names_hosts or "target" in self.flags)
+        return one_server and self.task.name == "llm" and "request" not in (self.code.members or ())
+
+    def flags_at(self, target: str, task: str) -> dict[str, str]:
+        """The own flags of the first class that sends that there, or that sends it anywhere."""
+        senders = [name for name, homes in self.homes.items() if task in homes]
+        for name in senders:
+            if self.homes[name][task] == target:
+                return self.own_flags[name]
+        return (
+            {n: text for n, text in self.own_flags[senders[0]].items() if n != "model"}
+            if senders
+            else {}
+        )
 
 
 def read_scenario(
@@ -74,55 +100,110 @@ def read_scenario(
     pattern = _pattern(classes)
     flags = dict(given)
     has_a_default_load = any(c.defaults.keys() & LOAD_FLAGS for c in classes)
-    _take_locusts_flags(flags, users, run_time_s, pattern == "steady" and not has_a_default_load)
-    given_host = flags.get("host") or flags.get("launch")
-    if (host := _one_host(classes, given_host)) and not given_host:
-        flags["host"] = host
-    if "," in flags.get("server-metrics-url", ""):  # a page for each replica
-        flags.setdefault("tested-replicas", str(flags["server-metrics-url"].count(",") + 1))
-    _check_one_protocol(classes)
-    own = {c.name: _defaults_left(c, flags) for c in classes}
-    shared = _take_shared(own)
-    task = tasks.combined(task for c in classes for task in c.tasks)
-    leading = task.name.partition("+")[0]
+    _take_locusts_flags(flags, users, run_time_s, pattern is STEADY and not has_a_default_load)
+    hosts, own = place_classes(classes, flags)
+    flags = with_replicas(_take_shared(own) | flags)
+    tasks = sorted((task for c in classes for task in c.tasks), key=lambda task: rank(task.name))
+    task, settings = combined(tasks), parse_settings(flags)
+    measures = _own_measures(classes, code.measured, task)
     return Scenario(
         file=file,
         task=task,
-        pattern="replay" if "trace" in flags and pattern == "steady" else pattern,
-        flags=shared | flags,
+        tasks={each.name: each for each in tasks},
+        measures=[*task.measures.values(), *measures],
+        unit_cost=next((c.unit for c in classes if c.unit), None),
+        pattern=REPLAY if "trace" in flags and pattern is STEADY else pattern,
+        flags=flags,
         own_flags=own,
+        homes={
+            name: {
+                task: settings.target_at(host) if host else settings.own_name
+                for task, host in each.items()
+            }
+            for name, each in hosts.items()
+        },
         given=set(given),
         code=code,
-        leading_class=next(c.name for c in classes if leading in [t.name for t in c.tasks]),
     )
 
 
-def _one_host(classes: Sequence[UserClass], given: str | None) -> str | None:
-    """As in Locust, the command line's replaces the one that all classes have."""
-    by_host = {host.rstrip("/"): c for c in classes if (host := c.host or given)}
-    if len(by_host) > 1:
-        each = " and ".join(f"{c.name} has {public_url(host)}" for host, c in by_host.items())
-        raise SetupError(
-            f"A run loads one host, but {each}. Run each by itself: name its class after the flags."
+def place_classes(
+    classes: Sequence[UserClass], flags: dict[str, str]
+) -> tuple[dict[str, dict[str, str | None]], dict[str, dict[str, str]]]:
+    """Each class's host for each of its tasks, and its defaults. Their addresses go into `flags`.
+
+    As in Locust, a host that the classes share is the run's own, and --host replaces it. Any other
+    is a target, which takes the class's defaults for the flags of one address.
+    """
+    stated, given = [c.host for c in classes if c.host], flags.get("host") or flags.get("launch")
+    shared = len(set(map(name_of, stated))) == 1 and is_address(stated[0])
+    if shared and not given:
+        flags["host"] = stated[0]
+    shared = shared and (not given or len(stated) == len(classes))
+    settings = parse_settings({n: flags[n] for n in ("host", "launch", "target") if flags.get(n)})
+    places = {c.name: settings.target_at(c.host) for c in classes if c.host and not shared}
+    places = {name: place for name, place in places.items() if place != settings.own_name}
+    targets = parse_targets(flags.get("target", ""))
+    own = {c.name: _defaults_left(c, flags, c.name in places) for c in classes}
+    for place in dict.fromkeys(places.values()):
+        there, target = (
+            [c for c in classes if places.get(c.name) == place],
+            targets.setdefault(place, {}),
         )
-    return next((c.host for c in classes if c.host), None)
+        if is_address(place):
+            target.setdefault("host", there[0].host or place)
+        of_address = {
+            c.name: {
+                n: text
+                for n in OF_ONE_ADDRESS
+                if (text := own[c.name].pop(n, "")) and n not in target
+            }
+            for c in there
+        }
+        target |= _take_shared(of_address)
+        for name, left in of_address.items():
+            own[name] |= left
+    hosts = {c.name: {t.name: places.get(c.name) for t in (*c.tasks, route.TASK)} for c in classes}
+    # With no address at all, each protocol gets its own bundled server.
+    at_home = [(c, t) for c in classes for t in c.tasks if t.protocol and c.name not in places]
+    leading = min((task for _, task in at_home), key=lambda task: rank(task.name), default=None)
+    for c, task in at_home if not (settings.host or settings.launch) else ():
+        if leading and task.protocol != leading.protocol and (server := task.bundled_server):
+            hosts[c.name][task.name] = server
+            targets.setdefault(server, {}).setdefault("launch", server)
+    if targets:
+        flags["target"] = targets_text(targets)
+    return hosts, own
 
 
-def _check_one_protocol(classes: Sequence[UserClass]) -> None:
-    speakers = {t.protocol: f"{c.name} ({t.name})" for c in classes for t in c.tasks if t.protocol}
-    if len(speakers) > 1:
+def _own_measures(classes: Sequence[UserClass], named: Sequence[str], task: Task) -> list[Measure]:
+    """A number is work if it is the `unit`, and a latency if its name ends in _ms."""
+    units = {c.unit for c in classes if c.unit}
+    found = {name: Measure(name) for name in named} | {
+        m.name: m for c in classes for m in c.measures
+    }
+    if len(units) > 1 or not units <= found.keys():
         raise SetupError(
-            f"{' and '.join(speakers.values())} need different kinds of server, so they cannot "
-            "share a run. Put them in separate files, or name one class after the flags."
+            f"The scenario's unit is {' and '.join(sorted(units))}. A run has one, and it is a "
+            'name that self.measure() is given, as in unit = "pages" and self.measure(pages=3).'
         )
+    measures = []
+    for name, measure in found.items():
+        if name.lower().removesuffix("_ms") in BUILT_IN or name in task.measures:
+            raise SetupError(f"The run already measures {name}. Give yours another name.")
+        kind = "work" if name in units else "latency" if name.endswith("_ms") else measure.kind
+        try:
+            measures.append(replace(declared(measure, kind), of="visit"))
+        except ValueError as error:
+            raise SetupError(f"The scenario's measure {error}.") from None
+    return sorted(measures, key=lambda measure: measure.name in units)
 
 
 def _pattern(classes: Sequence[UserClass]) -> Pattern:
-    named = {c.pattern for c in classes} - {"steady"} or {"steady"}
-    known: list[Pattern] = [p for p in get_args(Pattern) if {p} == named]
-    if not known:
-        raise SetupError(f"A scenario has one pattern, of: {', '.join(get_args(Pattern))}.")
-    return known[0]
+    named = {c.pattern for c in classes} - {STEADY.name} or {STEADY.name}
+    if len(named) > 1 or not named <= PATTERNS.keys():
+        raise SetupError(f"A scenario has one pattern, of: {', '.join(PATTERNS)}.")
+    return PATTERNS[named.pop()]
 
 
 def _take_locusts_flags(
@@ -141,11 +222,13 @@ def _take_locusts_flags(
             flags["concurrency"] = "1"  # as in Locust
 
 
-def _defaults_left(user_class: UserClass, flags: Mapping[str, str]) -> dict[str, str]:
+def _defaults_left(user_class: UserClass, flags: Mapping[str, str], away: bool) -> dict[str, str]:
     """Those that the command line has not replaced, by the same flag or one that does its job."""
     if unknown := sorted(user_class.defaults.keys() - OPTIONS.keys()):
         raise SetupError(f"The scenario's defaults name '{unknown[0]}', which is not a flag.")
-    replaced = {name for name, text in flags.items() if text}
+    replaced = {
+        name for name, text in flags.items() if text and not (away and name in OF_ONE_ADDRESS)
+    }
     if replaced & {"dataset", "trace"}:
         replaced |= _SYNTHETIC
     if replaced.intersection(LOAD_FLAGS):

@@ -1,34 +1,31 @@
-"""Getting from flags to a checked server: read the files, launch, and let the task try it."""
+"""Getting from one target's flags to a checked server: launch it, and let a task try it."""
 
-import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import psutil
 
 from loadtest.config.credentials import Credentials
-from loadtest.config.settings import Settings, parse_settings
+from loadtest.config.settings import Settings
 from loadtest.config.urls import public_url
 from loadtest.engine.link import Connect, Link
 from loadtest.engine.pages import sources_of
-from loadtest.engine.scenario import Scenario
 from loadtest.engine.trials import ServerTrials
 from loadtest.runs import folder
-from loadtest.runs.digests import digests
 from loadtest.runs.records import SETUP_STAGE, Server
-from loadtest.tasks.rows_sent import as_sent, refuse_changed_rows
-from loadtest.tasks.task import Job, Say, Task
+from loadtest.tasks.rows_sent import refuse_changed_rows
+from loadtest.tasks.task import Inputs, Job, Say, Task
 from loadtest.telemetry.sampler import Sources
 from loadtest.workload.prompts import Calibration, Deck, Writer
-from loadtest.workload.trace import read_trace
+from loadtest.workload.trace import Trace
 from servers import registry
 from servers.adapter import Adapter
 from servers.errors import SetupError
 from servers.launch import start as launch
 
-_NONCE_BITS = 48
 # For a service of the user's own, about which nothing is known.
 _PLAIN_SERVICE = Adapter(name="http", protocol="http", ready_path="/")
 
@@ -38,35 +35,43 @@ class Setup:
     """A server that is known to work, and all that was learnt on the way."""
 
     url: str
+    task: Task  # that checked it
     job: Job
     server: Server
     adapter: Adapter
-    launched: launch.Running | None
+    starts: list[launch.Running]  # if it was launched. The last is running
+    credentials: Credentials
     link: Link
     trials: ServerTrials
     sources: Sources
     warnings: list[str]
-    digests: dict[str, str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workbench:
+    """What the checks of all a run's targets share."""
+
+    appender: folder.Appender
+    connect: Connect
+    cleanup: ExitStack
+    say: Say
     nonce: int  # what makes this run's prompts new to the server
+    salts: bool  # whether a salt can do that
 
 
 def set_up(
-    scenario: Scenario,
+    task: Task,
     settings: Settings,
     credentials: Credentials,
+    inputs: Inputs,
+    trace: Trace | None,
+    bench: Workbench,
     *,
-    appender: folder.Appender,
-    connect: Connect,
-    cleanup: ExitStack,
-    say: Say,
+    first_of_its_task: bool,
+    starts: Sequence[launch.Running] = (),
 ) -> Setup:
-    task, path, nonce = scenario.task, appender.path, secrets.randbits(_NONCE_BITS)
-    # The check is made as the class that leads would send.
-    settings = parse_settings({**settings.flags, **scenario.own_flags[scenario.leading_class]})
-    # The user's files are read first, since a server can take minutes to start.
-    inputs = as_sent(task.read_inputs(settings, say), settings, scenario.code.members)
-    refuse_changed_rows(inputs.row_counts, inputs.warnings, settings)
-    trace = read_trace(settings.trace) if settings.trace else None
+    """`starts` are those of an earlier check, whose server is kept."""
+    path, nonce, say, cleanup = bench.appender.path, bench.nonce, bench.say, bench.cleanup
     if settings.server_pid and not psutil.pid_exists(settings.server_pid):
         raise SetupError(
             f"--server-pid: there is no process {settings.server_pid} on this machine."
@@ -75,7 +80,9 @@ def set_up(
     deck = Deck(inputs.rows, nonce, 0, 1) if inputs.rows else None
 
     def trials_of(url: str) -> tuple[Link, ServerTrials]:
-        link = connect(url, settings, credentials, lambda r: appender.add(folder.REQUESTS, r))
+        link = bench.connect(
+            url, settings, credentials, partial(bench.appender.add, folder.REQUESTS)
+        )
         cleanup.callback(link.close)
         writer = Writer(nonce, SETUP_STAGE, 0, Calibration())
         trials = ServerTrials(
@@ -85,16 +92,16 @@ def set_up(
             credentials,
             writer=writer,
             deck=deck,
-            salt=f"{nonce:x}" if scenario.only_chats else None,
+            salt=f"{nonce:x}" if bench.salts else None,
+            first_of_its_task=first_of_its_task,
             folder=path,
             say=say,
         )
         return link, trials
 
     adapter = _named_adapter(task, settings)
-    starts: list[launch.Running] = []
-    cold_start_cached = None
-    if adapter and not settings.host:
+    starts, cold_start_cached = list(starts), None
+    if adapter and not (settings.host or starts):
         start = _starter(adapter, settings, credentials, inputs.calibration_images, path)
         say(f"Starting {adapter.name}")
         starts.append(start(cleanup))
@@ -117,9 +124,9 @@ def set_up(
     facts, redact = checked.server, credentials.redact
     sources, page_warnings = sources_of(settings, adapter, link, url, credentials, checked)
     sources.pid = launched.pid if launched else settings.server_pid
-    read = [*inputs.rows.blocks, *([checked.replay.rows] if checked.replay else [])]
     return Setup(
         url=url,
+        task=task,
         job=Job(settings=settings, inputs=inputs, checked=checked),
         server=Server(
             adapter=adapter.name,
@@ -141,15 +148,12 @@ def set_up(
             addresses=link.addresses,
         ),
         adapter=adapter,
-        launched=launched,
+        starts=starts,
+        credentials=credentials,
         link=link,
         trials=trials,
         sources=sources,
-        nonce=nonce,
-        warnings=[redact(w) for w in (*inputs.warnings, *checked.warnings, *page_warnings)],
-        digests=digests(
-            scenario.file, settings.flags, (image.path for image in inputs.images), read
-        ),
+        warnings=[redact(w) for w in (*checked.warnings, *page_warnings)],
     )
 
 

@@ -17,7 +17,6 @@ from loadtest.engine.planning.plan import Plan
 from loadtest.engine.workers import Batch, ServerWatch, Workers
 from loadtest.figures.accuracy import read_scored
 from loadtest.figures.schema import StageFigures
-from loadtest.figures.stage import measure_stage
 from loadtest.runs import folder
 from loadtest.runs.records import (
     Request,
@@ -27,7 +26,9 @@ from loadtest.runs.records import (
     StageBegan,
     StageEnded,
     StageSetAside,
+    Visit,
 )
+from loadtest.verdict.stage import measure_stage
 from loadtest.verdict.summary import conclude
 from loadtest.verdict.validity import too_many_failures
 from servers.errors import SetupError
@@ -38,6 +39,7 @@ _FLUSH_S = 3.0  # for the workers' last records, once their requests are cancell
 _RECORDS_BETWEEN_BREATHS = 2048  # about 10 ms of decoding
 _LAGGED = "The generator fell behind in this stage, so it was run again."
 _decode_lines = msgspec.json.Decoder(Request).decode_lines
+_decode_visits = msgspec.json.Decoder(Visit).decode_lines
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,7 @@ class StageLoop:
         self._run, self._plan, self._settings = run, plan, plan.settings
         self._appender, self._workers, self._server = appender, workers, server
         self._observers = observers
+        self._counts_visits = any(measure.of == "visit" for measure in run.measures)
         earlier = earlier or Earlier()
         self._staff, self._next_index = staff, earlier.next_index
         self._began = workers.now() - earlier.elapsed_s
@@ -233,8 +236,7 @@ class StageLoop:
 
     def _take_batch(self, running: _Running, batch: Batch) -> None:
         running.latest[batch.worker] = batch
-        if batch.answering:
-            self._server.answered()
+        self._server.answered(batch.answering)
         if batch.problem:
             self.cut_short(batch.problem)
         self._append(folder.VISITS, batch.visit_lines)
@@ -245,6 +247,10 @@ class StageLoop:
             running.early_end.add(requests)
             for observer in self._observers:
                 observer.requests_ended(requests)
+        if batch.visit_lines and self._counts_visits:
+            visits = _decode_visits(batch.visit_lines)
+            for observer in self._observers:
+                observer.visits_ended(visits)
 
     def _take_samples(self) -> None:
         for sample in self._server.samples():

@@ -57,6 +57,7 @@ class ServerTrials:
         writer: Writer,
         deck: Deck | None,
         salt: str | None,
+        first_of_its_task: bool,
         folder: Path,
         say: Say,
     ) -> None:
@@ -66,7 +67,7 @@ class ServerTrials:
         self._last = Attempt("")
         self._rate_limited_s = 0.0
         self.writer, self.deck, self.folder, self.say = writer, deck, folder, say
-        self.salt = salt
+        self.salt, self.first_of_its_task = salt, first_of_its_task
         self.launched = not settings.host
         self.adapter = Adapter(name="")
 

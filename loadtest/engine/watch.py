@@ -1,16 +1,15 @@
 """Watching a real server while load runs: its telemetry, and whether it is still there."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import msgspec
+from msgspec.structs import replace
 
-from loadtest.config.credentials import Credentials
-from loadtest.engine.link import Link
+from loadtest.engine.setup import Setup
 from loadtest.runs.records import Request
 from loadtest.runs.sample import Sample
 from loadtest.telemetry import sampler
-from servers.launch.start import Running
 
 _QUIET_S = 2.0  # with no token for this long, the server is asked whether it is there
 _PING_EVERY_S, _PING_TIMEOUT_S = 0.5, 5.0
@@ -37,37 +36,55 @@ class Silence:
         return self._seconds
 
 
-class Watch:
-    """The real `ServerWatch`. `small_request` gives the record of one cheap request."""
+class Watches:
+    """The real `ServerWatch`: all of a run's targets, by the names that their records have."""
 
-    def __init__(
-        self,
-        link: Link,
-        credentials: Credentials,
-        sources: sampler.Sources,
-        *,
-        launched: Running | None,
-        ready_path: str,
-        down_s: float,
-        small_request: Callable[[], Request | None],
-    ) -> None:
-        self._link, self._credentials, self._launched = link, credentials, launched
-        self._ready_path, self._down_s, self._small_request = ready_path, down_s, small_request
-        self._silence = Silence()
+    def __init__(self, each: Mapping[str | None, "Watch"]) -> None:
+        self._each = each
+
+    def answered(self, targets: Iterable[str | None]) -> None:
+        for name in targets:
+            self._each[name].silence.end()
+
+    def lost(self) -> str | None:
+        return self._first(Watch.lost)
+
+    def samples(self) -> Sequence[Sample]:
+        return [
+            replace(s, host=name) for name, watch in self._each.items() for s in watch.samples()
+        ]
+
+    def wait_until_idle(self, pause: Callable[[], None]) -> str | None:
+        return self._first(lambda watch: watch.wait_until_idle(pause))
+
+    def last_look(self) -> None:
+        self._first(Watch.last_look)
+
+    def _first(self, trouble: Callable[["Watch"], str | None]) -> str | None:
+        for name, watch in self._each.items():
+            if reason := trouble(watch):
+                return f"Target {name}: {reason}" if name else reason
+        return None
+
+
+class Watch:
+    """One target. `small_request` gives the record of one cheap request."""
+
+    def __init__(self, setup: Setup, small_request: Callable[[], Request | None]) -> None:
+        self._link, self._credentials, self._starts = setup.link, setup.credentials, setup.starts
+        self._ready_path, self._down_s = setup.adapter.ready_path, setup.job.settings.down_time
+        self._small_request, self.silence, sources = small_request, Silence(), setup.sources
         self._samples: list[Sample] = []
-        self._background = [link.in_background(self._ping)]
+        self._background = [self._link.in_background(self._ping)]
         wanted = sources.metrics_urls or sources.pid or sources.gpu_urls
         self._sampler = sampler.start(sources) if wanted else None
         if self._sampler:
-            self._background.append(link.in_background(self._relay))
-
-    def answered(self) -> None:
-        self._silence.end()
+            self._background.append(self._link.in_background(self._relay))
 
     def lost(self) -> str | None:
-        if self._launched and self._launched.exited():
+        if self._starts and self._starts[-1].exited():
             return "The server exited. See server.log in the run folder."
-        if self._silence.seconds() > self._down_s:
+        if self.silence.seconds() > self._down_s:
             return f"The server was lost: it gave no answer for {self._down_s:g} s (--down-time)."
         return None
 
@@ -123,7 +140,7 @@ class Watch:
     def _ping(self) -> None:
         while True:
             time.sleep(_PING_EVERY_S)
-            if self._silence.seconds() > _QUIET_S:
+            if self.silence.seconds() > _QUIET_S:
                 status = self._link.fetch("GET", self._ready_path, timeout_s=_PING_TIMEOUT_S).status
                 if 0 < status < 500 or status == _NOT_IMPLEMENTED:
-                    self._silence.end()
+                    self.silence.end()

@@ -31,7 +31,7 @@ class Batch(msgspec.Struct, tag=True, kw_only=True):
     users: int = 0
     started: int = 0
     rows_used: int = 0  # of the dataset, if every worker has dealt as many as this one
-    answering: bool = True  # whether the server gave a token or a good reply since the last batch
+    answering: list[str | None] = []  # each `host` that gave a token or a good reply since then
     window_done: bool = False  # whether every request that started in or before the window ended
     cpu_share: float = 0
     loop_lag_ms: float = 0
@@ -61,8 +61,8 @@ class Workers(Protocol):
 class ServerWatch(Protocol):
     """The server's health while load runs. Its times are on the workers' clock."""
 
-    def answered(self) -> None:
-        """A worker has just had a good answer."""
+    def answered(self, targets: Sequence[str | None]) -> None:
+        """A worker has just had a good answer from these."""
 
     def lost(self) -> str | None:
         """Why the server counts as gone, if it does."""

@@ -46,7 +46,7 @@ class _Counts:
         if not self.overall:
             return None
         by: dict[str, dict[str, Score]] = {}
-        for dimension, value in sorted(self.groups, key=_numbers_in_order):
+        for dimension, value in sorted(self.groups, key=in_reading_order):
             score = _score(self.groups[dimension, value], confidence)
             by.setdefault(dimension, {})[value] = score
         whole = _score(self.overall, confidence)
@@ -136,7 +136,7 @@ def _score(answers: Counter[bool], confidence: float) -> Score:
     return Score(correct, graded, correct / graded, share_interval(correct, graded, confidence))
 
 
-def _numbers_in_order(group: tuple[str, str]) -> tuple[str, int, str]:
+def in_reading_order(group: tuple[str, str]) -> tuple[str, int, str]:
     dimension, value = group
     return dimension, len(value) if value.isdigit() else 0, value
 

@@ -41,6 +41,8 @@ def carried_visits_per_s(visits: Visits, stage: StageFigures) -> float | None:
     if not stage.counts_visits:
         by_requests = (stage.carried_rps or 0) / (stage.requests_per_visit or 1)
         offered = None if stage.whole_pattern else stage.rate
+        if not offered and good_share < 1:  # a failed visit's good requests are no work done
+            offered = stage.achieved_rate / (stage.requests_per_visit or 1)
         return min(by_requests, (offered or math.inf) * good_share)
     delivered = visits.ended_well_per_s()
     return _no_more_than((stage.rate or 0) * good_share, delivered, stage.seconds) or delivered

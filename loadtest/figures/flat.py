@@ -39,6 +39,7 @@ def flat_requests(folder: Path, summary: Summary) -> Iterator[dict[str, Any]]:
                 **_own_columns(request),
                 "task": request.task or run.kind.partition("+")[0],
                 "model": request.other_model or request.model or run.server.model,
+                **({"host": request.host} if request.host else {}),
                 **marks,
                 **{f"label_{name}": value for name, value in request.labels.items()},
             }
@@ -51,4 +52,5 @@ def _own_columns(request: Request) -> dict[str, Any]:
         "elapsed_ms": request.e2e_ms,
         **{name: getattr(request, name) if ok else None for name in _OF_A_SUCCESS},
         **{name: getattr(request, name) for name in _OF_ANY},
+        **{f"measure_{name}": value for name, value in request.measures.items() if ok},
     }

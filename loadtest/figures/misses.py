@@ -5,56 +5,37 @@ it had already waited too long. Limits on visits, frames and accuracy are not ab
 no request is a sample of them.
 """
 
-import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 
-from loadtest import tasks
+from loadtest.config.measures import OF_STREAMS
 from loadtest.config.slo import Limit
-from loadtest.runs.records import Request, Run
+from loadtest.runs.records import Request
 
-IMPLIED_DROPS = Limit("dropped<1%", "dropped", 0.01)
 _NONE: Mapping[str, str] = MappingProxyType({})
-_OF_STREAMS = frozenset({"ttft", "itl", "tpot"})
-_OF_REQUESTS = frozenset({"ttft", "itl", "tpot", "e2e", "errors", "valid"})
 
 
 def falls_under(request: Request, limit: Limit, usual: Mapping[str, str] = _NONE) -> bool:
     """In a mixed run, an embedding has no first token, and must not dilute a limit on that."""
-    if limit.metric in _OF_STREAMS and request.ttft_ms is None:
-        if request.outcome == "ok" and request.output_tokens is None:
-            return False
-        task = request.task or usual.get("task")
-        if task and limit.metric not in _latencies(task):
-            return False
-    if limit.metric not in _OF_REQUESTS:
+    measure = limit.measure
+    if measure.of != "request" or measure.name == "accuracy":
+        return False
+    if measure.tasks and (request.task or usual.get("task")) not in (None, *measure.tasks):
+        return False
+    comes_whole = request.ttft_ms is None and request.output_tokens is None
+    if comes_whole and measure.name in OF_STREAMS and request.outcome == "ok":
         return False
     return not limit.group or limit.covers(groups_of(request, usual))
 
 
-@functools.cache
-def _latencies(task: str) -> tuple[str, ...]:
-    return tasks.find(task).latencies
-
-
 def groups_of(request: Request, usual: Mapping[str, str] = _NONE) -> Mapping[str, str]:
-    """Its labels, task and model. A record names the last two only where they are not `usual`."""
+    """Its labels and target, and its task and model, which it names only if not the `usual`."""
+    labels = request.labels | {"host": request.host} if request.host else request.labels
     if not (request.task or request.model or usual):
-        return request.labels
+        return labels
     named = {"task": request.task, "model": request.model}
-    return {**usual, **{name: value for name, value in named.items() if value}, **request.labels}
-
-
-def usual_groups(run: Run) -> dict[str, str]:
-    return {"task": run.kind.partition("+")[0], "model": run.server.model}
-
-
-def latency_ms(request: Request, metric: str) -> float | None:
-    """A reply that shows nothing before its end has made its user wait that long for a token."""
-    if metric == "tpot":
-        return request.tpot_ms
-    return request.ttft_ms if metric == "ttft" and request.ttft_ms is not None else request.e2e_ms
+    return {**usual, **{name: value for name, value in named.items() if value}, **labels}
 
 
 def missed(request: Request, limit: Limit, usual: Mapping[str, str] = _NONE) -> bool | None:
@@ -63,10 +44,12 @@ def missed(request: Request, limit: Limit, usual: Mapping[str, str] = _NONE) -> 
         return None
     if limit.metric == "valid":
         return None if request.valid is None else not request.valid
-    if request.outcome == "failed" or limit.threshold_ms is None:
+    if request.outcome == "failed" or limit.threshold is None:
         return request.outcome == "failed"
-    value_ms = latency_ms(request, limit.metric)
-    return None if value_ms is None else value_ms > limit.threshold_ms
+    value = request.value_of(limit.measure)
+    if value is None and limit.metric == "ttft":
+        value = request.e2e_ms  # it showed nothing before its end, so its user waited that long
+    return None if value is None else limit.crossed_by(value)
 
 
 def count(request: Request, limit: Limit, usual: Mapping[str, str] = _NONE) -> int | None:
@@ -93,7 +76,7 @@ class MissCount:
     """A running count for one limit. It never falls."""
 
     limit: Limit
-    usual: Mapping[str, str] = field(default_factory=dict)  # see `usual_groups`
+    usual: Mapping[str, str] = field(default_factory=dict)  # see `Run.usual_groups`
     samples: int = 0
     misses: int = 0
     _gaps: int = 0

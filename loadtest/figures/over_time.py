@@ -1,13 +1,16 @@
 """How a stage changed as it went: its timeline, recovery from a spike, and drift in a soak."""
 
+from collections import ChainMap
 from collections.abc import Sequence
 
 import numpy as np
 
+from loadtest.config.measures import BUILT_IN, Measure
 from loadtest.figures.schema import Drift, Recovery, Slice
 from loadtest.figures.statistics import Floats, fit_line, quantile_of
 from loadtest.figures.tally import Mask, Tally
 from loadtest.figures.telemetry import series
+from loadtest.figures.visits import Visits
 from loadtest.runs.records import Burst
 from loadtest.runs.sample import Sample
 
@@ -24,30 +27,36 @@ _SAME_WORK = 1.2  # two halves of steady traffic differ by up to this much by ch
 _OUTAGE_ERRORS = ("connect", "connect_timeout", "connection_lost", "http_502", "http_504")
 
 
-def timeline(tally: Tally) -> list[Slice]:
+def timeline(tally: Tally, visits: Visits, own: Sequence[Measure]) -> list[Slice]:
     count = int(np.clip(min(tally.started.sum() / 5, tally.seconds), 1, _MOST_SLICES))
     width_s = tally.seconds / count
+
+    def percentiles(measure: Measure, ending: str = "") -> dict[str, list[float | None]]:
+        if measure.of == "visit":
+            rows, values = visits.values(measure)
+            starts_s, ok = visits.start_s[rows], (visits.whole() & visits.ok)[rows]
+        else:
+            starts_s, values, ok = tally["start_s"], tally.values(measure), tally.ok
+        which = (starts_s - tally.start_s) // width_s
+        parts = [values[ok & (which == number)] for number in range(count)]
+        return {
+            f"{measure.name}_{name}{ending}": [quantile_of(part, share) for part in parts]
+            for name, share in (("p50", 0.5), ("p95", 0.95))
+        }
+
+    usual = ChainMap(*(percentiles(BUILT_IN[name], "_ms") for name in ("ttft", "tpot", "e2e")))
+    others = ChainMap(*map(percentiles, own))
     which = (tally["start_s"] - tally.start_s) // width_s
-    slices = []
-    for number in range(count):
-        inside = which == number
-        ok = tally.ok & inside
-        ttft, e2e = tally["ttft_ms"][ok], tally["e2e_ms"][ok]
-        tpot = tally["tpot_ms"][ok]
-        slices.append(
-            Slice(
-                start_s=number * width_s,
-                ok=int(ok.sum()),
-                failed=int((tally.failed & inside).sum()),
-                ttft_p50_ms=quantile_of(ttft, 0.5),
-                ttft_p95_ms=quantile_of(ttft, 0.95),
-                e2e_p50_ms=quantile_of(e2e, 0.5),
-                e2e_p95_ms=quantile_of(e2e, 0.95),
-                tpot_p50_ms=quantile_of(tpot, 0.5),
-                tpot_p95_ms=quantile_of(tpot, 0.95),
-            )
+    return [
+        Slice(
+            start_s=number * width_s,
+            ok=int((tally.ok & (which == number)).sum()),
+            failed=int((tally.failed & (which == number)).sum()),
+            measures={key: values[number] for key, values in others.items()},
+            **{key: values[number] for key, values in usual.items()},
         )
-    return slices
+        for number in range(count)
+    ]
 
 
 def recovery(tally: Tally, burst: Burst) -> Recovery:
@@ -146,7 +155,7 @@ def same_work_throughout(tally: Tally) -> bool:
 
 def drift(slices: Sequence[Slice], samples: Sequence[Sample], seconds: float) -> dict[str, Drift]:
     """Lines through slice medians, since neighbouring requests and samples are not independent."""
-    middles_s = np.array([part.start_s for part in slices]) + seconds / len(slices) / 2
+    middles_s = np.array([part.start_s for part in slices]) + seconds / max(len(slices), 1) / 2
     points = {
         "ttft_ms": (middles_s, np.array([part.ttft_p50_ms for part in slices], float)),
         "e2e_ms": (middles_s, np.array([part.e2e_p50_ms for part in slices], float)),

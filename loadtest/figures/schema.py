@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from loadtest.config.measures import BUILT_IN, Measure
 from loadtest.config.settings import Settings
 from loadtest.runs.answers import Detection
 from loadtest.runs.records import Burst, RowCounts, Server
@@ -30,6 +31,13 @@ class Spread(msgspec.Struct, kw_only=True):
     intervals: dict[str, Interval] = {}  # for p50, p95 and p99, at the run's confidence
 
 
+class OwnFigures(Spread, kw_only=True):
+    """Of a measure that is not built in, in its own unit. Only an amount has a rate and a cost."""
+
+    per_s: float | None = None
+    cost_per_thousand: float | None = None
+
+
 class Counts(msgspec.Struct):
     ok: int = 0
     failed: int = 0
@@ -54,6 +62,11 @@ class Cost(msgspec.Struct, kw_only=True):
     per_request: float | None = None
     per_thousand_requests: float | None = None
     per_thousand_visits: float | None = None
+    measures: dict[str, float] = {}  # for a thousand of each that is not built in
+
+    def per(self, unit: str) -> float | None:
+        """By the name of a field, or of a measure."""
+        return getattr(self, unit) if unit in self.__struct_fields__ else self.measures.get(unit)
 
 
 class Memory(msgspec.Struct, kw_only=True):
@@ -107,7 +120,13 @@ class LimitResult(msgspec.Struct, kw_only=True):
     reason: str = ""
     failed: int = 0  # the misses that are failures, not slowness
     group: str | None = None  # such as "label=Hindi"
-    observed_share: float | None = None  # of a limit with no time: the share that its text names
+    observed_share: float | None = None  # of a limit on a share: the one that its text names
+    # As the three that end in _ms, but for any measure, and in its unit.
+    threshold: float | None = None
+    observed: float | None = None
+    interval: Interval = (None, None)
+    unit: str = ""
+    is_floor: bool = False
 
 
 class Shortfall(msgspec.Struct, kw_only=True):
@@ -129,16 +148,36 @@ class Judgement(msgspec.Struct, kw_only=True):
     shortfalls: list[Shortfall] = []  # none in a pass; the weightiest first
 
 
-class Group(msgspec.Struct, kw_only=True):
-    """The requests that share one label."""
+class Measured(msgspec.Struct, kw_only=True):
+    """What a stage and each group of its requests have."""
 
     requests: Counts
-    ttft_ms: Spread | None
-    tpot_ms: Spread | None
-    e2e_ms: Spread | None
-    input_tokens: Spread | None
-    output_tokens: Spread | None
+    requests_per_s: float | None = None
+    ttft_ms: Spread | None = None
+    tpot_ms: Spread | None = None
+    e2e_ms: Spread | None = None
+    input_tokens: Spread | None = None
+    output_tokens: Spread | None = None
+    measures: dict[str, OwnFigures] = {}  # those that are not built in
+    # Of the one server. In a pipeline, each target's group has its own instead.
+    memory: Memory = msgspec.field(default_factory=Memory)
+    telemetry: Telemetry = msgspec.field(default_factory=Telemetry)
+
+    def spread_of(self, measure: Measure) -> Spread | None:
+        if measure.built_in:
+            return found if isinstance(found := getattr(self, measure.key, None), Spread) else None
+        return self.measures.get(measure.name)
+
+    def per_s(self, measure: Measure) -> float | None:
+        own = self.measures.get(measure.name)
+        return own.per_s if own else getattr(self, f"{measure.name}_per_s", None)
+
+
+class Group(Measured, kw_only=True):
+    """The requests that share one label."""
+
     cost_per_request: float | None = None
+    in_flight: float | None = None  # the mean. Only a target has it
 
 
 class Slice(msgspec.Struct, kw_only=True):
@@ -153,6 +192,11 @@ class Slice(msgspec.Struct, kw_only=True):
     e2e_p95_ms: float | None
     tpot_p50_ms: float | None = None
     tpot_p95_ms: float | None = None
+    measures: dict[str, float | None] = {}  # NAME_p50 and NAME_p95 of those that are not built in
+
+    def percentile(self, measure: Measure, part: str) -> float | None:
+        key = f"{measure.name}_{part}"
+        return getattr(self, f"{key}_ms", None) if measure.built_in else self.measures.get(key)
 
 
 class Recovery(msgspec.Struct, kw_only=True):
@@ -254,7 +298,7 @@ class Cameras(msgspec.Struct, kw_only=True):
     cost_per_camera_month: float | None  # on a replica that carries `per_replica`, with tax
 
 
-class StageFigures(msgspec.Struct, kw_only=True):
+class StageFigures(Measured, kw_only=True):
     index: int
     role: str
     concurrency: int | None
@@ -270,7 +314,6 @@ class StageFigures(msgspec.Struct, kw_only=True):
     warnings: list[str] = []
     concerns: list[str] = []  # those of the warnings that belong beside a headline
     whole_pattern: bool = False  # a spike or a replay, whose `rate` is only its base or its mean
-    requests: Counts
     failure_rate: float | None = None
     warmup_failed: int = 0
     all_requests: Counts = msgspec.field(default_factory=Counts)  # warm-up and drain included
@@ -280,7 +323,6 @@ class StageFigures(msgspec.Struct, kw_only=True):
     achieved_concurrency: float  # mean requests in flight
     mean_users: float | None = None  # in flight or thinking
     requests_per_visit: float | None = None
-    requests_per_s: float | None = None
     carried_rps: float | None = None  # what a pass would sign for, all tested replicas together
     carried_visits_per_s: float | None = None  # the same, in visits that ended well
     # A visit's requests depend on the server's speed, as polls do, so they measure no work.
@@ -291,22 +333,15 @@ class StageFigures(msgspec.Struct, kw_only=True):
     input_tokens_per_s: float | None = None
     output_tokens_per_s: float | None = None
     images_per_s: float | None = None
-    ttft_ms: Spread | None = None
     first_answer_ms: Spread | None = None
     itl_ms: Spread | None = None
     itl_sample: ItlSample | None = None
-    tpot_ms: Spread | None = None
-    e2e_ms: Spread | None = None
     visit_ms: Spread | None = None  # a whole visit, without its think time
-    input_tokens: Spread | None = None
-    output_tokens: Spread | None = None
     reply_characters: Spread | None = None  # of a visit's replies from the user's own routes
     tokens_estimated: bool = False
     output_cost_ratio: float | None = None  # as in `Pricing`, where its own records show it
     cache_hit_rate: float | None = None  # from usage, or else from the server's metrics
     relies_on_routing: bool = False  # its cache hits need each user to come back to one replica
-    memory: Memory = msgspec.field(default_factory=Memory)
-    telemetry: Telemetry = msgspec.field(default_factory=Telemetry)
     generator: Generator
     cost: Cost = msgspec.field(default_factory=Cost)
     slo: Judgement | None = None
@@ -316,11 +351,27 @@ class StageFigures(msgspec.Struct, kw_only=True):
     other_models: dict[str, int] = {}  # replies from a model that was not asked for, by its name
     repeats: Repeats | None = None
     frames: Frames | None = None
-    # "label", "turn", "user", "phase", "task", "model" or a scenario's own, then its values.
+    # "label", "turn", "user", "phase", "task", "model", "host" or a scenario's, then its values.
     by: dict[str, dict[str, Group]] = {}
     timeline: list[Slice] = []
     recovery: Recovery | None = None
     drift: dict[str, Drift] = {}  # by ttft_ms, e2e_ms, rss_bytes and gpu_memory_bytes
+
+    @property
+    def targets(self) -> dict[str, Group]:
+        """Empty but in a pipeline, since a scenario may also have a label named host."""
+        return {
+            name: group
+            for name, group in self.by.get("host", {}).items()
+            if group.in_flight is not None
+        }
+
+    @property
+    def visits_per_s(self) -> float | None:
+        """Delivered and ended well, as `requests_per_s` counts requests."""
+        if not (self.carried_visits_per_s and self.carried_rps and self.requests_per_s):
+            return None
+        return self.carried_visits_per_s * self.requests_per_s / self.carried_rps
 
 
 class Pricing(msgspec.Struct, kw_only=True):
@@ -341,6 +392,18 @@ class Bill(msgspec.Struct, kw_only=True):
     before_tax: float
     tax: float
     total: float
+
+
+class TargetVerdict(msgspec.Struct, kw_only=True):
+    """One address of a pipeline. Its rates count its own requests, for one of its replicas."""
+
+    tested_replicas: int
+    limiting: bool = False  # it gave way at the lowest load that failed
+    carried_rps: float | None = None  # the most that the run showed, which may not be its limit
+    replicas: int | None = None
+    pricing: Pricing | None = None
+    bill: Bill | None = None
+    cost_per_thousand_visits: float | None = None  # its part of `cost_at_capacity`
 
 
 class Verdict(msgspec.Struct, kw_only=True):
@@ -370,6 +433,8 @@ class Verdict(msgspec.Struct, kw_only=True):
     cost_at_average: Cost | None = None
     cameras: Cameras | None = None
     autoscaler: Autoscaler | None = None
+    # In a pipeline. Capacity is then that of all these as tested, and the bill is their sum.
+    targets: dict[str, TargetVerdict] = {}
 
     @property
     def capacity(self) -> float | None:
@@ -453,10 +518,19 @@ class Summary(msgspec.Struct, kw_only=True):
     sweep: Sweep | None = None
     predicted: bool = False
     fit: dict[str, Any] | None = None  # of a prediction
+    measures: list[Measure] = []  # as in run.json, like the next two
+    unit_cost: str = "per_thousand_requests"
+    targets: dict[str, Server] = {}
 
     @property
     def counted_stages(self) -> list[StageFigures]:
         return [stage for stage in self.stages if not stage.set_aside]
+
+    def measure(self, name: str) -> Measure:
+        return next((m for m in self.measures if m.name == name), None) or BUILT_IN[name]
+
+    def has(self, name: str) -> bool:
+        return any(measure.name == name for measure in self.measures)
 
     @property
     def signed_stage(self) -> StageFigures | None:

@@ -1,58 +1,45 @@
-"""One stage's figures, from its records."""
+"""One stage's figures, from its records. Nothing here judges or prices them."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 
+import msgspec
 import numpy as np
 
+from loadtest.config.measures import BUILT_IN, Measure, own
 from loadtest.config.settings import Settings
-from loadtest.config.slo import with_implied
-from loadtest.cost import split as cost_split
-from loadtest.figures import caches, delivery, misses, over_time, telemetry
-from loadtest.figures.accuracy import Scored, share_interval
+from loadtest.figures import caches, delivery, over_time, telemetry
+from loadtest.figures.accuracy import Scored, in_reading_order, share_interval
 from loadtest.figures.schema import (
     Counts,
     Generator,
     Group,
     ItlSample,
+    Measured,
+    OwnFigures,
     Score,
     StageFigures,
 )
-from loadtest.figures.statistics import ranked, spread
-from loadtest.figures.tally import Tally
+from loadtest.figures.statistics import Floats, ranked, spread
+from loadtest.figures.tally import Mask, Tally
 from loadtest.figures.visits import Visits
-from loadtest.runs.records import Burst, Health, Request, Run, StageBegan, StageEnded, Visit
+from loadtest.runs.records import Health, Run, StageBegan, StageEnded
 from loadtest.runs.sample import Sample
 from loadtest.telemetry.replicas import trusted
-from loadtest.verdict import cautions
-from loadtest.verdict.judgement import Evidence, good_requests, judge, within_limits
-from loadtest.verdict.validity import MORE_CORES, reasons_invalid
-
-_UNJUDGED_ROLES = ("cost-split", "flat-out")
+from loadtest.workload.patterns import PATTERNS
 
 
-def measure_stage(
+def figures_of(
     began: StageBegan,
     ended: StageEnded | None,
-    seconds: float,
-    requests: Iterable[Request],
+    tally: Tally,
+    visits: Visits,
     samples: Sequence[Sample],
     settings: Settings,
     run: Run,
-    visit_records: Iterable[Visit] = (),
-    scored: Scored | None = None,
+    scored: Scored | None,
 ) -> StageFigures:
-    """Everything but cost, over a window of `seconds`. The records are the stage's own.
-
-    `scored` is the run's pass over its labelled images, if it made one.
-    """
-    plan, health = began.stage, ended.health if ended else []
-    if from_first_release(run):
-        requests = _counting_every_answer(requests)
-    slo = with_implied(settings.slo)
-    tally = Tally(requests, plan.warmup_s, seconds, slo, misses.usual_groups(run))
-    visits = Visits(visit_records, tally, slo)
-    ends_s = tally["start_s"] + tally["e2e_ms"] / 1000
-    busy_s = np.minimum(ends_s, tally.end_s) - np.maximum(tally["start_s"], tally.start_s)
+    plan, health, pattern = began.stage, ended.health if ended else [], PATTERNS[run.pattern]
+    confidence = settings.confidence
     users = [worker.mean_users for worker in health if worker.mean_users is not None]
     stage = StageFigures(
         index=plan.index,
@@ -62,85 +49,111 @@ def measure_stage(
         input_length=plan.input_length,
         output_length=plan.output_length,
         window_start_s=began.at_s + plan.warmup_s,
-        seconds=seconds,
+        seconds=tally.seconds,
         abandoned=bool(ended and ended.abandoned),
         cut_short=not ended or ended.cut_short,
-        requests=Counts(*(int(m.sum()) for m in (tally.ok, tally.failed, tally.cancelled))),
+        requests=_counts(tally, tally.started),
         errors=dict(tally.errors.most_common()),
         error_messages=tally.messages,
-        achieved_rate=int(tally.started.sum()) / seconds,
-        achieved_concurrency=float(busy_s.clip(0).sum()) / seconds,
+        achieved_rate=int(tally.started.sum()) / tally.seconds,
+        achieved_concurrency=tally.in_flight(),
         mean_users=sum(users) if users else None,
         requests_per_visit=_requests_per_visit(tally, visits),
-        whole_pattern=run.pattern in ("spike", "replay"),
+        requests_per_s=float(tally["delivered"].sum()) / tally.seconds if tally.count else None,
+        input_tokens_per_s=tally.per_second(tally["input_tokens"]),
+        output_tokens_per_s=tally.per_second(tally["output_tokens"]),
+        images_per_s=tally.per_second(tally["images"]),
+        whole_pattern=pattern.as_a_whole,
         warmup_failed=int(tally["failed"][tally["start_s"] < tally.start_s].sum()),
         all_requests=_all_requests(tally),
         counts_visits=visits.depend_on_speed(),
         other_models=dict(tally.other_models.most_common()),
-        valid_answers=_valid_answers(tally, settings.confidence),
+        valid_answers=_valid_answers(tally, confidence),
         repeats=caches.repeats(tally),
-        frames=visits.frames() if run.pattern == "cameras" else None,
+        frames=visits.frames() if pattern.has_frames else None,
         generator=_generator(tally, began.workers, health),
-        by=_groups(tally, settings.confidence),
-        timeline=over_time.timeline(tally),
+        by=_groups(tally, confidence),
+        timeline=over_time.timeline(tally, visits, own(run.measures)),
+        recovery=over_time.recovery(tally, plan.burst) if plan.burst else None,
     )
     stage.failure_rate = stage.requests.failure_rate
-    stage.accuracy, stage.under_load = tally.grades.figures(scored, settings.confidence)
-    _add_throughput(stage, tally, settings)
-    _add_latency(stage, tally, settings.confidence)
-    ended_well = visits.whole() & visits.ok
-    stage.visit_ms = spread(ranked(visits.visit_ms[ended_well]), settings.confidence)
-
+    stage.accuracy, stage.under_load = tally.grades.figures(scored, confidence)
+    stage.carried_rps = delivery.carried_rps(tally, stage)
+    stage.carried_visits_per_s = delivery.carried_visits_per_s(visits, stage)
+    _add_spreads(stage, tally, tally.ok, confidence)
+    _add_streams(stage, tally, confidence)
+    _add_visits(stage, visits, own(run.measures), confidence)
     if np.isfinite(tally["reply_characters"]).any():
-        stage.reply_characters = spread(ranked(visits.totals("reply_characters")[ended_well]))
-    if stage.concurrency and not stage.tokens_estimated:
-        stage.output_cost_ratio = cost_split.ratio_within(tally, stage.concurrency)
+        characters = visits.totals("reply_characters")
+        stage.reply_characters = spread(ranked(characters[visits.whole() & visits.ok]))
+    for measure in tally.own:
+        if measure.kind == "work" and (found := stage.measures.get(measure.name)):
+            found.per_s = tally.per_second(tally.values(measure))
 
-    samples = trusted(samples)
-    window_end_s = stage.window_start_s + seconds
-    in_window = [s for s in samples if stage.window_start_s <= s.at_s <= window_end_s]
-    # Memory counts the warm-up and the drain too: a peak there would break a server all the same.
-    until_s = ended.at_s if ended else window_end_s
-    stage.memory = telemetry.peak_memory([s for s in samples if began.at_s <= s.at_s <= until_s])
-    stage.telemetry = telemetry.server_view(in_window, stage)
+    def looks_at(host: str | None) -> tuple[list[Sample], list[Sample]]:
+        """Memory counts the warm-up and the drain too: a peak there would break a server."""
+        seen, end_s = (
+            trusted([s for s in samples if s.host == host]),
+            stage.window_start_s + tally.seconds,
+        )
+        whole = [s for s in seen if began.at_s <= s.at_s <= (ended.at_s if ended else end_s)]
+        return whole, [s for s in seen if stage.window_start_s <= s.at_s <= end_s]
+
+    whole, in_window = looks_at(None)
+    tokens_per_s = (stage.input_tokens_per_s or 0) + (stage.output_tokens_per_s or 0)
+    stage.memory = telemetry.peak_memory(whole)
+    stage.telemetry = telemetry.server_view(in_window, tokens_per_s, stage.images_per_s)
     stage.cache_hit_rate = _cache_hit_rate(tally, stage.telemetry.prefix_hit_rate)
     stage.relies_on_routing = caches.relies_on_routing(tally, stage, settings)
-    if plan.burst:
-        stage.recovery = over_time.recovery(tally, plan.burst)
-    if run.pattern == "soak":
-        stage.drift = over_time.drift(stage.timeline, in_window, seconds)
-
-    growth = 0.0
-    if stage.rate:
-        growth = delivery.backlog_growth(tally, visits, plan.burst, stage.whole_pattern)
-    stage.backlog_growing = growth > 0
-    evidence = Evidence(run, settings, tally, visits, stage, growth)
-    _add_carried(evidence, plan.burst)
-
-    invalid = [f"Invalid: {reason}" for reason in reasons_invalid(tally, stage, began, ended)]
-    stage.valid = not invalid
-    stage.generator.lagged = any(reason.endswith(MORE_CORES) for reason in invalid)
-    noted = list(cautions.of_stage(tally, stage))
-    stage.warnings = [*invalid, *(caution.text for caution in noted)]
-    stage.concerns = [caution.text for caution in noted if caution.headline]
-    if settings.slo and plan.role not in _UNJUDGED_ROLES:
-        stage.slo = judge(evidence)
+    if pattern.fits_drift:
+        stage.drift = over_time.drift(stage.timeline, in_window, tally.seconds)
+    for host, group in stage.by.get("host", {}).items() if run.targets else ():
+        (whole, in_window), rows = looks_at(host), _mask(tally, tally.sent_to[host])
+        group.requests_per_s = tally.per_second(tally["ok"], rows)
+        group.in_flight = tally.in_flight(rows)
+        group.memory = telemetry.peak_memory(whole)
+        group.telemetry = telemetry.server_view(in_window)
+        if pattern.fits_drift:
+            drifts = over_time.drift([], in_window, tally.seconds)
+            stage.drift |= {f"{name} of {host}": drift for name, drift in drifts.items()}
     return stage
 
 
-def from_first_release(run: Run) -> bool:
-    """Such a folder keeps the figures that it was signed with, where they are only defined anew.
-
-    Those are the signed stage's cost, over its throughput, and accuracy, over every answer.
-    """
-    return run.visit_s is None
+def _mask(tally: Tally, rows: Sequence[int]) -> Mask:
+    return np.bincount(rows, minlength=tally.count) > 0
 
 
-def _counting_every_answer(requests: Iterable[Request]) -> Iterator[Request]:
-    for request in requests:
-        for grade in request.grades:
-            grade.item = None
-        yield request
+def _counts(tally: Tally, rows: "Mask | Sequence[int]") -> Counts:
+    return Counts(*(int(each[rows].sum()) for each in (tally.ok, tally.failed, tally.cancelled)))
+
+
+def _add_spreads(
+    found: Measured, tally: Tally, ok: "Mask | Sequence[int]", confidence: float
+) -> None:
+    for name in ("ttft", "tpot", "e2e", "input_tokens", "output_tokens"):
+        measure = BUILT_IN[name]
+        setattr(found, measure.key, spread(ranked(tally.values(measure)[ok]), confidence))
+    for measure in tally.own:
+        _add_own(found, measure, tally.values(measure)[ok], confidence)
+
+
+def _add_own(found: Measured, measure: Measure, values: Floats, confidence: float) -> None:
+    if figures := spread(ranked(values), confidence):
+        found.measures[measure.name] = OwnFigures(**msgspec.structs.asdict(figures))
+
+
+def _add_visits(
+    stage: StageFigures, visits: Visits, measures: Sequence[Measure], confidence: float
+) -> None:
+    """A failed visit did no work. A rate is the mean visit's amount times the visits delivered."""
+    ended_well = visits.whole() & visits.ok
+    stage.visit_ms = spread(ranked(visits.visit_ms[ended_well]), confidence)
+    for measure in (measure for measure in measures if measure.of == "visit"):
+        rows, values = visits.values(measure)
+        _add_own(stage, measure, values := values[ended_well[rows]], confidence)
+        if len(values) and measure.kind in ("work", "number") and stage.visits_per_s:
+            each = float(values.sum() / ended_well.sum())
+            stage.measures[measure.name].per_s = each * stage.visits_per_s
 
 
 def _all_requests(tally: Tally) -> Counts:
@@ -160,17 +173,6 @@ def _requests_per_visit(tally: Tally, visits: Visits) -> float | None:
     return int(tally.started.sum()) / int(begun.sum()) if begun.any() else None
 
 
-def _add_carried(evidence: Evidence, burst: Burst | None) -> None:
-    """A pattern's peak counts only if its own requests were within the limits."""
-    tally, stage = evidence.tally, evidence.stage
-    stage.carried_rps = delivery.carried_rps(tally, stage)
-    stage.carried_visits_per_s = delivery.carried_visits_per_s(evidence.visits, stage)
-    if stage.whole_pattern and stage.carried_rps:
-        requests, peak_rps = delivery.busiest_stretch(tally, burst)
-        held = peak_rps > stage.carried_rps and within_limits(evidence, requests)
-        stage.peak_rps = peak_rps if held else stage.carried_rps
-
-
 def _valid_answers(tally: Tally, confidence: float) -> Score | None:
     checked = tally["valid"][tally.started & np.isfinite(tally["valid"])]
     valid, asked = int(checked.sum()), len(checked)
@@ -181,28 +183,7 @@ def _valid_answers(tally: Tally, confidence: float) -> Score | None:
     )
 
 
-def _add_throughput(stage: StageFigures, tally: Tally, settings: Settings) -> None:
-    """A request that straddles an edge of the window counts by the share of its chunks inside."""
-
-    def per_second(name: str) -> float | None:
-        amounts = tally[name]
-        if not (amounts[tally["ok"] > 0] > 0).any():
-            return None
-        return float(np.nansum(amounts * tally["delivered"])) / tally.seconds
-
-    if tally.count:
-        stage.requests_per_s = float(tally["delivered"].sum()) / tally.seconds
-    stage.input_tokens_per_s = per_second("input_tokens")
-    stage.output_tokens_per_s = per_second("output_tokens")
-    stage.images_per_s = per_second("images")
-    if settings.slo and stage.requests_per_s is not None and tally.started.any():
-        good = int(good_requests(tally, settings.slo).sum())
-        stage.goodput_per_s = min(good / tally.seconds, stage.requests_per_s)
-
-
-def _add_latency(stage: StageFigures, tally: Tally, confidence: float) -> None:
-    for name in ("ttft_ms", "tpot_ms", "e2e_ms"):
-        setattr(stage, name, spread(ranked(tally[name][tally.ok]), confidence))
+def _add_streams(stage: StageFigures, tally: Tally, confidence: float) -> None:
     stage.itl_ms = spread(tally.gaps, confidence)
     if (in_bulk := tally.ok & np.isfinite(tally["streamed_ms"]) & (tally["gaps"] == 0)).any():
         gaps = tally["gaps"][tally.ok]
@@ -212,8 +193,6 @@ def _add_latency(stage: StageFigures, tally: Tally, confidence: float) -> None:
             stalls_ms = np.nan_to_num(tally["stall_ms"][in_bulk])
             stage.itl_ms.max = max(stage.itl_ms.max, float(stalls_ms.max()))
     stage.first_answer_ms = spread(ranked(tally["answer_ms"][tally.ok]))
-    stage.input_tokens = spread(ranked(tally["input_tokens"][tally.ok]))
-    stage.output_tokens = spread(ranked(tally["output_tokens"][tally.ok]))
     stage.tokens_estimated = bool((tally["estimated"] * tally["ok"]).any())
 
 
@@ -241,22 +220,10 @@ def _generator(tally: Tally, workers: int, health: Sequence[Health]) -> Generato
     )
 
 
-def _in_reading_order(label: tuple[str, str]) -> tuple[str, int, str]:
-    dimension, value = label
-    return dimension, len(value) if value.isdigit() else 0, value
-
-
 def _groups(tally: Tally, confidence: float) -> dict[str, dict[str, Group]]:
     found: dict[str, dict[str, Group]] = {}
-    for dimension, value in sorted(tally.labelled, key=_in_reading_order):
-        rows = np.array(tally.labelled[dimension, value])
-        ok = rows[tally.ok[rows]]
-        names = ("ttft_ms", "tpot_ms", "e2e_ms", "input_tokens", "output_tokens")
-        found.setdefault(dimension, {})[value] = Group(
-            requests=Counts(
-                len(ok), int(tally.failed[rows].sum()), int(tally.cancelled[rows].sum())
-            ),
-            cost_per_request=None,
-            **{name: spread(ranked(tally[name][ok]), confidence) for name in names},
-        )
+    for dimension, value in sorted(tally.labelled, key=in_reading_order):
+        rows = tally.labelled[dimension, value]
+        group = found.setdefault(dimension, {})[value] = Group(requests=_counts(tally, rows))
+        _add_spreads(group, tally, np.array(rows)[tally.ok[rows]].tolist(), confidence)
     return found

@@ -9,6 +9,7 @@ from operator import attrgetter
 import numpy as np
 from numpy.typing import NDArray
 
+from loadtest.config.measures import Measure
 from loadtest.config.slo import Limit
 from loadtest.figures import misses
 from loadtest.figures.accuracy import Grades
@@ -66,7 +67,8 @@ class Tally:
     Under "in TEXT" is whether it belongs to that limit's group. The attributes that are not columns
     cover the window's requests only.
 
-    `usual` gives the task and the model of a request whose record names none.
+    `usual` gives the task and the model of a request whose record names none. `own` are the
+    measures that are not built in.
     """
 
     def __init__(
@@ -76,9 +78,11 @@ class Tally:
         seconds: float,
         slo: Sequence[Limit],
         usual: Mapping[str, str],
+        own: Sequence[Measure] = (),
     ) -> None:
         self.start_s, self.seconds, self.end_s = start_s, seconds, start_s + seconds
         self._slo, self._usual = slo, usual
+        self.own = [measure for measure in own if measure.of == "request"]
         self.gaps = GapHistogram()
         self.gaps_under = {
             limit: GapHistogram() if limit.group else self.gaps
@@ -90,6 +94,7 @@ class Tally:
         self.other_models: Counter[str] = Counter()
         self.labelled: dict[tuple[str, str], list[int]] = defaultdict(list)
         self.labelled_outside: Counter[tuple[str, str]] = Counter()  # in the warm-up and the drain
+        self.sent_to: dict[str, list[int]] = defaultdict(list)  # by target, in the whole stage
         self.grades = Grades()
         self.count = 0
         requests = iter(requests)
@@ -109,6 +114,21 @@ class Tally:
     def __getitem__(self, name: str) -> Floats:
         return self._table[name]
 
+    def values(self, measure: Measure) -> Floats:
+        return self[measure.key if measure.built_in else f"own {measure.name}"]
+
+    def per_second(self, amounts: Floats, rows: Mask | slice = slice(None)) -> float | None:
+        """A request that straddles an edge of the window counts by its share inside."""
+        if not (amounts * self["ok"] > 0)[rows].any():
+            return None
+        return float(np.nansum((amounts * self["delivered"])[rows])) / self.seconds
+
+    def in_flight(self, rows: Mask | slice = slice(None)) -> float:
+        """The mean over the window."""
+        ends_s = np.minimum(self["start_s"] + self["e2e_ms"] / 1000, self.end_s)
+        busy_s = (ends_s - np.maximum(self["start_s"], self.start_s)).clip(0)
+        return float(busy_s[rows].sum()) / self.seconds
+
     def first_response_ms(self) -> Floats:
         """TTFT, or the whole time of replies that do not stream."""
         return np.where(np.isnan(self["ttft_ms"]), self["e2e_ms"], self["ttft_ms"])
@@ -124,6 +144,7 @@ class Tally:
             ok, failed = request.outcome == "ok", request.outcome == "failed"
             key = visit_key(request.worker, request.visit)
             row = [*_copy(request), ok, failed, len(request.gaps_us), key]
+            row += [request.measures.get(measure.name) for measure in self.own]
             row += [misses.count(request, limit, self._usual) for limit in self._slo]
             if grouped:
                 row += [limit.covers(misses.groups_of(request, self._usual)) for limit in grouped]
@@ -133,8 +154,17 @@ class Tally:
                 self._note(request, self.count)
             elif request.labels:
                 self.labelled_outside.update(request.labels.items())
+            if request.host:
+                self.sent_to[request.host].append(self.count)
             self.count += 1
-        names = [*_COPIED, "ok", "failed", "gaps", "visit_key"]
+        names = [
+            *_COPIED,
+            "ok",
+            "failed",
+            "gaps",
+            "visit_key",
+            *(f"own {m.name}" for m in self.own),
+        ]
         names += [limit.text for limit in self._slo] + [f"in {limit.text}" for limit in grouped]
         columns = np.array(rows, float).reshape(-1, len(names)).T
         table = dict(zip(names, columns, strict=True))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from loadtest.figures.schema import Memory, StageFigures, Telemetry
+from loadtest.figures.schema import Memory, Telemetry
 from loadtest.figures.statistics import Floats
 from loadtest.runs.sample import Sample
 
@@ -27,7 +27,9 @@ def peak_memory(samples: Sequence[Sample]) -> Memory:
     )
 
 
-def server_view(samples: Sequence[Sample], stage: StageFigures) -> Telemetry:
+def server_view(
+    samples: Sequence[Sample], tokens_per_s: float = 0, images_per_s: float | None = None
+) -> Telemetry:
     def per(total: str, count: str, scale: float = 1) -> float | None:
         above, below = _increase(samples, total), _increase(samples, count)
         return above / below * scale if above is not None and below else None
@@ -35,7 +37,6 @@ def server_view(samples: Sequence[Sample], stage: StageFigures) -> Telemetry:
     hit_rate = per("prefix_hits", "prefix_queries")
     phases = {phase: per(f"{phase}_seconds", "requests", 1000) for phase in _PHASES}
     watts = _watts(samples)
-    tokens_per_s = (stage.input_tokens_per_s or 0) + (stage.output_tokens_per_s or 0)
     return Telemetry(
         peak_running=_peak(samples, "running"),
         peak_waiting=_peak(samples, "waiting"),
@@ -49,7 +50,7 @@ def server_view(samples: Sequence[Sample], stage: StageFigures) -> Telemetry:
         gpu_power_watts=watts,
         cpu_cores=_rate(samples, "cpu_seconds"),
         joules_per_token=watts / tokens_per_s if watts and tokens_per_s else None,
-        joules_per_image=watts / stage.images_per_s if watts and stage.images_per_s else None,
+        joules_per_image=watts / images_per_s if watts and images_per_s else None,
     )
 
 

@@ -2,12 +2,14 @@
 
 import math
 from array import array
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
+from loadtest.config.measures import Measure
 from loadtest.config.slo import Limit
 from loadtest.figures.schema import Frames
 from loadtest.figures.statistics import Floats
@@ -25,10 +27,13 @@ class Visits:
 
     def __init__(self, visits: Iterable[Visit], tally: Tally, slo: Sequence[Limit]) -> None:
         self._tally = tally
-        grouped = [limit for limit in slo if limit.group and limit.metric in ("visit", "dropped")]
+        grouped = [limit for limit in slo if limit.group and limit.measure.of == "visit"]
         flat = array("d")
         kinds: dict[str | None, int] = {}
-        for visit in visits:
+        self._given: dict[str, array[float]] = defaultdict(lambda: array("d"))
+        for row, visit in enumerate(visits):
+            for name, numbers in visit.measures.items():
+                self._given[name].extend(each for number in numbers for each in (row, number))
             key, outcome = visit_key(visit.worker, visit.number), _OUTCOMES.index(visit.outcome)
             flat.extend((visit.start_s, visit.visit_ms, visit.requests, key, outcome, visit.behind))
             came_back = _CAME_BACK.index(visit.came_back)
@@ -54,6 +59,15 @@ class Visits:
         with_label = self._tally["visit_key"][self._tally[f"in {limit.text}"] > 0]
         in_group: Mask = self._covered[limit] | np.isin(self._keys, with_label)
         return self.started & in_group
+
+    def values(self, measure: Measure) -> tuple[NDArray[np.intp], Floats]:
+        """Each number that the scenario gave for it, after the row of its visit."""
+        rows, numbers = np.array(self._given[measure.name]).reshape(-1, 2).T
+        return rows.astype(np.intp), numbers
+
+    def like(self, rows: NDArray[np.intp]) -> Mask:
+        """The visits of the same classes as these."""
+        return np.isin(self._kinds, self._kinds[rows])
 
     def whole(self) -> Mask:
         """The window's visits that made a request, up to the first that the stage's end cut off.

@@ -9,20 +9,18 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from socketserver import ThreadingTCPServer
 from typing import Any
 
 from loadtest.config.settings import Settings
-from loadtest.engine.observer import Observer, Pulse
-from loadtest.engine.planning.outlook import Outlook
+from loadtest.engine.observer import Observer
 from loadtest.figures.schema import Summary
 from loadtest.live.exposition import CONTENT_TYPE, pieces
 from loadtest.live.run_state import LiveRun
-from loadtest.runs.records import Request, Run, Stage
-from loadtest.runs.sample import Sample
+from loadtest.runs.records import Run
 from servers.errors import SetupError
 
 LINGER_S = 5.0  # the shipped Prometheus config scrapes every 2 s
@@ -44,38 +42,15 @@ class Exporter(Observer):
         self._server = _listen(settings.metrics_host, settings.metrics_port, self._scrape)
         threading.Thread(target=self._server.serve_forever, args=[0.1], daemon=True).start()
 
-    def run_began(self, run: Run, settings: Settings, folder: Path) -> None:
+    def run_began(self, run: Run, settings: Settings, folder: Path) -> Observer:
         self._run, self._ended_at = LiveRun(run, settings), None
         self._end_scraped = threading.Event()
-
-    def planned(self, outlook: Outlook | None) -> None:
-        if self._run:
-            self._run.outlook = outlook
-
-    def stage_began(self, stage: Stage) -> None:
-        if self._run:
-            self._run.begin_stage(stage)
-
-    def requests_ended(self, requests: Sequence[Request]) -> None:
-        if self._run:
-            self._run.totals.add(requests)
-
-    def pulsed(self, pulse: Pulse) -> None:
-        if self._run:
-            self._run.pulse(pulse)
-
-    def sampled(self, sample: Sample) -> None:
-        if self._run:
-            self._run.sample(sample)
-
-    def stage_ended(self, so_far: Summary) -> None:
-        if self._run:
-            self._run.end_stage(so_far)
+        return self._run
 
     def run_ended(self, summary: Summary | None, problem: str | None) -> None:
         # A later run that could not start leaves the earlier one's figures as they are.
         if self._run and self._ended_at is None:
-            self._run.end_stage(summary)
+            self._run.stage_ended(summary)
             self._ended_at = time.monotonic()
 
     def close(self) -> None:

@@ -12,13 +12,13 @@ from pathlib import Path
 
 import numpy as np
 
-from loadtest import tasks
+from loadtest.config.measures import Measure, of_kind
 from loadtest.config.settings import Settings
 from loadtest.engine.observer import Observer, Pulse
 from loadtest.engine.planning.outlook import Outlook
 from loadtest.engine.resume import resume_command
 from loadtest.figures.schema import StageFigures, Summary
-from loadtest.live.stage_names import load_name, phase_name
+from loadtest.live.stage_names import phase_name
 from loadtest.report import sign_off, stages, text
 from loadtest.report.charts import load_charts
 from loadtest.report.notices import notices
@@ -26,9 +26,9 @@ from loadtest.report.plot import Chart
 from loadtest.report.table import Fact
 from loadtest.runs.records import Request, Run, Stage
 from loadtest.verdict.summary import outcome
+from loadtest.workload.patterns import PATTERNS
 
 _RECENT = 2000  # requests in a rough percentile: few enough to rank on every poll
-_SHOWN_LATENCIES = ("ttft", "tpot", "e2e")  # ITL needs every gap, and is in the report
 _IN_THE_HEADING = ("Simulated", "Incomplete")  # so the page does not repeat these notices
 
 
@@ -45,19 +45,12 @@ class Row:
 
 
 class _Columns:
-    """The headings that a task's stages get."""
+    """The headings that a run's stages get. ITL needs every gap, and is left to the report."""
 
-    def __init__(self, task: tasks.Task) -> None:
-        self.rates = {
-            work: f"{work.replace('_', ' ').capitalize()}/s"
-            for work in ("requests", *task.work[-1:])
-        }
-        self.latencies = {
-            metric: f"{stages.LATENCIES[metric]} p95, ms"
-            for metric in _SHOWN_LATENCIES
-            if metric in task.latencies
-        }
-        self.quality = task.quality
+    def __init__(self, measures: Sequence[Measure]) -> None:
+        self.rates = {m: f"{text.heading(m)}/s" for m in of_kind(measures, "work")[-1:]}
+        latencies = (m for m in of_kind(measures, "latency") if m.name != "itl")
+        self.latencies = {m: f"{m.title} p95, {m.unit}" for m in latencies}
 
 
 class RunningStage:
@@ -66,7 +59,7 @@ class RunningStage:
     def __init__(self, stage: Stage, load: str, columns: _Columns) -> None:
         self.stage, self.elapsed_s, self.users = stage, 0.0, 0
         self._load, self._columns = load, columns
-        self._failed, self._done = 0, dict.fromkeys(columns.rates, 0)
+        self._ok, self._failed, self._done = 0, 0, dict.fromkeys(columns.rates, 0.0)
         self._recent = {metric: deque[float](maxlen=_RECENT) for metric in columns.latencies}
 
     def add(self, requests: Sequence[Request]) -> None:
@@ -77,18 +70,19 @@ class RunningStage:
             self._failed += request.outcome == "failed"
             if request.outcome != "ok":
                 continue
+            self._ok += 1
             for work in self._done:
-                self._done[work] += 1 if work == "requests" else getattr(request, work) or 0
+                self._done[work] += request.value_of(work) or 0
             for metric, recent in self._recent.items():
-                if (value := getattr(request, f"{metric}_ms")) is not None:
+                if (value := request.value_of(metric)) is not None:
                     recent.append(value)
 
     def row(self) -> Row:
         seconds = min(self.elapsed_s - self.stage.warmup_s, self.stage.seconds)
-        figures = {"OK": f"{self._done['requests']:,}", "Failed": f"{self._failed:,}"}
-        for work, amount in self._done.items():
-            rate = amount / seconds if amount and seconds > 0 else None
-            figures[self._columns.rates[work]] = text.number(rate)
+        figures = {"OK": f"{self._ok:,}", "Failed": f"{self._failed:,}"}
+        done = {self._columns.rates[work]: amount for work, amount in self._done.items()}
+        for heading, amount in {"Requests/s": self._ok, **done}.items():
+            figures[heading] = text.number(amount / seconds if amount and seconds > 0 else None)
         for metric, recent in self._recent.items():
             p95 = float(np.quantile(recent, 0.95)) if recent else None
             figures[self._columns.latencies[metric]] = text.number(p95)
@@ -103,11 +97,15 @@ class RunningStage:
 
 def _row(stage: StageFigures, summary: Summary, columns: _Columns) -> Row:
     figures = {"OK": f"{stage.requests.ok:,}", "Failed": f"{stage.requests.failed:,}"}
+    figures["Requests/s"] = text.number(stage.requests_per_s)
     for work, heading in columns.rates.items():
-        figures[heading] = text.number(getattr(stage, f"{work}_per_s"))
+        figures[heading] = text.number(stage.per_s(work))
     for metric, heading in columns.latencies.items():
-        figures[heading] = text.number((spread := getattr(stage, f"{metric}_ms")) and spread.p95)
-    for heading, score in {columns.quality: stage.accuracy, "Valid": stage.valid_answers}.items():
+        figures[heading] = text.number(spread.p95 if (spread := stage.spread_of(metric)) else None)
+    for heading, score in {
+        summary.measure("accuracy").title: stage.accuracy,
+        "Valid": stage.valid_answers,
+    }.items():
         if score:
             figures[heading] = stages.share_of(score)
     if summary.detection:
@@ -140,7 +138,7 @@ def _cost_notes(summary: Summary) -> list[str]:
     if not summary.pricing:
         return ["Give a price per hour to see costs."]
     notes = [stages.cost_basis(summary)]
-    if tasks.find(summary.kind).prices_output_tokens:
+    if stages.prices_tokens_apart(summary):
         notes.append("A million tokens counts input plus output.")
     if not all(stages.quotable(stage, summary) for stage in summary.stages):
         notes.append(stages.NOT_A_QUOTE)
@@ -177,10 +175,11 @@ class RunView:
     resume_command: str | None = None
 
     def show(self, summary: Summary) -> None:
-        columns = _Columns(tasks.find(summary.kind))
+        columns = _Columns(summary.measures)
         self.rows = [_row(stage, summary, columns) for stage in summary.stages]
-        latencies = [chart for chart in load_charts(summary) if chart.title.endswith(", ms")]
-        self.charts = sorted(latencies, key=lambda chart: not chart.limit)
+        self.charts = sorted(
+            load_charts(summary, measures_only=True), key=lambda chart: not chart.limit
+        )
         self.cost_notes, self.running = _cost_notes(summary), None
 
     @property
@@ -238,8 +237,8 @@ class Panel(Observer):
 
     def stage_began(self, stage: Stage) -> None:
         if run := (view := self._view()).run:
-            columns = _Columns(tasks.find(run.kind))
-            view.running = RunningStage(stage, load_name(stage, run.pattern), columns)
+            load = PATTERNS[run.pattern].load_name(stage)
+            view.running = RunningStage(stage, load, _Columns(run.measures))
 
     def requests_ended(self, requests: Sequence[Request]) -> None:
         if self.busy and (running := self._view().running):

@@ -12,8 +12,9 @@ from loadtest.engine.observer import Observer, Pulse
 from loadtest.engine.planning.outlook import Outlook
 from loadtest.engine.resume import resume_command
 from loadtest.figures.schema import Summary
-from loadtest.live.stage_names import load_name, phase_name, share_done
+from loadtest.live.stage_names import phase_name, share_done
 from loadtest.runs.records import Request, Run, Stage
+from loadtest.workload.patterns import PATTERNS, STEADY
 
 _BAR = 20
 _REDRAW_S = 0.25
@@ -25,7 +26,7 @@ class Progress(Observer):
         self._stage: Stage | None = None
         self._folder = Path()
         self._outlook: Outlook | None = None
-        self._name = self._simulated = self._pattern = ""
+        self._name, self._simulated, self._pattern = "", "", STEADY
         self._ok = self._failed = 0
         self._drawn_at = 0.0
 
@@ -34,8 +35,9 @@ class Progress(Observer):
 
     def run_began(self, run: Run, settings: Settings, folder: Path) -> None:
         self._folder, self._simulated = folder, " (simulated)" if run.server.simulated else ""
-        self._pattern, self._outlook = run.pattern, None
-        self._say(f"Testing {run.server.model} on {run.server.adapter}, into {folder}")
+        self._pattern, self._outlook = PATTERNS[run.pattern], None
+        servers = [f"{s.model} on {s.adapter}" for s in run.targets.values() or [run.server]]
+        self._say(f"Testing {', '.join(servers)}, into {folder}")
         for notice in settings.notices:
             self._say(f"Check the flags: {notice}")
         for warning in run.warnings:
@@ -47,7 +49,7 @@ class Progress(Observer):
     def stage_began(self, stage: Stage) -> None:
         self._stage, self._ok, self._failed = stage, 0, 0
         role = "" if stage.role == "load" else f" {stage.role},"
-        self._name = f"Stage {stage.index + 1},{role} {load_name(stage, self._pattern)}"
+        self._name = f"Stage {stage.index + 1},{role} {self._pattern.load_name(stage)}"
         if not self._live:
             times = f"{stage.warmup_s:.3g} s of warm-up, {stage.seconds:.5g} s measured"
             self._say(f"{self._name}: {times}{self._ahead(0)}")

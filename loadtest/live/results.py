@@ -2,17 +2,18 @@
 
 from collections.abc import Iterator
 
+from loadtest.config.measures import BUILT_IN, of_kind
 from loadtest.figures.schema import Cost, StageFigures, Summary
 from loadtest.live.series import Series, series
-from loadtest.live.stage_names import load_name
 from loadtest.runs.records import Stage
+from loadtest.workload.patterns import STEADY
 
 _CODES = {"pass": 1, "inconclusive": 0, "fail": -1}
 _Figures = Iterator[tuple[Series, float | None]]
 
 
 def stage_labels(stage: Stage | StageFigures) -> dict[str, str]:
-    return {"stage": str(stage.index + 1), "load": load_name(stage)}
+    return {"stage": str(stage.index + 1), "load": STEADY.load_name(stage)}
 
 
 def results(summary: Summary) -> dict[Series, float]:
@@ -33,6 +34,9 @@ def _figures(summary: Summary) -> _Figures:
         yield series("capacity_users"), verdict.capacity_users
         yield series("fleet_replicas"), verdict.replicas
         yield series("fleet_cost_per_month", currency=currency), verdict.monthly_cost
+        for name, target in verdict.targets.items():
+            yield series("target_replicas", host=name), target.replicas
+            yield series("target_limiting", host=name), target.limiting
         yield from _costs("capacity_cost", verdict.cost_at_capacity or Cost(), currency=currency)
 
 
@@ -40,9 +44,15 @@ def _stage(stage: StageFigures, currency: str) -> _Figures:
     labels = stage_labels(stage)
     yield series("stage_valid", **labels), stage.valid
     yield series("stage_requests_per_second", **labels), stage.requests_per_s
-    for metric in ("ttft", "itl", "tpot", "e2e", "visit"):
-        if spread := getattr(stage, f"{metric}_ms"):
-            yield series("stage_p95_seconds", **labels, metric=metric), spread.p95 / 1000
+    for measure in of_kind(BUILT_IN.values(), "latency"):
+        if spread := stage.spread_of(measure):
+            yield series("stage_p95_seconds", **labels, metric=measure.name), spread.p95 / 1000
+    for name, own in stage.measures.items():
+        for figure in ("mean", "p50", "p95", "per_s"):
+            yield (
+                series("stage_measure", **labels, measure=name, figure=figure),
+                getattr(own, figure),
+            )
     if stage.accuracy:
         yield series("stage_accuracy_ratio", **labels), stage.accuracy.share
     if (frames := stage.frames) and frames.due:
@@ -57,5 +67,7 @@ def _stage(stage: StageFigures, currency: str) -> _Figures:
 
 
 def _costs(name: str, cost: Cost, /, **labels: str) -> _Figures:
-    for field in cost.__struct_fields__:
-        yield series(name, **labels, per=field.removeprefix("per_")), getattr(cost, field)
+    for field in (field for field in cost.__struct_fields__ if field != "measures"):
+        yield series(name, **labels, per=field.removeprefix("per_")), cost.per(field)
+    for measure, amount in cost.measures.items():
+        yield series(name, **labels, per=f"thousand_{measure}"), amount

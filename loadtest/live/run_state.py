@@ -3,56 +3,66 @@
 import math
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from loadtest.config.settings import Settings
 from loadtest.cost.prices import hourly_cost
-from loadtest.engine.observer import Pulse
+from loadtest.engine.observer import Observer, Pulse
 from loadtest.engine.planning.outlook import Outlook
 from loadtest.figures.schema import Summary
 from loadtest.live.results import results, stage_labels
 from loadtest.live.series import READINGS, Series, series
 from loadtest.live.totals import Totals
-from loadtest.runs.records import Run, Stage
+from loadtest.runs.records import Request, Run, Stage, Visit
 from loadtest.runs.sample import Sample
+from loadtest.verdict.pipeline import as_one_replica
+from loadtest.verdict.terms import limits_of
 
 _STRAIN_S = 2.0  # a scrape interval, so that no stall falls between two scrapes
 _FRESH_S = 5.0  # an older sample of the server is no longer shown as the present
 _Values = Iterator[tuple[Series, float]]
 
 
-class LiveRun:
+class LiveRun(Observer):
     def __init__(self, run: Run, settings: Settings) -> None:
         self.labels = {"run": run.name, "scenario": run.scenario, "model": run.server.model}
-        self.totals = Totals(run, settings.slo)
+        self.totals = Totals(run, limits_of(run, settings))
         self.outlook: Outlook | None = None
         self._fixed = dict(_fixed(run, settings))
         self._stage: Stage | None = None
         self._pulses: deque[Pulse] = deque()
         self._started = self._started_before = 0
-        self._readings: dict[str, float] = {}
-        self._sampled_at = -math.inf
+        self._samples: dict[str | None, tuple[float, Sample]] = {}  # each target's last, and when
         self._results: dict[Series, float] = {}
 
-    def begin_stage(self, stage: Stage) -> None:
+    def planned(self, outlook: Outlook | None) -> None:
+        self.outlook = outlook
+
+    def requests_ended(self, requests: Sequence[Request]) -> None:
+        self.totals.add(requests)
+
+    def visits_ended(self, visits: Sequence[Visit]) -> None:
+        self.totals.add_visits(visits)
+
+    def stage_began(self, stage: Stage) -> None:
         self._stage, self._started_before = stage, self._started
         self._pulses.clear()
 
-    def pulse(self, pulse: Pulse) -> None:
+    def pulsed(self, pulse: Pulse) -> None:
         self._started = max(self._started, self._started_before + pulse.started)
         self._pulses.append(pulse)
         while self._pulses[0].elapsed_s < pulse.elapsed_s - _STRAIN_S:
             self._pulses.popleft()
 
-    def sample(self, sample: Sample) -> None:
-        self._readings, self._sampled_at = sample.values, time.monotonic()
+    def sampled(self, sample: Sample) -> None:
+        self._samples[sample.host] = time.monotonic(), sample
 
-    def end_stage(self, summary: Summary | None) -> None:
+    def stage_ended(self, so_far: Summary | None) -> None:
         self._stage = None
         # Dashboards show a result's last value after the run. One that is taken back, such as the
         # capacity of a run that then broke off, has to be overwritten, or it would stay on show.
         withdrawn = dict.fromkeys(self._results, math.nan)
-        self._results = withdrawn | (results(summary) if summary else {})
+        self._results = withdrawn | (results(so_far) if so_far else {})
 
     def values(self) -> _Values:
         yield from self._fixed.items()
@@ -64,14 +74,19 @@ class LiveRun:
             for end, rate in {"low": self.outlook.low_rps, "high": self.outlook.high_rps}.items():
                 if rate:
                     yield series("search_bracket_arrivals_per_second", end=end), rate
-        if time.monotonic() - self._sampled_at < _FRESH_S:
-            for key, value in self._readings.items():
-                if key in READINGS:
-                    yield series(READINGS[key][0]), value
+        for host, (at, sample) in self._samples.items():
+            labels = {"host": host} if host else {}
+            for key in READINGS if time.monotonic() - at < _FRESH_S else ():
+                if key in sample.values:
+                    yield series(READINGS[key][0], **labels), sample.values[key]
         yield from self._results.items()
 
 
 def _fixed(run: Run, settings: Settings) -> _Values:
+    if run.targets:
+        settings = as_one_replica(
+            settings, {name: settings.of_target(name) for name in run.targets}
+        )
     yield series("run_info", kind=run.kind, server=run.server.adapter), 1
     yield series("simulated"), run.server.simulated
     yield series("tested_replicas"), settings.tested_replicas

@@ -14,6 +14,12 @@ def fleet_working(summary: Summary) -> str:
     if not (verdict and verdict.replicas and terms.peak):
         return ""
     peak, unit = terms.peak
+    if verdict.targets:
+        return (
+            f"Each target's fleet is its part of {given(peak)} {unit_name(unit, verdict)} at the "
+            "peak ÷ (what one of its replicas was shown to carry, less "
+            f"{percent(terms.headroom)} headroom), rounded up, plus {terms.spares:,} spare."
+        )
     each = f"{rate(shown_by(verdict)[unit])} a replica"
     if (stage := summary.signed_stage) and stage.whole_pattern and unit == "requests":
         each += " in the pattern's busiest stretch,"
@@ -29,10 +35,11 @@ def money_tables(summary: Summary) -> Iterator[Table]:
     if not (verdict and pricing):
         return
     if verdict.bill:
-        yield _bill(verdict.bill, verdict.planned_bill, pricing)
+        yield _bill(verdict.bill, verdict.planned_bill, pricing, one_price=not verdict.targets)
     if not verdict.cost_at_capacity:
         return
-    costs = {f"At capacity, {amount(verdict.capacity, verdict.unit)}": verdict.cost_at_capacity}
+    carried = "" if verdict.targets else f", {amount(verdict.capacity, verdict.unit)}"
+    costs = {f"At capacity{carried}": verdict.cost_at_capacity}
     note = cost_basis(summary)
     if average := summary.terms.average_rate:
         if verdict.cost_at_average:
@@ -47,7 +54,7 @@ def money_tables(summary: Summary) -> Iterator[Table]:
     yield Table("Unit cost", [Column("Load", list(costs), words=True), *columns], note)
 
 
-def _bill(needed: Bill, planned: Bill | None, pricing: Pricing) -> Table:
+def _bill(needed: Bill, planned: Bill | None, pricing: Pricing, one_price: bool) -> Table:
     price = given(pricing.price_per_hour)
 
     def lines(bill: Bill) -> dict[str, str]:
@@ -67,7 +74,7 @@ def _bill(needed: Bill, planned: Bill | None, pricing: Pricing) -> Table:
         if pricing.exchange_rate:
             found[f"× exchange rate to {pricing.currency}"] = given(pricing.exchange_rate)
         names = ("Before tax", f"Tax at {given(round(pricing.tax * 100, 8))}%", "Total a month")
-        return found | dict(zip(names, amounts, strict=True))
+        return (found if one_price else {}) | dict(zip(names, amounts, strict=True))
 
     bills = {"": needed}
     if planned and planned.replicas != needed.replicas:

@@ -4,13 +4,15 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from loadtest.figures.schema import Interval, LimitResult, StageFigures, Summary
+from loadtest.config.measures import BUILT_IN, Measure
+from loadtest.figures.schema import Interval, LimitResult, Measured, StageFigures, Summary
 from loadtest.figures.sweep import wait_of
 from loadtest.report.details import curve_stages
 from loadtest.report.plot import Chart, Point, Series
-from loadtest.report.stages import LATENCIES, latencies_shown, result_of, unit_cost, work_done
-from loadtest.report.text import counts_visits, given, load
+from loadtest.report.stages import measures_shown, result_of, unit_cost, work_done
+from loadtest.report.text import counts_visits, given, load, scale_of
 from loadtest.verdict.capacity import load_of
+from loadtest.workload.patterns import PATTERNS
 
 _MARKS = {"fail": "cross", "inconclusive": "hollow", "invalid": "hollow"}
 _FEWEST_USERS = 4  # a shorter axis would be ticked in fractions of a user
@@ -36,21 +38,22 @@ class _Across:
         return Chart(title, self.label, series, limit, self.uprights, True, self.at_least)
 
 
-def load_charts(summary: Summary) -> list[Chart]:
-    """Latency and cost against length and against load, and throughput against latency."""
+def load_charts(summary: Summary, *, measures_only: bool = False) -> list[Chart]:
+    """Each measure and cost against length and against load, and throughput against latency."""
     stages = sorted(curve_stages(summary), key=lambda stage: (_load(stage), _length(stage) or 0))
-    if not stages or (len(stages) == 1 and summary.pattern != "steady"):
+    if not stages or (len(stages) == 1 and not PATTERNS[summary.pattern].steady):
         return []
     by_load, by_length = _by_load(summary, stages), _by_length(summary)
     lengths, loads = {s.input_length for s in stages}, {load_of(s) for s in stages}
     ways = [by_length] * (len(lengths) > 1) + [by_load] * (len(loads) > 1 or len(lengths) == 1)
-    charts = [chart for across in ways for chart in _latencies(summary, stages, across)]
+    charts = [chart for across in ways for chart in _measures(summary, stages, across)]
 
-    wait, _ = wait_of(stages[-1])
+    if measures_only:
+        return [chart for chart in charts if chart.has_points]
+    charts += [_of_targets(summary, stages, by_load)] if len(lengths) == 1 else []
+    wait = BUILT_IN[wait_of(stages[-1])[0]]
     p95 = _percentile(wait, "p95")
-    by_latency = _Across(
-        "latency", f"{LATENCIES[wait]} p95, ms", lambda s: p95(s)[0], ways[-1].line_of
-    )
+    by_latency = _Across("latency", f"{wait.title} p95, ms", lambda s: p95(s)[0], ways[-1].line_of)
     throughput = _lines(stages, by_latency, "", lambda s: (work_done(s, summary)[1], None))
     charts.append(by_latency.chart(work_done(stages[0], summary)[0], "", throughput))
     if summary.pricing:
@@ -64,7 +67,7 @@ def _by_load(summary: Summary, stages: Sequence[StageFigures]) -> _Across:
     closed = all(stage.concurrency for stage in stages)
     label = "Visits a second" if counts_visits(summary) else "Requests a second"
     if closed:
-        label = "Cameras" if summary.pattern == "cameras" else "Users"
+        label = f"{PATTERNS[summary.pattern].who.capitalize()}s"
     knee = summary.sweep.knee_stage if summary.sweep else None
     uprights = [(_load(stage), "capacity") for stage in stages if stage is summary.signed_stage]
     uprights = uprights or [(_load(stage), "knee") for stage in stages if stage.index == knee]
@@ -79,25 +82,40 @@ def _by_length(summary: Summary) -> _Across:
     return _Across("prompt length", "Mean input tokens", _length, line_of)
 
 
-def _latencies(
-    summary: Summary, stages: Sequence[StageFigures], across: _Across
-) -> Iterator[Chart]:
-    """A chart for each limit on time at its own percentile, and at p95 for any other latency."""
+def _measures(summary: Summary, stages: Sequence[StageFigures], across: _Across) -> Iterator[Chart]:
+    """A chart for each limit at its own percentile, and at p95 for any other measure but work."""
     limits = next((stage.slo.limits for stage in stages if stage.slo), [])
-    for metric in latencies_shown(summary):
-        median = _lines(stages, across, "p50", _percentile(metric, "p50"), faint=True)
+    for measure in measures_shown(summary):
+        median = _lines(stages, across, "p50", _percentile(measure, "p50"), faint=True)
         median = median if len(median) == 1 else []  # more would crowd the chart
-        own = [limit for limit in limits if limit.metric == metric]
+        own, scale = [x for x in limits if x.metric == measure.name], scale_of(measure)
         for limit in own:
-            share = f"p{given(round(100 - limit.allowed * 100, 8))}"
-            series = _lines(stages, across, share, _at_limit(limit))
+            below = limit.allowed if limit.is_floor else 1 - limit.allowed
+            share = f"p{given(round(below * 100, 8))}"
+            series = _lines(stages, across, share, _at_limit(limit, scale))
             series += median if share != "p50" and not limit.group else []
-            level = (limit.threshold_ms or 0, f"SLO {given(limit.threshold_ms or 0)} ms")
-            what = f"{LATENCIES[metric]} {share}" + (f" ({limit.group})" if limit.group else "")
-            yield across.chart(what, "ms", series, level)
-        if not own and metric != "itl":
-            series = _lines(stages, across, "p95", _percentile(metric, "p95"))
-            yield across.chart(f"{LATENCIES[metric]} p95", "ms", series + median)
+            level = (limit.threshold or 0) * scale
+            what = f"{measure.title} {share}" + (f" ({limit.group})" if limit.group else "")
+            yield across.chart(
+                what, measure.unit, series, (level, f"SLO {given(level)} {measure.unit}")
+            )
+        if not own and measure.name != "itl" and measure.kind != "work":
+            series = _lines(stages, across, "p95", _percentile(measure, "p95"))
+            yield across.chart(f"{measure.title} p95", measure.unit, series + median)
+
+
+def _of_targets(summary: Summary, stages: Sequence[StageFigures], across: _Across) -> Chart:
+    def p95_of(name: str) -> Reading:
+        return lambda s: (
+            _percentile(BUILT_IN["e2e"], "p95")(s.targets[name])
+            if name in s.targets
+            else (None, None)
+        )
+
+    lines = [
+        line for name in summary.targets for line in _lines(stages, across, name, p95_of(name))
+    ]
+    return across.chart("Each target's end to end p95", "ms", lines)
 
 
 def _length(stage: StageFigures) -> float | None:
@@ -108,21 +126,29 @@ def _load(stage: StageFigures) -> float:
     return load_of(stage) or stage.achieved_rate
 
 
-def _at_limit(wanted: LimitResult) -> Reading:
+def _at_limit(wanted: LimitResult, scale: int) -> Reading:
     def read(stage: StageFigures) -> tuple[float | None, Interval | None]:
         limits = stage.slo.limits if stage.slo else []
         found = next((limit for limit in limits if limit.limit == wanted.limit), None)
-        return (found.observed_ms, found.interval_ms) if found else (None, None)
+        return _scaled(scale, found.observed, found.interval) if found else (None, None)
 
     return read
 
 
-def _percentile(metric: str, name: str) -> Reading:
-    def read(stage: StageFigures) -> tuple[float | None, Interval | None]:
-        spread = getattr(stage, f"{metric}_ms")
-        return (getattr(spread, name), spread.intervals.get(name)) if spread else (None, None)
+def _percentile(
+    measure: Measure, name: str
+) -> Callable[[Measured], tuple[float | None, Interval | None]]:
+    def read(figures: Measured) -> tuple[float | None, Interval | None]:
+        if not (spread := figures.spread_of(measure)):
+            return None, None
+        return _scaled(scale_of(measure), getattr(spread, name), spread.intervals[name])
 
     return read
+
+
+def _scaled(scale: int, value: float | None, ends: Interval) -> tuple[float | None, Interval]:
+    value, low, high = (each and each * scale for each in (value, *ends))
+    return value, (low, high)
 
 
 def _lines(

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
+from loadtest.config.measures import BUILT_IN, own
 from loadtest.figures.schema import Group, LimitResult, StageFigures, Summary
 from loadtest.report.stages import (
-    LATENCIES,
     NOT_A_QUOTE,
     percentiles,
     quotable,
@@ -13,15 +13,12 @@ from loadtest.report.stages import (
     stage_name,
 )
 from loadtest.report.table import Column, Table, measured
-from loadtest.report.text import MISSING, number, percent, rate, size
+from loadtest.report.text import MISSING, in_unit, number, percent, rate, size
 from loadtest.verdict.capacity import find_capacity, load_of
+from loadtest.verdict.cautions import drifting
+from loadtest.workload.patterns import PATTERNS
 
-_DRIFTING = {
-    "ttft_ms": "TTFT p50",
-    "e2e_ms": "End to end p50",
-    "rss_bytes": "RAM",
-    "gpu_memory_bytes": "GPU memory",
-}
+FAILED = "The lowest load that failed"
 
 
 def is_search(summary: Summary) -> bool:
@@ -54,10 +51,11 @@ def breakdowns(summary: Summary, *, every_stage: bool) -> Iterator[Table]:
         where = f"stage {stage_name(stage, summary)}" + ("" if stage.valid else " (invalid)")
         if stage is main or (every_stage and stage.role == "load"):
             for dimension, groups in stage.by.items():
-                yield _groups(f"By {dimension}, {where}", dimension, groups, stage, summary)
+                if every_stage or not (summary.targets and dimension in ("host", "task", "model")):
+                    yield _groups(f"By {dimension}, {where}", dimension, groups, stage, summary)
         if stage.recovery:
             yield _pairs(f"Recovery, {where}", list(_recovery(stage)))
-        if stage.drift and (summary.pattern == "soak" or drifts(stage)):
+        if stage.drift and (PATTERNS[summary.pattern].fits_drift or drifts(stage)):
             yield _drift(f"Drift, {where}", stage)
 
 
@@ -73,7 +71,7 @@ def deciding_stages(summary: Summary) -> dict[str, StageFigures]:
     peers = [s for s in curve_stages(summary) if not signed or s.input_length == main.input_length]
     broke = find_capacity(peers, confirm=False).broke
     found = {"The load carried" if summary.predicted else "The load signed for": signed}
-    found["The lowest load that failed"] = broke
+    found[FAILED] = broke
     shown = {title: stage for title, stage in found.items() if stage}
     return shown or {"The heaviest load": main}
 
@@ -112,21 +110,21 @@ def reasons_table(summary: Summary) -> Table | None:
 
 def _observed(limit: LimitResult) -> str:
     """A failed request misses a limit on time, but has no time to move its percentile."""
-    if limit.threshold_ms is None:
+    if limit.threshold is None:
         return percent(limit.observed_share)
-    if limit.observed_ms is None:
+    if limit.observed is None:
         return "all failed" if limit.failed else MISSING
-    time = f"{number(limit.observed_ms)} ms"
+    time = in_unit(limit.observed, limit.unit)
     if limit.failed and limit.result != "pass":
         return f"{time} without the {percent(limit.failed / limit.samples)} that failed"
     return time
 
 
 def _interval(limit: LimitResult) -> str:
-    low, high = limit.interval_ms
+    low, high = (None if end is None else in_unit(end, limit.unit) for end in limit.interval)
     if high is None:
-        return MISSING if low is None else f"{number(low)} ms or more"
-    return f"up to {number(high)} ms" if low is None else f"{number(low)} to {number(high)} ms"
+        return f"{low} or more" if low else MISSING
+    return f"{low.removesuffix(f' {limit.unit}')} to {high}" if low else f"up to {high}"
 
 
 def _groups(
@@ -137,9 +135,8 @@ def _groups(
         Column("ok", [f"{group.requests.ok:,}" for group in groups], "Requests"),
         Column("failed", [f"{group.requests.failed:,}" for group in groups], "Requests"),
     ]
-    for metric in ("ttft", "e2e"):
-        spreads = [getattr(group, f"{metric}_ms") for group in groups]
-        columns += percentiles(LATENCIES[metric], spreads, ("p50", "p95"))
+    for measure in (BUILT_IN["ttft"], BUILT_IN["e2e"], *own(summary.measures)):
+        columns += percentiles(measure, groups, ("p50", "p95"))
     tokens = "Est. tokens" if stage.tokens_estimated else "Mean tokens"
     for name, field in (("in", "input_tokens"), ("out", "output_tokens")):
         spreads = [getattr(group, field) for group in groups]
@@ -187,7 +184,7 @@ def _drift(title: str, stage: StageFigures) -> Table:
     return Table(
         title,
         [
-            Column("Figure", [_DRIFTING.get(name, name) for name in stage.drift], words=True),
+            Column("Figure", [drifting(name)[0] for name in stage.drift], words=True),
             Column("Start", cells("start")),
             Column("End", cells("end")),
             Column("Per hour", cells("per_hour")),

@@ -10,16 +10,8 @@ from loadtest.figures.flat import flat_requests
 from loadtest.figures.schema import Summary
 from loadtest.report.keda import scaled_object
 from loadtest.report.spreadsheet import write_csv
-from loadtest.runs import folder as run_files
+from loadtest.runs.folder import FILES_OF_LINES, RUN, replacing
 from servers.errors import SetupError
-
-_RECORDS = (
-    run_files.RUN,
-    run_files.EVENTS,
-    run_files.REQUESTS,
-    run_files.VISITS,
-    run_files.TELEMETRY,
-)
 
 
 @dataclass(frozen=True)
@@ -33,17 +25,12 @@ def write_export(name: str, folder: Path, summary: Summary, where: Path) -> Path
     """`where` is the file, or the folder to put it in. It is replaced in one step or not at all."""
     export = EXPORTS[name]
     path = where.expanduser() / export.file if where.expanduser().is_dir() else where.expanduser()
-    if path.name in _RECORDS and path.with_name(run_files.RUN).exists():
+    if path.name in (RUN, *FILES_OF_LINES) and path.with_name(RUN).exists():
         raise SetupError(f"--{name} would overwrite a run's records in {path}. Name another file.")
-    draft = path.with_name(path.name + ".part")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with draft.open("w", encoding="utf-8", newline="") as file:
-                export.write(file, folder, summary)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        with replacing(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
+            export.write(file, folder, summary)
     except OSError as error:
         raise SetupError(
             f"Cannot write {path}: {error.strerror}. Give --{name} another path."

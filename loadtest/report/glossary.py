@@ -1,8 +1,7 @@
 """The SLO and the report's terms in plain words, for whoever signs it."""
 
-from loadtest import tasks
 from loadtest.figures.schema import LimitResult, Summary
-from loadtest.report.stages import reasons_first
+from loadtest.report.stages import measures_shown, reasons_first
 from loadtest.report.table import Fact
 from loadtest.report.text import counts_visits, given
 
@@ -19,6 +18,7 @@ _WITHIN_TIME = {
     "e2e": "{share} of answers are complete within {time}",
     "visit": "{share} of visits take less than {time}, thinking aside",
 }
+_OWN = "{share} of the values of {name} are {side} {time}"
 _SHARES = {
     "errors": "fewer than {allowed} of requests fail",
     "dropped": "fewer than {allowed} of frames are dropped",
@@ -39,14 +39,13 @@ def slo_in_words(summary: Summary) -> list[Fact]:
 
 def terms(summary: Summary) -> list[Fact]:
     """Only those that this run's report uses."""
-    task = tasks.find(summary.kind)
-    found = [fact for metric, fact in _LATENCIES.items() if metric in task.latencies]
+    found = [_LATENCIES[m.name] for m in measures_shown(summary) if m.name in _LATENCIES]
     if reasons_first(summary):
         found.append(
             Fact("First answer", "The wait until the model's reasoning gives way to its answer.")
         )
     found.append(Fact("p50, p95, p99", "The time that 50, 95 or 99 of every 100 stay within."))
-    if any(name.endswith("_tokens") for name in task.work):
+    if summary.has("input_tokens"):
         found.append(
             Fact("Token", "The unit a model reads and writes: about 3/4 of an English word.")
         )
@@ -76,10 +75,18 @@ def terms(summary: Summary) -> list[Fact]:
 
 
 def _meaning(limit: LimitResult, typed: bool) -> str:
-    sentence = (_SHARES | _WITHIN_TIME)[limit.metric].format(
-        share=f"{given(round(100 - limit.allowed * 100, 8))}%",
-        allowed=f"{given(round(limit.allowed * 100, 8))}%",
-        time=f"{given(limit.threshold_ms or 0)} ms",
+    scale = 100 if limit.unit == "%" else 1
+    amount = f"{given((limit.threshold or 0) * scale)} {limit.unit}".strip()
+    sentence = (
+        (_SHARES | _WITHIN_TIME)
+        .get(limit.metric, _OWN)
+        .format(
+            name=limit.metric,
+            side="over" if limit.is_floor else "under",
+            share=f"{given(round(100 - limit.allowed * 100, 8))}%",
+            allowed=f"{given(round(limit.allowed * 100, 8))}%",
+            time=amount,
+        )
     )
     sentence += f", where {limit.group.replace('=', ' is ', 1)}" if limit.group else ""
     sentence += "" if typed else " (assumed, since the SLO sets no such limit)"

@@ -45,6 +45,8 @@ spec:
 def scaled_object(summary: Summary) -> str:
     advice = summary.verdict.autoscaler if summary.verdict else None
     stage = summary.signed_stage
+    if summary.targets:
+        raise SetupError("--keda scales one server. Sign that target off by itself.")
     if not (advice and stage):
         raise SetupError("--keda needs a run that passed its SLO, to know what a replica carries.")
     if not advice.max_replicas:

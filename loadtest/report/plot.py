@@ -91,14 +91,16 @@ def axes(chart: Chart) -> tuple[Axis, Axis]:
 
 
 def _axis(values: list[float], start_px: float, end_px: float, may_be_logarithmic: bool) -> Axis:
-    """From zero to a round number, or between powers of ten."""
+    """Between round numbers that take in zero, or between powers of ten."""
     low, high = min(values), max(*values, 0) or 1
     if may_be_logarithmic and low > 0 and high / low > _WIDE_RANGE:
         powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
         return Axis([10.0**power for power in powers], start_px, end_px, logarithmic=True)
-    unit = 10.0 ** math.floor(math.log10(high / 5))
-    step = next(unit * size for size in (1, 2, 5, 10, 20) if unit * size * 5 >= high)
-    return Axis([step * n for n in range(math.ceil(high / step) + 1)], start_px, end_px)
+    span = high - min(low, 0)
+    unit = 10.0 ** math.floor(math.log10(span / 5))
+    step = next(unit * size for size in (1, 2, 5, 10, 20) if unit * size * 5 >= span)
+    steps = range(math.floor(min(low, 0) / step), math.ceil(high / step) + 1)
+    return Axis([step * n for n in steps], start_px, end_px)
 
 
 def _short(value: float) -> str:

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from loadtest import tasks
+from loadtest.config.measures import of_kind, own
 from loadtest.figures.schema import Accuracy, Score, StageFigures, Summary
 from loadtest.report.details import main_stage
 from loadtest.report.stages import stage_name
 from loadtest.report.table import Column, Fact, Section, Table, measured
-from loadtest.report.text import MISSING, number, percent
+from loadtest.report.text import MISSING, in_unit, number, percent
 from loadtest.runs.answers import Detection
 
 
@@ -21,14 +21,19 @@ def headline(summary: Summary) -> Iterator[Fact]:
         detail += f"; {accuracy.left_out:,} could not be judged" if accuracy.left_out else ""
         if accuracy.lost_under_load:
             detail += f"; {number(accuracy.lost_under_load * 100)} points lower under load"
-        yield Fact(tasks.find(summary.kind).quality, percent(accuracy.share), detail)
+        yield Fact(summary.measure("accuracy").title, percent(accuracy.share), detail)
     if stage and (valid := stage.valid_answers):
         detail = f"{valid.correct:,} of {valid.graded:,} that asked for a schema or a tool"
         yield Fact("Valid answers", percent(valid.share), detail)
+    for measure in own(of_kind(summary.measures, "quality")):
+        if stage and (seen := stage.spread_of(measure)):
+            yield Fact(
+                measure.title, in_unit(seen.mean, measure.unit), f"the mean of {seen.count:,}"
+            )
 
 
 def section(summary: Summary) -> Section | None:
-    stage, word = main_stage(summary), tasks.find(summary.kind).quality
+    stage, word = main_stage(summary), summary.measure("accuracy").title
     tables = [_detection(summary.detection)] if summary.detection else []
     if stage and stage.accuracy:
         tables += _by_group(word, stage.accuracy, summary)

@@ -1,12 +1,12 @@
 """What lets someone check or repeat a run: its server, versions, hardware and commands."""
 
+import itertools
 import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from loadtest import tasks
-from loadtest.config.options import SIGN_OFF
+from loadtest.config.options import JUDGED_ANEW
 from loadtest.figures.schema import Summary
 from loadtest.report.details import main_stage
 from loadtest.report.table import Fact
@@ -26,7 +26,7 @@ def starts(summary: Summary) -> Iterator[Fact]:
         yield Fact("Cold start", seconds, cached if server.cold_start_cached else "")
     if server.warm_start_s is not None:
         yield Fact("Warm start", f"{number(server.warm_start_s)} s")
-    if server.first_request_ms is not None and tasks.find(summary.kind).times_a_warm_start:
+    if server.first_request_ms is not None and summary.has("images"):
         yield Fact("First request", f"{number(server.first_request_ms)} ms")
 
 
@@ -61,6 +61,11 @@ def tested(summary: Summary) -> list[Fact]:
         **{_capitalised(name): text for name, text in server.settings.items()},
         "Server's CPU use": f"{number(cores)} cores{which}" if cores is not None else None,
     }
+    if summary.targets:
+        found = dict(itertools.takewhile(lambda item: item[0] != "Model", found.items()))
+        for name, each in summary.targets.items():
+            words = each.model, "on", each.adapter, each.version, "at", each.url
+            found[f"Target {name}"] = " ".join(filter(None, words))
     return [*(Fact(name, value) for name, value in found.items() if value), *starts(summary)]
 
 
@@ -80,7 +85,7 @@ def commands(folder: Path, summary: Summary) -> list[str]:
         original = Reader(folder).run().flags
     changed = [
         word
-        for option in SIGN_OFF
+        for option in JUDGED_ANEW
         if (text := summary.flags.get(option.name)) not in (None, original.get(option.name))
         for word in (f"--{option.name}", str(text))
     ]

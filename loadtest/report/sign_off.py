@@ -8,13 +8,14 @@ from collections.abc import Iterator
 from loadtest.figures.schema import PEAK_FLAG, Pricing, StageFigures, Summary, Verdict
 from loadtest.figures.sweep import wait_of
 from loadtest.report import quality, sweep
-from loadtest.report.details import main_stage
-from loadtest.report.stages import LATENCIES, leads_with_images, unit_cost, work_done
+from loadtest.report.details import FAILED, deciding_stages, main_stage
+from loadtest.report.stages import headlined_work, unit_cost, work_done
 from loadtest.report.table import Fact
 from loadtest.report.text import (
     MISSING,
     amount,
     given,
+    heading,
     load,
     money,
     number,
@@ -31,6 +32,10 @@ def title(summary: Summary) -> str:
 
 
 def subject(summary: Summary) -> str:
+    if summary.targets:
+        return ", ".join(
+            f"{name} ({s.model} on {s.adapter})" for name, s in summary.targets.items()
+        )
     server = summary.server
     how = [text for text in (server.provider, server.precision) if text]
     return f"{server.model} on {server.adapter}" + (f" ({', '.join(how)})" if how else "")
@@ -67,22 +72,25 @@ def _capacity(verdict: Verdict, summary: Summary) -> Iterator[Fact]:
         return
     tested = summary.terms.tested_replicas
     whose = f"for one of the {tested:,} replicas tested" if tested > 1 else "for one replica"
+    whose = "for the pipeline as tested" if summary.targets else whose
     if cameras := verdict.cameras:
         detail = f"{whose}, at {given(cameras.fps)} frames/s"
         detail += f", sending one in {cameras.frame_stride:,}" if cameras.frame_stride > 1 else ""
         yield Fact("Cameras", f"{cameras.per_replica:,}", detail)
     value, also = amount(verdict.capacity, unit), []
-    if verdict.capacity_visits_per_s and unit != "visits":
-        also.append(f"{rate(verdict.capacity_visits_per_s)} visits/s")
-    if (
-        verdict.capacity_rps
-        and leads_with_images(summary)
-        and stage.images_per_s
-        and stage.requests_per_s
-    ):
-        images = rate(verdict.capacity_rps * stage.images_per_s / stage.requests_per_s)
-        also += [value] if images != rate(verdict.capacity_rps) else []
-        value = f"{images} images/s"
+    if (visits := verdict.capacity_visits_per_s) and unit != "visits":
+        also.append(f"{rate(visits)} visits/s")
+        if summary.targets:  # a pipeline's requests are of several kinds
+            value, also = also[0], [value]
+            fails_at = (
+                f"fails at {load(broke, summary)}"
+                if upper and (broke := deciding_stages(summary).get(FAILED))
+                else ""
+            )
+    if (work := headlined_work(summary)) and (each_s := stage.per_s(work)) and unit != "users":
+        done = rate(each_s * (stage.carried_rps or 0) / (stage.requests_per_s or 1) / tested)
+        also += [value] if done != rate(verdict.capacity) else []
+        value = f"{done} {heading(work).lower()}/s"
     if stage.whole_pattern:
         busiest = [f"{rate(verdict.sizing_rps)} requests/s at its busiest"] * (unit == "requests")
         yield Fact("Carried", value, "; ".join([*also, f"the pattern's mean, {whose}", *busiest]))
@@ -92,10 +100,21 @@ def _capacity(verdict: Verdict, summary: Summary) -> Iterator[Fact]:
 
 
 def _fleet(verdict: Verdict, summary: Summary) -> Iterator[Fact]:
+    for name in (name for name, target in verdict.targets.items() if target.limiting):
+        yield Fact("Limiting target", name, "the first to give way")
     if verdict.capacity is None:
         if verdict.limiting:
             yield Fact("Limiting SLO", verdict.limiting, "the first to break")
         return
+    if (
+        summary.pricing
+        and verdict.cost_at_capacity
+        and (summary.targets or summary.has(summary.unit_cost))
+    ):
+        name, price = unit_cost(verdict.cost_at_capacity, summary)
+        yield Fact(
+            name, money(price, summary.pricing.currency), f"at capacity, {_taxed(summary.pricing)}"
+        )
     if (cameras := verdict.cameras) and (pricing := summary.pricing):
         cost = money(cameras.cost_per_camera_month, pricing.currency)
         yield Fact("Cost per camera-month", cost, f"on a full replica, {_taxed(pricing)}")
@@ -114,12 +133,14 @@ def _replicas(verdict: Verdict, summary: Summary) -> Fact:
         unchecked = f"as planned; no {PEAK_FLAG[verdict.unit]} checks it"
         return Fact("Replicas", f"{verdict.replicas:,}", unchecked)
     detail = f"needed for a peak of {given(peak[0])} {unit_name(peak[1], verdict)}"
+    detail += "".join(f"; {t.replicas:,} {name}" for name, t in verdict.targets.items())
     detail += f"; {verdict.planned_replicas:,} planned" if verdict.planned_replicas else ""
     return Fact("Replicas", f"{verdict.replicas:,}", detail)
 
 
 def _fleet_needs(verdict: Verdict) -> str:
-    return f"needs {'--routing' if verdict.needs_routing else PEAK_FLAG[verdict.unit]}"
+    unit = "visits" if verdict.targets and verdict.unit == "requests" else verdict.unit
+    return f"needs {'--routing' if verdict.needs_routing else PEAK_FLAG[unit]}"
 
 
 def _monthly_cost(verdict: Verdict, summary: Summary) -> Fact:
@@ -148,7 +169,7 @@ def _where(stage: StageFigures, summary: Summary) -> str:
 
 def _throughput(stage: StageFigures, summary: Summary) -> Iterator[Fact]:
     work, done = work_done(stage, summary)
-    alone = leads_with_images(summary) or stage.counts_visits
+    alone = headlined_work(summary) or stage.counts_visits
     figures = {} if alone else {"Requests/s": stage.requests_per_s}
     for name, value in (figures | {work: done}).items():
         yield Fact(name, number(value), _where(stage, summary))
@@ -167,7 +188,7 @@ def _best_figures(stage: StageFigures, summary: Summary) -> Iterator[Fact]:
     name, spread = ("ttft", stage.ttft_ms) if stage.ttft_ms else wait_of(stage)
     if spread and not summary.sweep:  # the knee comes with its latencies
         whose = ", without those that failed" if stage.requests.failed else ""
-        yield Fact(f"{LATENCIES[name]} p95", f"{number(spread.p95)} ms", where + whose)
+        yield Fact(f"{summary.measure(name).title} p95", f"{number(spread.p95)} ms", where + whose)
     if summary.pricing:
         name, price = unit_cost(stage.cost, summary)
         cost = money(price, summary.pricing.currency)

@@ -7,6 +7,7 @@ from typing import TextIO
 
 import msgspec
 
+from loadtest.config.measures import own
 from loadtest.figures.schema import StageFigures, Summary
 from loadtest.report.stages import quotable
 from loadtest.report.text import plain
@@ -37,6 +38,8 @@ _LATER = (
     "cost.per_thousand_requests", "itl_sample.requests", "telemetry.cpu_cores",
 )
 _LAST = ("other_model_replies", "tested_replicas", "arrivals", "predicted")
+# A run's own measures come last.
+_OF_A_MEASURE = ("mean", "p50", "p95", "p99", "max", "count", "per_s", "cost_per_thousand")
 # fmt: on
 
 
@@ -52,7 +55,12 @@ def csv_text(rows: Iterable[Iterable[object]], line_end: str = "\r\n") -> str:
 
 def stages_csv(summary: Summary) -> str:
     heading = [path.replace(".", "_") for path in (*_BEFORE, *_FIGURES, *_AFTER, *_LATER, *_LAST)]
-    return csv_text([heading, *(_row(stage, summary) for stage in summary.stages)])
+    parts = [(measure.name, part) for measure in own(summary.measures) for part in _OF_A_MEASURE]
+    rows = (
+        [*_row(s, summary), *(getattr(s.measures.get(name), part, None) for name, part in parts)]
+        for s in summary.stages
+    )
+    return csv_text([heading + [f"measures_{name}_{part}" for name, part in parts], *rows])
 
 
 def _row(stage: StageFigures, summary: Summary) -> Iterator[object]:

@@ -5,18 +5,22 @@ from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any
 
-from loadtest import tasks
-from loadtest.figures.schema import Cost, Score, Spread, StageFigures, Summary
+from loadtest.config.measures import BUILT_IN, Measure, of_kind, own
+from loadtest.figures.schema import Cost, Measured, Score, StageFigures, Summary
 from loadtest.report.table import Column, Table, measured
-from loadtest.report.text import MISSING, counts_visits, load, money, number, percent, size
+from loadtest.report.text import (
+    MISSING,
+    counts_visits,
+    given,
+    heading,
+    load,
+    money,
+    number,
+    percent,
+    scale_of,
+    size,
+)
 
-LATENCIES = {
-    "ttft": "TTFT",
-    "itl": "ITL",
-    "tpot": "TPOT",
-    "e2e": "End to end",
-    "visit": "Whole visit",
-}
 # By the field of `Cost` that a task is priced in.
 UNIT_COSTS = {
     "per_million_tokens": "million tokens",
@@ -25,6 +29,7 @@ UNIT_COSTS = {
     "per_request": "request",
     "per_thousand_visits": "1,000 visits",
 }
+_AMOUNTS = {"60 s": "minute", "3,600 s": "hour"}
 NOT_A_QUOTE = "* Not a quote: the stage is invalid, or was not shown to meet the SLO."
 _SUCCESSES = "Latencies are those of the requests that succeeded."
 
@@ -46,11 +51,12 @@ def stage_tables(summary: Summary) -> list[Table]:
             _latency(summary),
             _SUCCESSES if any(s.requests.failed for s in stages) else "",
         ),
+        ("Own measures", _own(summary), ""),
         ("Load achieved", _achieved(summary), ""),
-        ("Server", _server(summary), ""),
+        ("Server", server_columns(stages), ""),
         (
-            "Memory and cost" if costs else "Memory",
-            _memory(stages) + costs,
+            "Cost" if summary.targets else "Memory and cost" if costs else "Memory",
+            costs if summary.targets else memory_columns(stages) + costs,
             "\n".join([cost_basis(summary) if costs else "", NOT_A_QUOTE if unquotable else ""]),
         ),
     ]
@@ -108,25 +114,54 @@ def quotable(stage: StageFigures, summary: Summary) -> bool:
 
 
 def unit_cost(cost: Cost, summary: Summary) -> tuple[str, float | None]:
-    """The one that the run's task is priced in, and its name."""
-    field = "per_thousand_visits" if _in_visits(summary) else tasks.find(summary.kind).unit_cost
-    return f"Cost per {UNIT_COSTS[field]}", getattr(cost, field)
+    """The one that the run is priced in, and its name."""
+    name, amount = priced(cost, _priced_in(summary), summary)
+    return f"Cost per {name}", amount
+
+
+def priced(cost: Cost, unit: str, summary: Summary) -> tuple[str, float | None]:
+    """What a price is for, such as "1,000 pages", and that price."""
+    if unit in UNIT_COSTS:
+        return UNIT_COSTS[unit], cost.per(unit)
+    measure, thousand = summary.measure(unit), cost.per(unit)
+    much = f"{given(measure.price_per)} {measure.unit}".strip()
+    name = f"{_AMOUNTS.get(much, much)}{' of' * bool(measure.unit)} {measure.title.lower()}"
+    return name, thousand and thousand * measure.price_per / 1000
+
+
+def _priced_in(summary: Summary) -> str:
+    polls = _in_visits(summary) and summary.unit_cost in UNIT_COSTS
+    return "per_thousand_visits" if polls else summary.unit_cost
 
 
 def _in_visits(summary: Summary) -> bool:
     return any(stage.counts_visits for stage in summary.stages)
 
 
+def leading_work(summary: Summary) -> Measure | None:
+    """What the run is known by, unless that is its requests or its visits."""
+    work = of_kind(summary.measures, "work")
+    by_visits = _priced_in(summary) == "per_thousand_visits"
+    return work[-1] if work and not by_visits else None
+
+
 def work_done(stage: StageFigures, summary: Summary) -> tuple[str, float | None]:
-    """The throughput that the run's task is known by, and its name."""
-    if _in_visits(summary):
+    """That throughput, and its name."""
+    if work := leading_work(summary):
+        return f"{heading(work)}/s", stage.per_s(work)
+    if _priced_in(summary) == "per_thousand_visits":
         return "Visits/s", stage.carried_visits_per_s
-    work = ("requests", *tasks.find(summary.kind).work)[-1]
-    return f"{work.replace('_', ' ').capitalize()}/s", getattr(stage, f"{work}_per_s")
+    return "Requests/s", stage.requests_per_s
 
 
-def leads_with_images(summary: Summary) -> bool:
-    return tasks.find(summary.kind).work[-1:] == ("images",)
+def headlined_work(summary: Summary) -> Measure | None:
+    """People count their traffic in images or in pages, but in requests and not in tokens."""
+    work = leading_work(summary)
+    return work if work and summary.unit_cost != "per_million_tokens" else None
+
+
+def prices_tokens_apart(summary: Summary) -> bool:
+    return summary.has("output_tokens") and not summary.targets
 
 
 def share_of(score: Score | None) -> str:
@@ -147,7 +182,7 @@ def cost_basis(summary: Summary) -> str:
         basis += f" No exchange rate was given, so the price is taken to be in {pricing.currency}."
     if ratio := pricing.output_cost_ratio:
         return f"{basis} Input:output cost is 1:{ratio:.3g}, as measured."
-    if tasks.find(summary.kind).prices_output_tokens:
+    if prices_tokens_apart(summary):
         return f"{basis} --measure-cost-split would price input and output tokens apart."
     return basis
 
@@ -156,42 +191,48 @@ def cost_columns(
     costs: Sequence[Cost], summary: Summary, show: Callable[[float | None, int], str]
 ) -> list[Column]:
     """The unit costs that suit the run. `show` gets an amount and its row."""
-    task, tokens = tasks.find(summary.kind), f"Cost per million {_tokens(summary).lower()}"
-    fields = [task.unit_cost]
+    tokens = f"Cost per million {_tokens(summary).lower()}"
+    fields = [summary.unit_cost, *(m.name for m in own(of_kind(summary.measures, "work")))]
     wanted = []
-    if task.prices_output_tokens:
+    if prices_tokens_apart(summary):
         fields = [field for field in fields if field != "per_million_tokens"]
-        wanted = [
-            (tokens, "blended", "per_million_tokens"),
-            (tokens, "input", "per_million_input_tokens"),
-            (tokens, "output", "per_million_output_tokens"),
-        ][: 3 if any(cost.per_million_output_tokens for cost in costs) else 1]
+        sides = ["input", "output"] * any(cost.per_million_output_tokens for cost in costs)
+        wanted = [(tokens, "blended", "per_million_tokens")]
+        wanted += [(tokens, side, f"per_million_{side}_tokens") for side in sides]
     if any(cost.per_thousand_images for cost in costs):
         fields.append("per_thousand_images")
-    if "per_thousand_requests" not in fields:
+    if "per_thousand_requests" not in fields and not summary.targets:
         fields.append("per_request")
     if _in_visits(summary):
         fields = [field for field in fields if "request" not in field]
     if counts_visits(summary):
         fields.append("per_thousand_visits")
-    wanted += [("Cost per", UNIT_COSTS[field], field) for field in dict.fromkeys(fields)]
-    return [
-        Column(name, [show(getattr(cost, field), row) for row, cost in enumerate(costs)], group)
+    columns = [
+        Column(name, [show(cost.per(field), row) for row, cost in enumerate(costs)], group)
         for group, name, field in wanted
     ]
+    for field in dict.fromkeys(fields):
+        names, amounts = zip(*(priced(cost, field, summary) for cost in costs), strict=True)
+        columns.append(Column(names[0], [*map(show, amounts, range(len(costs)))], "Cost per"))
+    return columns
 
 
 def percentiles(
-    title: str, spreads: Sequence[Spread | None], names: Sequence[str] = ("p50", "p95", "p99")
+    measure: Measure, rows: Sequence[Measured], names: Sequence[str] = ("p50", "p95", "p99")
 ) -> list[Column]:
+    spreads, scale = [row.spread_of(measure) for row in rows], scale_of(measure)
     return [
-        Column(name, [number(getattr(s, name, None)) for s in spreads], f"{title} ms")
+        Column(
+            name,
+            [number(getattr(s, name) * scale if s else None) for s in spreads],
+            heading(measure),
+        )
         for name in names
     ]
 
 
 def _column(
-    stages: Sequence[StageFigures], group: str, name: str, path: str, show: Any = number
+    stages: Sequence[Measured], group: str, name: str, path: str, show: Any = number
 ) -> Column:
     return Column(name, [show(attrgetter(path)(stage)) for stage in stages], group)
 
@@ -206,7 +247,7 @@ def _tokens(summary: Summary) -> str:
 
 
 def _throughput(summary: Summary) -> list[Column]:
-    stages, task = summary.stages, tasks.find(summary.kind)
+    stages = summary.stages
     # The result comes first, so that it is in view on a narrow screen.
     columns = []
     if summary.verdict:
@@ -223,7 +264,7 @@ def _throughput(summary: Summary) -> list[Column]:
     if any(stage.requests.cancelled for stage in stages):
         columns.append(_column(stages, "Requests", "cancelled", "requests.cancelled", _count))
     columns.append(_column(stages, "Requests", "per s", "requests_per_s"))
-    if _in_visits(summary):
+    if _in_visits(summary) or summary.targets:
         columns.append(_column(stages, "Visits", "per s", "carried_visits_per_s"))
     tokens = f"{_tokens(summary)}/s"
     for work, group, name in (
@@ -232,7 +273,11 @@ def _throughput(summary: Summary) -> list[Column]:
         ("images", "", "Images/s"),
     ):
         column = _column(stages, group, name, f"{work}_per_s")
-        columns += [column] if work in task.work else measured([column])
+        columns += [column] if summary.has(work) else measured([column])
+    for measure in own(of_kind(summary.measures, "work")):
+        columns.append(
+            Column("per s", [number(s.per_s(measure)) for s in stages], heading(measure))
+        )
     if any(stage.requests.failed for stage in stages):
         columns.append(_column(stages, "Failure", "rate", "failure_rate", percent))
     for part in ("due", "answered", "dropped"):
@@ -244,31 +289,39 @@ def _throughput(summary: Summary) -> list[Column]:
         columns.append(_column(stages, "Cache", "hits", "cache_hit_rate", percent))
     return columns + measured(
         [
-            _column(stages, "", task.quality, "accuracy", share_of),
+            _column(stages, "", summary.measure("accuracy").title, "accuracy", share_of),
             _column(stages, "Valid", "answers", "valid_answers", share_of),
         ]
     )
 
 
-def latencies_shown(summary: Summary) -> list[str]:
-    """The task's own, any other that was measured, and a visit's if it is not one request's."""
-    own = tasks.find(summary.kind).latencies
-    shown = [
-        metric
-        for metric in LATENCIES
-        if metric in own or any(getattr(stage, f"{metric}_ms") for stage in summary.stages)
-    ]
-    limited = any(x.metric == "visit" for s in summary.stages if s.slo for x in s.slo.limits)
-    return [metric for metric in shown if metric != "visit" or limited or counts_visits(summary)]
+def measures_shown(summary: Summary) -> list[Measure]:
+    """The latencies and own measures that have a figure or a limit, with latencies first.
+
+    A visit's time is among them only if it is not one request's.
+    """
+    limited = {x.metric for stage in summary.stages if stage.slo for x in stage.slo.limits}
+    limited |= {"e2e", *["visit"] * counts_visits(summary)}
+    every = {m.name: m for m in (*of_kind(BUILT_IN.values(), "latency"), *own(summary.measures))}
+    seen = {
+        n for n, m in every.items() if n != "visit" and any(s.spread_of(m) for s in summary.stages)
+    }
+    shown = (measure for name, measure in every.items() if name in limited | seen)
+    return sorted(shown, key=lambda measure: measure.kind != "latency")
+
+
+def _own(summary: Summary) -> list[Column]:
+    others = (measure for measure in measures_shown(summary) if measure.kind != "latency")
+    return [c for m in others for c in percentiles(m, summary.stages, ("mean", "p50", "p95"))]
 
 
 def _latency(summary: Summary) -> list[Column]:
     stages = summary.stages
-    columns = []
-    for metric in latencies_shown(summary):
-        columns += percentiles(LATENCIES[metric], [getattr(s, f"{metric}_ms") for s in stages])
-    if reasons_first(summary):
-        columns += percentiles("First answer", [stage.first_answer_ms for stage in stages])
+    latencies = of_kind(measures_shown(summary), "latency")
+    columns = [column for measure in latencies for column in percentiles(measure, stages)]
+    for name in ("p50", "p95", "p99") if reasons_first(summary) else ():
+        cells = [number(getattr(stage.first_answer_ms, name, None)) for stage in stages]
+        columns.append(Column(name, cells, "First answer ms"))
     if any(stage.itl_sample for stage in stages):
         columns.append(Column("streams", list(map(_itl_sample, stages)), "ITL sample"))
     return columns
@@ -301,8 +354,7 @@ def _achieved(summary: Summary) -> list[Column]:
     return columns + measured([_column(stages, "Peak", "queue", "telemetry.peak_waiting", _count)])
 
 
-def _server(summary: Summary) -> list[Column]:
-    stages = summary.stages
+def server_columns(stages: Sequence[Measured]) -> list[Column]:
     phases = dict.fromkeys(phase for stage in stages for phase in stage.telemetry.phase_ms)
     by_phase = [
         Column(phase, [number(s.telemetry.phase_ms.get(phase)) for s in stages], "Mean time ms")
@@ -321,7 +373,7 @@ def _server(summary: Summary) -> list[Column]:
     )
 
 
-def _memory(stages: Sequence[StageFigures]) -> list[Column]:
+def memory_columns(stages: Sequence[Measured]) -> list[Column]:
     def optional() -> Iterator[Column]:
         yield _column(stages, "Peak memory", "GPU", "memory.peak_gpu_bytes", size)
         yield _column(stages, "Peak memory", "KV cache", "memory.peak_kv_cache_fraction", percent)
@@ -343,5 +395,5 @@ def _costs(summary: Summary) -> list[Column]:
         lambda amount, row: stage_money(amount, stages[row], summary),
     )
     # Beside three costs of tokens, that of a request is shown only where it is quoted.
-    crowded = tasks.find(summary.kind).prices_output_tokens
+    crowded = prices_tokens_apart(summary)
     return [column for column in columns if not (crowded and column.name == "request")]

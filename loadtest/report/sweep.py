@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from loadtest.config.measures import BUILT_IN
 from loadtest.figures.schema import StageFigures, Summary
 from loadtest.figures.sweep import flat_out, visits_a_second, wait_of
 from loadtest.report import text
-from loadtest.report.stages import LATENCIES
 from loadtest.report.table import Fact, Section
 
 _BAR_WIDTH = 40
@@ -53,7 +53,7 @@ def curve(summary: Summary) -> list[str]:
 
 
 def _wait_name(stage: StageFigures) -> str:
-    return LATENCIES[wait_of(stage)[0]].lower()
+    return BUILT_IN[wait_of(stage)[0]].title.lower()
 
 
 def _knee(summary: Summary) -> StageFigures | None:

@@ -4,7 +4,9 @@ from datetime import datetime
 
 from babel.numbers import format_currency, format_decimal
 
+from loadtest.config.measures import Measure
 from loadtest.figures.schema import PER_UNIT, StageFigures, Summary, Unit, Verdict
+from loadtest.workload.patterns import PATTERNS
 
 MISSING = "–"
 # Currencies whose readers group digits in lakhs and crores.
@@ -56,6 +58,22 @@ def rate(value: float | None) -> str:
     return MISSING if value is None else _trimmed(value, 4)
 
 
+def in_unit(value: float | None, unit: str) -> str:
+    """A measure's value. A share is held as 0 to 1, and shown as a percentage."""
+    if unit == "%" or value is None:
+        return percent(value)
+    return f"{number(value)} {unit}".strip()
+
+
+def heading(measure: Measure, joint: str = " ") -> str:
+    """Over a column of its values."""
+    return measure.title + (joint + measure.unit if measure.unit else "")
+
+
+def scale_of(measure: Measure) -> int:
+    return 100 if measure.unit == "%" else 1
+
+
 def given(value: float) -> str:
     """A figure that the user typed, unrounded."""
     return _trimmed(value, 12)
@@ -75,12 +93,9 @@ def counts_visits(summary: Summary) -> bool:
 
 def load(stage: StageFigures, summary: Summary) -> str:
     """A stage's name: its load, and its lengths where those differ between stages."""
-    name = "trace"
-    if stage.rate:
-        name = rate(stage.rate) + (" visits/s" if counts_visits(summary) else "/s")
-    elif stage.concurrency:
-        who = "camera" if summary.pattern == "cameras" else "user"
-        name = f"{stage.concurrency} {who}{'' if stage.concurrency == 1 else 's'}"
+    name = PATTERNS[summary.pattern].load_name(
+        stage, " visits/s" if counts_visits(summary) else "/s"
+    )
     if stage.role == "cost-split":
         return f"{name}, {stage.input_length}:{stage.output_length}"
     lengths = {other.input_length for other in summary.stages if other.role != "cost-split"}

@@ -6,11 +6,14 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from loadtest.config.measures import BUILT_IN, own
 from loadtest.figures.schema import StageFigures, Summary
 from loadtest.report.details import curve_stages, deciding_stages, drifts
 from loadtest.report.plot import Chart, Point, Series
-from loadtest.report.stages import LATENCIES, stage_name
+from loadtest.report.stages import stage_name
+from loadtest.report.text import scale_of
 from loadtest.runs.sample import Sample
+from loadtest.workload.patterns import PATTERNS
 
 _MOST_POINTS = 300
 _GAP = 2.5  # readings this many usual steps apart have lost at least two between them
@@ -19,7 +22,7 @@ _GAP = 2.5  # readings this many usual steps apart have lost at least two betwee
 def time_charts(summary: Summary, samples: Sequence[Sample]) -> list[Chart]:
     """Latency over a spike, soak, replay or troubled stage, and memory over the whole run."""
     stages = curve_stages(summary)
-    if summary.pattern not in ("spike", "soak", "replay"):
+    if not PATTERNS[summary.pattern].over_time:
         stages = [s for s in deciding_stages(summary).values() if s.requests.failed or drifts(s)]
     charts = [chart for stage in stages for chart in _latency(stage, summary)]
     return [chart for chart in (*charts, *_memory(summary, samples)) if chart.has_points]
@@ -28,16 +31,17 @@ def time_charts(summary: Summary, samples: Sequence[Sample]) -> list[Chart]:
 def _memory(summary: Summary, samples: Sequence[Sample]) -> Iterator[Chart]:
     unit_s, unit = _time_unit(max((sample.at_s for sample in samples), default=0))
 
-    def readings(name: str, field: str, scale: float) -> Series:
-        found = [s for s in samples if field in s.values]
-        points = [Point(s.at_s / unit_s, s.values[field] * scale) for s in found]
-        return Series(name, _peaks(_with_gaps(points)))
+    def readings(name: str, field: str, scale: float) -> Iterator[Series]:
+        for host in summary.targets or [None]:
+            found = [s for s in samples if field in s.values and s.host == host]
+            points = [Point(s.at_s / unit_s, s.values[field] * scale) for s in found]
+            yield Series(f"{host or ''} {name}".strip(), _peaks(_with_gaps(points)))
 
     fields = {"RAM": "rss_bytes", "GPU": "gpu_memory_bytes"}
     largest = max((s.values.get(f, 0) for s in samples for f in fields.values()), default=0)
     scale, size = (2**-30, "GiB") if largest >= 2**30 else (2**-20, "MiB")
-    memory = [readings(name, field, scale) for name, field in fields.items()]
-    cache = [readings("", "kv_cache_fraction", 100)]
+    memory = [line for name, field in fields.items() for line in readings(name, field, scale)]
+    cache = list(readings("", "kv_cache_fraction", 100))
     x_label = f"{unit} into the run"
     breaks = [(found.at_s / unit_s, "resumed") for found in summary.breaks]
     yield Chart(f"Server memory over time, {size}", x_label, memory, None, breaks)
@@ -58,26 +62,35 @@ def _latency(stage: StageFigures, summary: Summary) -> Iterator[Chart]:
     which = f", stage {stage_name(stage, summary)}" if len(summary.stages) > 1 else ""
     x_label = f"{unit} into the window{which}"
 
-    def line(name: str, field: str, *, faint: bool = False) -> Series:
-        values = [getattr(part, field) for part in stage.timeline]
+    def line(name: str, values: Sequence[float | None], scale: int = 1) -> Series:
         points = [
-            Point((part.start_s + half_s) / unit_s, y, after_gap=previous is None)
+            Point((part.start_s + half_s) / unit_s, y * scale, after_gap=previous is None)
             for part, y, previous in zip(stage.timeline, values, [None, *values], strict=False)
             if y is not None
         ]
-        return Series(name, points, faint)
+        return Series(name, points, faint=name == "p50")
 
     def chart(title: str, series: list[Series], level: tuple[float, str] | None = None) -> Chart:
         reach = stage.seconds / unit_s
         return Chart(title, x_label, series, level, uprights, x_at_least=reach, bands=bands)
 
     limits = [limit for limit in stage.slo.limits if not limit.group] if stage.slo else []
-    levels = {x.metric: (x.threshold_ms, f"SLO {x.limit}") for x in limits if x.threshold_ms}
-    for metric in ("ttft", "e2e"):
-        series = [line("p95", f"{metric}_p95_ms"), line("p50", f"{metric}_p50_ms", faint=True)]
-        yield chart(f"{LATENCIES[metric]} over time, ms", series, levels.get(metric))
+    for measure in (BUILT_IN["ttft"], BUILT_IN["e2e"], *own(summary.measures)):
+        scale, in_unit = scale_of(measure), f", {measure.unit}" if measure.unit else ""
+        series = [
+            line(p, [s.percentile(measure, p) for s in stage.timeline], scale)
+            for p in ("p95", "p50")
+        ]
+        levels = [
+            ((x.threshold or 0) * scale, f"SLO {x.limit}")
+            for x in limits
+            if x.metric == measure.name
+        ]
+        yield chart(f"{measure.title} over time{in_unit}", series, next(iter(levels), None))
     if stage.requests.failed:
-        yield chart("Failed requests over time", [line("", "failed")])
+        yield chart(
+            "Failed requests over time", [line("", [part.failed for part in stage.timeline])]
+        )
 
 
 def _outages(stage: StageFigures) -> Iterator[tuple[float, float, str]]:

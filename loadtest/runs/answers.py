@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from loadtest.runs.folder import write_json
+from loadtest.runs.folder import replacing, write_json
 from servers.errors import SetupError
 
 ANSWERS, DETECTION = "answers.jsonl", "detection.json"
@@ -57,17 +57,13 @@ class Detection(msgspec.Struct, kw_only=True):
 
 def write_answers(folder: Path, answers: Iterable[Answer], detection: Detection | None) -> None:
     """The answers appear last and whole, so a folder that has them has everything."""
-    draft = folder / f"{ANSWERS}.part"
     try:
         if detection:
             write_json(folder / DETECTION, detection)
-        with draft.open("wb") as file:
+        with replacing(folder / ANSWERS) as draft, draft.open("wb") as file:
             file.writelines(msgspec.json.encode(answer) + b"\n" for answer in answers)
-        draft.replace(folder / ANSWERS)
     except OSError as error:
         raise SetupError(f"Cannot write to {folder}: {error.strerror}. Free some space.") from None
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def read_answers(folder: Path) -> Iterator[Answer | None]:

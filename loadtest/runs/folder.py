@@ -4,13 +4,14 @@ import fcntl
 import itertools
 import mmap
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 
+from loadtest.runs import upgrade
 from loadtest.runs.records import FORMAT, Event, Request, Run, Visit
 from loadtest.runs.sample import Sample
 from servers.errors import SetupError
@@ -19,19 +20,7 @@ T = TypeVar("T")
 
 RUN, EVENTS, REQUESTS, TELEMETRY = "run.json", "stages.jsonl", "requests.jsonl", "telemetry.jsonl"
 VISITS, SERVER_LOG, SUMMARY = "visits.jsonl", "server.log", "summary.json"
-_FILES_OF_LINES = (EVENTS, REQUESTS, VISITS, TELEMETRY)
-# The defaults that runs had before `Run.resolved` recorded them. They must never change.
-# fmt: off
-_FIRST_DEFAULTS = {
-    "start-timeout": "20m", "endpoint": "chat", "connect-timeout": "10s", "idle-timeout": "60s",
-    "request-timeout": "10m", "down-time": "15s", "find-capacity": "false", "max-rate": "1000",
-    "time-budget": "30m", "arrivals": "poisson", "burstiness": "2", "max-in-flight": "4096",
-    "speed-up": "1", "input-tokens": "256", "output-tokens": "128", "shared-prefix": "0%",
-    "turns": "4", "think-time": "2s", "save-text": "false", "confidence": "95%", "headroom": "0%",
-    "spares": "0", "tax": "0%", "measure-cost-split": "false", "metrics-host": "127.0.0.1",
-    "sweep": "false", "tested-replicas": "1", "doubling-time": "15m",
-}
-# fmt: on
+FILES_OF_LINES = (EVENTS, REQUESTS, VISITS, TELEMETRY)
 
 
 def claim_folder(out: str | None, scenario: str) -> Path:
@@ -61,14 +50,20 @@ def release_folder(path: Path) -> None:
             path.rmdir()
 
 
-def write_whole(path: Path, data: bytes) -> None:
-    """Replace a file in one step, so that a full disk leaves the earlier one."""
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A draft that replaces the file in one step, so that a full disk leaves the earlier one."""
     draft = path.with_name(path.name + ".part")
     try:
-        draft.write_bytes(data)
+        yield draft
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    with replacing(path) as draft:
+        draft.write_bytes(data)
 
 
 def write_json(path: Path, value: object) -> None:
@@ -80,7 +75,7 @@ class Appender:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._files = {name: (path / name).open("a+b", buffering=0) for name in _FILES_OF_LINES}
+        self._files = {name: (path / name).open("a+b", buffering=0) for name in FILES_OF_LINES}
         try:
             fcntl.flock(self._files[EVENTS], fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -122,9 +117,7 @@ class Reader:
                 raise SetupError(
                     f"{self.path} has format {version}, from a newer loadtest. Upgrade to read it."
                 )
-            run = msgspec.json.decode(data, type=Run)
-            run.resolved = {**_FIRST_DEFAULTS, **run.resolved, **run.flags}
-            return run
+            return upgrade.run(msgspec.json.decode(data, type=Run))
         except OSError:
             raise SetupError(
                 f"{self.path} is not a run folder: it has no readable {RUN}. "
@@ -145,7 +138,6 @@ class Reader:
         return self._lines(REQUESTS, msgspec.json.Decoder(Request), offset)
 
     def visits(self, offset: int = 0) -> Iterator[Visit]:
-        """The earliest run folders have none."""
         return self._lines(VISITS, msgspec.json.Decoder(Visit), offset)
 
     def _lines(self, name: str, decoder: msgspec.json.Decoder[T], offset: int = 0) -> Iterator[T]:

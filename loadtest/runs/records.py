@@ -7,6 +7,8 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from loadtest.config.measures import Measure
+
 FORMAT = 1
 SETUP_STAGE = -1  # requests that check the set-up, or wait for the server to drain
 
@@ -14,7 +16,9 @@ SETUP_STAGE = -1  # requests that check the set-up, or wait for the server to dr
 Amount = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
 Span = Annotated[float, msgspec.Meta(ge=1e-9, le=1e12)]
 Count = Annotated[int, msgspec.Meta(ge=0, le=10**12)]
-Pattern = Literal["steady", "spike", "soak", "replay", "cameras"]
+LARGEST_NUMBER = 1e15
+Number = Annotated[float, msgspec.Meta(ge=-LARGEST_NUMBER, le=LARGEST_NUMBER)]
+PatternName = Literal["steady", "spike", "soak", "replay", "cameras"]
 
 
 class Grade(msgspec.Struct, omit_defaults=True):
@@ -26,8 +30,11 @@ class Grade(msgspec.Struct, omit_defaults=True):
     groups: dict[str, str] = {}
 
 
-class Request(msgspec.Struct, omit_defaults=True):
-    """One request. `start_s` counts from its stage's start, and the other times from `start_s`."""
+class Request(msgspec.Struct, omit_defaults=True, dict=True):
+    """One request. `start_s` counts from its stage's start, and the other times from `start_s`.
+
+    A task gives a measure of its own by setting it, as in `record.audio_s = 2.5`.
+    """
 
     stage: int
     start_s: Amount
@@ -79,6 +86,11 @@ class Request(msgspec.Struct, omit_defaults=True):
     first_asking_ms: Amount | None = None
     reply_characters: Count | None = None  # of a route's answer, which has no count of tokens
     reuses: bool = False  # it starts with its conversation's history, or with blocks of a trace
+    host: str | None = None  # its target, in a run that has `targets`
+    measures: dict[str, Number] = {}  # those that are not built in
+
+    def value_of(self, measure: Measure) -> float | None:
+        return getattr(self, measure.key) if measure.built_in else self.measures.get(measure.name)
 
     @property
     def tpot_ms(self) -> float | None:
@@ -109,6 +121,7 @@ class Visit(msgspec.Struct, omit_defaults=True):
     # It came back to a route of the user's own: for more, or to ask the same until that changed.
     came_back: Literal["", "for more", "to poll"] = ""
     labels: dict[str, str] = {}
+    measures: dict[str, list[Number]] = {}  # each number that `self.measure()` was given
 
 
 class Burst(msgspec.Struct, frozen=True):
@@ -223,7 +236,7 @@ class Run(msgspec.Struct, kw_only=True):
     started_at: str
     scenario: str
     kind: str  # its task's name, or several joined by "+"
-    pattern: Pattern
+    pattern: PatternName
     flags: dict[str, str]  # those that were given
     seed: int
     command: str
@@ -245,3 +258,12 @@ class Run(msgspec.Struct, kw_only=True):
     withheld_digests: dict[str, str] = {}  # of those flags' texts, by a slow hash
     chosen_classes: list[str] = []  # those that the command line named
     scenario_options: dict[str, list[str]] = {}  # the flags that it adds, each with its words
+    measures: list[Measure] = []  # what its tasks and its scenario declared
+    unit_cost: str = "per_thousand_requests"  # a field of `Cost`, or a measure's name
+    # Where it loaded more than its own address: each by name. `server` is the leading task's.
+    targets: dict[str, Server] = {}
+
+    @property
+    def usual_groups(self) -> dict[str, str]:
+        """Those of a request whose record names no other."""
+        return {"task": self.kind.partition("+")[0], "model": self.server.model}

@@ -20,3 +20,4 @@ class Sample(msgspec.Struct, omit_defaults=True):
     values: dict[str, Reading]
     problems: list[str] = []
     gpus: list[str] = []
+    host: str | None = None  # as in a request's record

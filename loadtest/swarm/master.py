@@ -14,19 +14,20 @@ from loadtest.config.options import LOAD_FLAGS, OPTIONS
 from loadtest.config.urls import public_url, same_origin
 from loadtest.engine.observer import Observer
 from loadtest.engine.run import Interrupted, LoadRun, Start
-from loadtest.engine.scenario import Code, Scenario, UserClass, read_scenario
+from loadtest.engine.scenario import Code, Scenario, read_scenario
 from loadtest.live.ending import EndingNote
 from loadtest.live.progress import Progress
 from loadtest.swarm import patches
 from loadtest.swarm.command_line import given_flags, scenario_options, unused_locust_flags
-from loadtest.swarm.own_files import OWN_FILES, members_named
-from loadtest.swarm.users import our_classes, tasks_of
+from loadtest.swarm.own_files import OWN_FILES, Source
+from loadtest.swarm.users import described, our_classes
 from loadtest.swarm.workers import LocustWorkers
 from loadtest.transport.link import ServerLink
 from loadtest.verdict.summary import EXIT_NO_CONCLUSION
 from servers.errors import SetupError
 
 _CALLER_POLL_S = 0.5
+_CALLS = ("chat", "embed", "rerank", "infer", "request", "send")
 _OF_ONE_HOST = {"api-key-env", "header", "extra-body", "server-metrics-url", "gpu-metrics-url"}
 
 
@@ -162,20 +163,13 @@ class Master:
             )
         if self._spawn_rate:
             flags["spawn-rate"] = f"{self._spawn_rate:g}"
-        classes = [
-            UserClass(
-                name=c.__name__,
-                tasks=tasks_of(c),
-                pattern=c.pattern,
-                defaults=c.defaults,
-                host=c.host,
-            )
-            for c in ours
-        ]
+        classes, source = [*map(described, ours)], Source(ours)
         files = self._environment.parsed_locustfiles or ["scenario"]
         options, withheld = scenario_options(self._options)
         code = Code(
-            members=members_named(ours),
+            members=source.members(),
+            measured=source.keywords_of("measure"),
+            names_hosts="host" in source.keywords_of(*_CALLS),
             files=lambda: [file for file in OWN_FILES.found(files) if not is_bundled(file)],
             chosen=self._options.user_classes,
             options=options,

@@ -19,7 +19,7 @@ class TryVisits(msgspec.Struct, tag=True):
 class Begin(msgspec.Struct, tag=True):
     stage: Stage
     visit_s: float  # on the idle server
-    keep_alive: bool  # False if a trial visit found that connections do not last
+    closing: list[str]  # as trial visits found
 
 
 class Drain(msgspec.Struct, tag=True):

@@ -3,6 +3,7 @@
 `resume` checks that none has changed, and their text shows which flags the scenario can use.
 """
 
+import ast
 import inspect
 import os
 import re
@@ -45,15 +46,35 @@ class OwnFiles:
             (self._written if arguments[2] & os.O_ACCMODE else self._read).add(path)
 
 
-def members_named(classes: Iterable[type]) -> set[str]:
-    """Every attribute and keyword that the scenario's source names, reached or not."""
-    parents = {parent for kind in classes for parent in kind.__mro__}
-    theirs = (p for p in parents if not p.__module__.startswith(("loadtest.swarm", "locust.")))
-    methods = (member for parent in theirs for member in vars(parent).values())
-    files = {method.__code__.co_filename for method in methods if inspect.isfunction(method)}
-    sources = (Path(file) for file in {*files, *_own_modules()} if Path(file).is_file())
-    text = "\n".join(source.read_text(errors="replace") for source in sources)
-    return {"".join(match) for match in re.findall(r"\.(\w+)|\b(\w+) ?=", text)}
+class Source:
+    """What the scenario's source names, whether or not it is ever reached."""
+
+    def __init__(self, classes: Iterable[type]) -> None:
+        parents = {parent for kind in classes for parent in kind.__mro__}
+        theirs = (p for p in parents if not p.__module__.startswith(("loadtest.swarm", "locust.")))
+        methods = (member for parent in theirs for member in vars(parent).values())
+        files = {method.__code__.co_filename for method in methods if inspect.isfunction(method)}
+        paths = map(Path, sorted({*files, *_own_modules()}))
+        sources = (path for path in paths if path.suffix == ".py" and path.is_file())
+        self._nodes = [node for path in sources for node in ast.walk(ast.parse(path.read_bytes()))]
+
+    def members(self) -> set[str]:
+        """Every attribute and keyword, and every name that is given a value."""
+        names = {
+            n.id for n in self._nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)
+        }
+        names |= {node.arg for node in self._nodes if isinstance(node, ast.keyword) and node.arg}
+        return names | {node.attr for node in self._nodes if isinstance(node, ast.Attribute)}
+
+    def keywords_of(self, *methods: str) -> list[str]:
+        """Those in any call of these, made directly or through `functools.partial`."""
+        calls = (node for node in self._nodes if isinstance(node, ast.Call))
+        ours = (
+            c
+            for c in calls
+            if any(getattr(f, "attr", "") in methods for f in (c.func, *c.args[:1]))
+        )
+        return list(dict.fromkeys(word.arg for call in ours for word in call.keywords if word.arg))
 
 
 def _own_modules() -> list[str]:

@@ -13,9 +13,10 @@ from msgspec.structs import replace
 from loadtest.config.settings import Flags
 from loadtest.config.withholding import public_flags
 from loadtest.engine.briefing import Briefing
+from loadtest.engine.scenario import place_classes
 from loadtest.swarm.command_line import given_flags
 from loadtest.swarm.messages import Order
-from loadtest.swarm.users import our_classes
+from loadtest.swarm.users import described, our_classes
 from servers.errors import SetupError
 
 _VARIABLE = "LOADTEST_WITHHELD"
@@ -36,15 +37,20 @@ class OwnKeys:
     """Made at a worker's start, before Locust replaces its options with the master's."""
 
     def __init__(self, environment: Environment) -> None:
-        self._flags: dict[str, str] = {}
-        for kind in our_classes(environment):
-            self._flags |= {name: str(value) for name, value in kind.defaults.items()}
-            self._flags |= {"host": kind.host} if kind.host else {}
-        self._flags |= given_flags(environment.parsed_options) if environment.parsed_options else {}
-        self._flags |= json.loads(os.environ.pop(_VARIABLE, "{}"))
+        self._classes = [*map(described, our_classes(environment))]
+        self._given = given_flags(environment.parsed_options) if environment.parsed_options else {}
+        self._given |= json.loads(os.environ.pop(_VARIABLE, "{}"))
 
     def put_into(self, briefing: Briefing) -> Briefing:
-        filled = {n: text or self._flags.get(n, "") for n, text in briefing.withheld.items()}
+        flags = dict(self._given)
+        if not all(briefing.withheld.values()):  # as the master came by them
+            stated = {
+                n: briefing.flags[n] for n in ("host", "launch", "target") if n in briefing.flags
+            }
+            flags = {n: text for n, text in stated.items() if n not in briefing.withheld} | flags
+            _, own = place_classes([c for c in self._classes if c.name in briefing.homes], flags)
+            flags = {name: text for each in (*own.values(), flags) for name, text in each.items()}
+        filled = {n: text or flags.get(n, "") for n, text in briefing.withheld.items()}
         for name, text in filled.items():
             if not text or public_flags({name: text})[name] != briefing.flags[name]:
                 raise SetupError(

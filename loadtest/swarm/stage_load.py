@@ -1,7 +1,7 @@
 """One worker's share of one stage: starting its users, and running their visits.
 
 Locust's own spawning works in whole seconds and stops users in mid-request, so users are started
-here, at the times that `engine.pacing` gives.
+here, at the times that the pattern gives.
 """
 
 import itertools
@@ -18,14 +18,14 @@ from locust.env import Environment
 from locust.exception import StopUser
 
 from loadtest.config.lengths import parse_length
-from loadtest.engine import pacing
 from loadtest.runs import records
 from loadtest.runs.records import Request, Stage
 from loadtest.swarm import patches
-from loadtest.swarm.supplies import Supplies
+from loadtest.swarm.supplies import Supplies, Unchecked
 from loadtest.swarm.users import BaseUser, briefed_classes
 from loadtest.swarm.visit import Visit, VisitFailed
 from loadtest.transport.sender import Sender
+from loadtest.workload.patterns import PATTERNS, Share
 from loadtest.workload.prompts import Writer
 from loadtest.workload.replay import TraceRow
 
@@ -51,7 +51,7 @@ class StageLoad:
         """Stages with the same index have the same prompts, unless their `draw` differs."""
         briefing, settings = supplies.briefing, supplies.settings
         self._environment, self._supplies, self._stage = environment, supplies, stage
-        self._visit_s = visit_s
+        self._visit_s, self._pattern = visit_s, PATTERNS[briefing.pattern].of(stage)
         self._classes = briefed_classes(environment, briefing)
         self._weights = list(itertools.accumulate(c.weight for c in self._classes))
         self._rng = random.Random(f"{briefing.seed} {stage.index} {briefing.worker}")
@@ -69,7 +69,7 @@ class StageLoad:
         replay = briefing.checked.replay
         self._lead_s = 0 if stage.concurrency else _TRACE_LEAD_S if replay else _LEAD_S
         self._users, self._pacers = Group(), Group()
-        self._paced_until = math.inf if stage.concurrency else 0.0
+        self._paced_until = math.inf if self._pattern.takes_turns else 0.0
         self._numbers = itertools.count()
         self._open: set[Visit] = set()
         self._arriving = True
@@ -80,8 +80,8 @@ class StageLoad:
         self.requests: list[Request] = []
         self.visits: list[records.Visit] = []
         self.problem: str | None = None
+        self.wanted: tuple[str, str] | None = None  # a target and a task that were not checked
         self.sender = Sender(
-            supplies.client,
             supplies.clock,
             supplies.credentials,
             stage=stage.index,
@@ -93,10 +93,7 @@ class StageLoad:
         )
 
     def start(self) -> None:
-        if self._supplies.briefing.pattern == "cameras":
-            self._pacers.spawn(self._pace_cameras)
-        else:
-            self._pacers.spawn(self._start_users if self._stage.concurrency else self._pace_visits)
+        self._pacers.spawn(self._pace)
 
     def stop(self, drain_s: float) -> None:
         """A visit that polls may go on, or its job would be left to delay the next stage."""
@@ -134,42 +131,27 @@ class StageLoad:
         began(visit)
         self._once(user, visit)
 
-    def _start_users(self) -> None:
-        briefing = self._supplies.briefing
-        for at_s in pacing.user_starts(
-            self._stage, self._visit_s, briefing.worker, briefing.workers
-        ):
-            _pause_until(self.began + at_s)
-            self._spawn(self._repeat, self._pick_class()(self._environment))
-
-    def _pace_visits(self) -> None:
-        briefing, settings = self._supplies.briefing, self._supplies.settings
-        share = briefing.checked.replay, briefing.worker, briefing.workers
-        for at_s, row in pacing.arrivals(self._stage, settings, briefing.seed, *share):
-            self._paced_until = self.began + at_s - self._lead_s
-            _pause_until(self._paced_until)
-            self._arrive(at_s, row)
+    def _pace(self) -> None:
+        briefing, stage = self._supplies.briefing, self._stage
+        whose = briefing.checked.replay, briefing.worker, briefing.workers
+        share = Share(stage, self._supplies.settings, briefing.seed, self._visit_s, *whose)
+        latest: dict[int | None, gevent.Greenlet[..., None]] = {}
+        for at_s, row, sender, repeats in self._pattern.starts(share):
+            due = self.began + at_s - self._lead_s
+            self._paced_until = max(self._paced_until, due)
+            _pause_until(due)
+            if repeats:
+                self._spawn(self._repeat, self._pick_class()(self._environment))
+            elif sender is not None and sender in latest and not latest[sender].ready():
+                number, at_s = next(self._numbers), round(at_s, 6)
+                self.visits.append(
+                    records.Visit(stage.index, at_s, "dropped", 0, briefing.worker, number)
+                )
+            else:
+                user = self._pick_class()(self._environment)
+                latest[sender] = self._spawn(self._once, user, self._new_visit(user, at_s, row))
         gevent.sleep(0)
         self._paced_until = math.inf
-
-    def _pace_cameras(self) -> None:
-        """A frame is dropped while its camera's last one is unanswered."""
-        briefing, settings = self._supplies.briefing, self._supplies.settings
-        latest: dict[int, gevent.Greenlet[..., None]] = {}
-        share = briefing.seed, briefing.worker, briefing.workers
-        for at_s, camera in pacing.frames(self._stage, settings, *share):
-            self._paced_until = self.began + at_s
-            _pause_until(self._paced_until)
-            if camera in latest and not latest[camera].ready():
-                dropped = self._stage.index, round(at_s, 6), "dropped", 0, briefing.worker
-                self.visits.append(records.Visit(*dropped, next(self._numbers)))  # type: ignore[arg-type]
-            else:
-                latest[camera] = self._arrive(at_s, None)
-        self._paced_until = math.inf
-
-    def _arrive(self, at_s: float, row: TraceRow | None) -> "gevent.Greenlet[..., None]":
-        user = self._pick_class()(self._environment)
-        return self._spawn(self._once, user, self._new_visit(user, at_s, row))
 
     def _pick_class(self) -> type[BaseUser]:
         if len(self._classes) == 1:
@@ -185,7 +167,7 @@ class StageLoad:
         name = type(user).__name__
         labels = {"user": name} if len(self._classes) > 1 else {}
         if at_s is not None:
-            labels |= pacing.phase_labels(self._stage, at_s)
+            labels |= self._pattern.labels(self._stage, at_s)
         visit = user._visit = Visit(
             supplies=self._supplies,
             own=self._supplies.by_class[name],
@@ -257,6 +239,12 @@ class StageLoad:
                     user.on_stop()  # type: ignore[no-untyped-call]
         except StopUser:
             pass
+        except Unchecked as error:
+            name, task = self.wanted = self.wanted or error.args
+            self.problem = (
+                f"The scenario sent {task} requests to {name}, which no trial visit had done, so "
+                f"it was not checked. Give host= as a keyword, and name it: --target '{name}'"
+            )
         except Exception as error:
             frames = traceback.extract_tb(error.__traceback__)
             place = next((f for f in frames if f.name in ("visit", "on_start")), frames[-1])

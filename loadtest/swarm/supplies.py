@@ -3,18 +3,33 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from loadtest.config.credentials import read_credentials
 from loadtest.config.settings import Settings, parse_settings
-from loadtest.engine.briefing import Briefing
+from loadtest.engine.briefing import Briefing, Target
 from loadtest.swarm.askings import Askings
 from loadtest.swarm.prompting import OwnPrompts
 from loadtest.tasks import route
+from loadtest.tasks.registry import rank
 from loadtest.tasks.task import Call, Job, Task
 from loadtest.transport.client import Client
 from loadtest.transport.clock import LoopClock
+
+
+class Unchecked(BaseException):
+    """Ends a visit that needs a target which has not been checked. Has its name and the task's."""
+
+
+@dataclass(frozen=True)
+class Line:
+    """The way to one target."""
+
+    host: str | None  # as records name it
+    client: Client
+    askings: Askings
+    leads: bool
 
 
 @dataclass(frozen=True)
@@ -22,8 +37,8 @@ class ClassSupplies:
     """One user class's share: it may have defaults of its own."""
 
     settings: Settings
-    own_flags: Mapping[str, str]
-    calls: Mapping[str, Callable[..., Call]]  # by task
+    homes: Mapping[str, str]  # the target of each task
+    calls: Mapping[tuple[str, str], Callable[..., Call]]  # by target and task
 
 
 class Supplies:
@@ -32,31 +47,53 @@ class Supplies:
         self.settings = parse_settings(briefing.flags | briefing.withheld)
         self.credentials = read_credentials(self.settings)
         self.clock = LoopClock()
-        url = briefing.launched_url or self.settings.host or ""
-        self.client = Client(url, self.credentials.headers, self.settings, self.clock)
-        self.client.keep_alive = briefing.keep_alive
-        self.prompts, self.askings = OwnPrompts(briefing), Askings()
+        self.lines = {name: self._line(name, target) for name, target in briefing.targets.items()}
+        self.prompts = OwnPrompts(briefing)
         self.deck = self.prompts.deck
         self.visits_poll = False  # whether any has been seen to
         self.renewing = np.random.default_rng()  # unseeded, as an earlier run's may be cached
-        self._made: dict[tuple[str, str | None], Callable[..., Call]] = {}
+        self.measures = {
+            of: {m.name for m in briefing.measures if m.of == of} for of in ("request", "visit")
+        }
+        self._made: dict[tuple[str, str, str | None], Callable[..., Call]] = {}
         self.by_class = {name: self._of_class(name, own) for name, own in tasks_by_class.items()}
 
-    def _of_class(self, name: str, tasks: Sequence[Task]) -> ClassSupplies:
-        own = self.briefing.own_flags[name]
-        # Any class may send to a route.
-        calls = {task.name: self._calls(task, own.get("model")) for task in (*tasks, route.TASK)}
-        return ClassSupplies(parse_settings({**self.settings.flags, **own}), own, calls)
+    def close(self) -> None:
+        for line in self.lines.values():
+            line.client.close()
 
-    def _calls(self, task: Task, model: str | None) -> Callable[..., Call]:
+    def _line(self, name: str, target: Target) -> Line:
+        own = self.settings.of_target(name)
+        url = target.launched_url or own.host or ""
+        client = Client(url, read_credentials(own).headers, own, self.clock)
+        client.keep_alive = target.keep_alive
+        host = name if self.briefing.several else None
+        return Line(host, client, Askings(), leads=name == self.briefing.lead)
+
+    def _of_class(self, name: str, tasks: Sequence[Task]) -> ClassSupplies:
+        """Any class may send to a route, and to a target whose check vouches for the task."""
+        own, homes = self.briefing.own_flags[name], self.briefing.homes[name]
+        calls = {
+            (at, task.name): self._calls(
+                at, task, own.get("model") if homes[task.name] == at else None
+            )
+            for at, target in self.briefing.targets.items()
+            for task in (*tasks, route.TASK)
+            if rank(task.name) >= rank(target.task) and task.protocol in (None, target.protocol)
+        }
+        return ClassSupplies(self.settings.changed(own), homes, calls)
+
+    def _calls(self, at: str, task: Task, model: str | None) -> Callable[..., Call]:
         """Made once for all the classes that ask the same model, since it may hold many images."""
-        if (task.name, model) not in self._made:
-            briefing = self.briefing
-            checked, inputs = briefing.checked, briefing.inputs
+        if (at, task.name, model) not in self._made:
+            briefing, target = self.briefing, self.briefing.targets[at]
+            checked, inputs = target.checked or briefing.checked, briefing.inputs
             if model and model != checked.model:
-                checked = msgspec.structs.replace(checked, model=model, aliases=[])
-            if task.name not in briefing.kind.split("+"):
-                inputs = msgspec.structs.replace(inputs, images=[])
-            job = Job(settings=self.settings, inputs=inputs, checked=checked)
-            self._made[task.name, model] = task.calls(job)
-        return self._made[task.name, model]
+                checked = replace(checked, model=model, aliases=[])
+            if target.inputs and target.inputs.images:
+                inputs = target.inputs
+            elif task.name not in briefing.kind.split("+"):
+                inputs = replace(inputs, images=[])
+            job = Job(settings=self.settings.of_target(at), inputs=inputs, checked=checked)
+            self._made[at, task.name, model] = task.calls(job)
+        return self._made[at, task.name, model]

@@ -9,7 +9,9 @@ from locust import User
 from locust.env import Environment
 
 from loadtest.config.lengths import parse_length
+from loadtest.config.measures import Measure
 from loadtest.engine.briefing import Briefing
+from loadtest.engine.scenario import UserClass
 from loadtest.swarm.reply import Reply
 from loadtest.swarm.visit import Visit, VisitFailed
 from loadtest.tasks import chat, embeddings, pictures, rerank, route, vision
@@ -29,6 +31,12 @@ class BaseUser(User):
     """Values for flags that the command line leaves out, by name without the dashes."""
     pattern: ClassVar[str] = "steady"
     """How the load runs and what is reported: steady, spike, soak, replay or cameras."""
+    unit: ClassVar[str | None] = None
+    """The name, given to `measure()`, of the work that the report leads with and prices."""
+
+    measures: ClassVar[Sequence[Measure]] = ()
+    """Only for a measure that needs more than its name, such as a unit."""
+
     sends: ClassVar[Task]
     """The kind of request that it makes. A class with several parents makes the kinds of all."""
 
@@ -47,6 +55,10 @@ class BaseUser(User):
         """End this visit as failed. The request that it has just made, if any, fails with it."""
         self._visit.fail(str(reason))
         raise VisitFailed
+
+    def measure(self, **numbers: float | None) -> None:
+        """Numbers of the scenario's own, for this visit. They count only if it ends well."""
+        self._visit.measure(numbers)
 
     def parallel(self, *calls: Callable[[], T]) -> list[T]:
         """Run these side by side, and give their results in order."""
@@ -79,28 +91,45 @@ class BaseUser(User):
         labels: Labels = None,
         images: int | None = None,
         any_body: bool = False,
+        host: str | None = None,
     ) -> Reply:
-        """Any route of --host. `json`, `data` and `files` are as in the `requests` library.
+        """Any route of the host. `json`, `data` and `files` are as in the `requests` library.
 
         Uploaded images are counted for the cost. `images` gives the count where they are in JSON.
         `any_body` is for a route whose good replies may be empty, or look like an error.
         """
         arguments = method, path, json, data, files, headers or {}, images, any_body
-        return self._send(route.TASK, *arguments, labels=labels)
+        return self._send(route.TASK, *arguments, labels=labels, host=host)
 
-    def send(self, task: Task, *arguments: Any, labels: Labels = None) -> Reply:
+    def send(
+        self, task: Task, *arguments: Any, labels: Labels = None, host: str | None = None
+    ) -> Reply:
         """One request of a plug-in's task. The arguments go to the task's own function."""
-        return self._send(task, *arguments, labels=labels)
+        return self._send(task, *arguments, labels=labels, host=host)
 
     # Scenarios are free to use the public names for their own ends, so nothing here calls those.
     def _send(
-        self, task: Task, *arguments: Any, labels: Labels, has_history: bool = False
+        self,
+        task: Task,
+        *arguments: Any,
+        labels: Labels,
+        host: str | None,
+        has_history: bool = False,
     ) -> Reply:
-        call = self._visit.own.calls[task.name](*arguments)
-        pending, response = self._visit.send(task.name, call, labels, has_history), call.response
+        line, make = self._visit.way_to(task.name, host)
+        call = make(*arguments)
+        pending, response = (
+            self._visit.send(line, task.name, call, labels, has_history),
+            call.response,
+        )
         tool_calls = getattr(response, "tool_calls", ()) if pending else ()
         text = task.text_of(call)
         return Reply(bool(pending), text, response.status, response.headers, tool_calls, pending)
+
+    def _calls(self, task: Task) -> object:
+        """Those of any target, since all hold the same pictures."""
+        each = (calls for (_, name), calls in self._visit.own.calls.items() if name == task.name)
+        return next(each, None) or self._visit.way_to(task.name)
 
     def _pick(self, choices: Sequence[T]) -> list[T]:
         count = self._visit.own.settings.images_per_request or 1
@@ -198,7 +227,7 @@ class LlmUser(_TextUser):
 
     def images(self) -> list[str]:
         """--images-per-request pictures from --images, as data URLs, each new to the server."""
-        calls = self._visit.own.calls[chat.TASK.name]
+        calls = self._calls(chat.TASK)
         assert isinstance(calls, chat.ChatCalls)
         supplies = self._visit.supplies
         if supplies.briefing.only_chats:
@@ -215,6 +244,7 @@ class LlmUser(_TextUser):
         model: str | None = None,
         stream: bool = True,
         body: Mapping[str, Any] | None = None,
+        host: str | None = None,
     ) -> Reply:
         """One answer. `history` is sent before the prompt, and the exchange is added to it.
 
@@ -232,7 +262,9 @@ class LlmUser(_TextUser):
             m.get("role") == "assistant" for m in prompt.messages
         )
         arguments = prompt, model, stream, body, (self._visit.sender.stage, self._visit.number)
-        reply = self._send(chat.TASK, *arguments, labels=labels, has_history=bool(follows))
+        reply = self._send(
+            chat.TASK, *arguments, labels=labels, host=host, has_history=bool(follows)
+        )
         if not reply.ok:
             return replace(reply, text="")
         if history is not None:
@@ -249,10 +281,15 @@ class EmbeddingUser(_TextUser):
     sends = embeddings.TASK
 
     def embed(
-        self, prompt: Prompt | str, *, labels: Labels = None, model: str | None = None
+        self,
+        prompt: Prompt | str,
+        *,
+        labels: Labels = None,
+        model: str | None = None,
+        host: str | None = None,
     ) -> Reply:
         prompt = self._made_new(self._as_prompt(prompt))
-        return self._send(embeddings.TASK, prompt, model, labels=labels)
+        return self._send(embeddings.TASK, prompt, model, labels=labels, host=host)
 
 
 class RerankUser(_TextUser):
@@ -269,10 +306,11 @@ class RerankUser(_TextUser):
         top_n: int | None = None,
         labels: Labels = None,
         model: str | None = None,
+        host: str | None = None,
     ) -> Reply:
         texts = [d if isinstance(d, Prompt) else Prompt(user_says(d)) for d in documents]
         prompts = self._made_new(self._as_prompt(query)), texts
-        return self._send(rerank.TASK, *prompts, top_n, model, labels=labels)
+        return self._send(rerank.TASK, *prompts, top_n, model, labels=labels, host=host)
 
 
 class VisionUser(BaseUser):
@@ -281,9 +319,9 @@ class VisionUser(BaseUser):
     abstract = True
     sends = vision.TASK
 
-    def infer(self, *, labels: Labels = None) -> Reply:
+    def infer(self, *, labels: Labels = None, host: str | None = None) -> Reply:
         """Send the next --images-per-request images of --dataset."""
-        return self._send(vision.TASK, self._visit.rng, labels=labels)
+        return self._send(vision.TASK, self._visit.rng, labels=labels, host=host)
 
 
 class ServiceUser(_TextUser):
@@ -294,7 +332,7 @@ class ServiceUser(_TextUser):
 
     def image_files(self) -> list[route.File]:
         """--images-per-request pictures from --images, each as `files=` takes it."""
-        calls = self._visit.own.calls[route.TASK.name]
+        calls = self._calls(route.TASK)
         assert isinstance(calls, route.RouteCalls)
         rng = self._visit.supplies.renewing
         return [(name, one.file(rng), one.media_type) for name, one in self._pick(calls.pictures)]
@@ -317,3 +355,17 @@ def briefed_classes(environment: Environment, briefing: Briefing) -> list[type[B
 def tasks_of(kind: type[BaseUser]) -> list[Task]:
     named = (vars(parent).get("sends") for parent in kind.__mro__)
     return [task for task in named if isinstance(task, Task)]
+
+
+def described(kind: type[BaseUser]) -> UserClass:
+    """A scenario is free to use the names `unit` and `measures` for something of its own."""
+    declared = kind.measures if isinstance(kind.measures, list | tuple) else ()
+    return UserClass(
+        name=kind.__name__,
+        tasks=tasks_of(kind),
+        pattern=kind.pattern,
+        defaults=kind.defaults,
+        host=kind.host,
+        unit=kind.unit if isinstance(kind.unit, str) else None,
+        measures=[measure for measure in declared if isinstance(measure, Measure)],
+    )

@@ -15,18 +15,22 @@ import math
 import random
 import time
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from decimal import Decimal
+from numbers import Real
 from typing import Literal
 
 import gevent
 
 from loadtest.config.lengths import Length
+from loadtest.config.targets import name_of
 from loadtest.runs import records
+from loadtest.runs.records import LARGEST_NUMBER
 from loadtest.swarm.askings import TELLING_BYTES, fingerprint, route_of
 from loadtest.swarm.reply import Pending
-from loadtest.swarm.supplies import ClassSupplies, Supplies
+from loadtest.swarm.supplies import ClassSupplies, Line, Supplies, Unchecked
 from loadtest.tasks.task import Call
 from loadtest.transport.sender import Sender
 from loadtest.workload.prompts import Prompt, Writer
@@ -61,8 +65,11 @@ class Visit:
     lag_s: float = 0  # from the last reply's arrival until its user resumed
     requests: int = 0
     thought_s: float = 0
-    tried: list[tuple[records.Request, Call]] = field(default_factory=list)  # in a trial visit
+    tried: list[tuple[records.Request, Call, Line]] = field(
+        default_factory=list
+    )  # in a trial visit
 
+    _measures: dict[str, list[float]] = field(default_factory=dict)
     _entered: float = 0
     _start: float | None = None
     _has_waited: bool = False
@@ -119,8 +126,28 @@ class Visit:
                 "every prompt() sets its own lengths, so those of --trace would have no effect"
             )
 
+    def measure(self, numbers: Mapping[str, object]) -> None:
+        for name, number in self._checked(numbers, "visit").items():
+            self._measures.setdefault(name, []).append(number)
+
+    def way_to(self, task: str, host: str | None = None) -> tuple[Line, Callable[..., Call]]:
+        """A target, and what builds that task's calls for it."""
+        name = host or self.own.homes[task]
+        if host and (host, task) not in self.own.calls:
+            name = self.supplies.settings.target_at(host)
+            if name_of(host) != host.rstrip("/"):
+                raise ValueError("an address with a key in it needs a --target, and host= its name")
+        if (name, task) not in self.own.calls:
+            raise Unchecked(name, task)
+        return self.supplies.lines[name], self.own.calls[name, task]
+
     def send(
-        self, task: str, call: Call, labels: Mapping[str, object] | None, has_history: bool = False
+        self,
+        line: Line,
+        task: str,
+        call: Call,
+        labels: Mapping[str, object] | None,
+        has_history: bool = False,
     ) -> Pending | None:
         """None if the reply was no good. Ends the greenlet if the stage sends no more."""
         briefing = self.supplies.briefing
@@ -128,22 +155,27 @@ class Visit:
             own = {str(name): str(value) for name, value in (labels or {}).items()}
             call = replace(call, labels=self.labels | call.labels | own)
         record = self.sender.blank(call)
-        record.step, record.visit = self.requests, self.number
+        record.step, record.visit, record.host = self.requests, self.number, line.host
         record.task = None if briefing.kind.partition("+")[0] == task else task
         record.model = None if call.model == briefing.checked.model else call.model
         record.reuses = has_history or bool(self.trace_row and self.trace_row.blocks)
         self.requests += 1
         self._last = None
         lag_s, self.lag_s = self.lag_s, 0
-        if not (self.sender.sending and self.sender.send(call, record, self._due(), lag_s)):
+        sender = self.sender
+        if not (sender.sending and sender.send(line.client, call, record, self._due(), lag_s)):
             self.requests -= 1
             raise gevent.GreenletExit
         self._answered = True
         if self.number is None:
-            self.tried.append((record, call))
+            self.tried.append((record, call, line))
         if record.outcome == "ok":
             self.lag_s = max(time.monotonic() - call.response.at, 0)
-            self._note_asking(call, record)
+            self._note_asking(line, call, record)
+            if record.task or not line.leads:  # words were sized by the leading model's tokens
+                record.asked_input_tokens = None
+            if own := vars(record):
+                record.measures = self._checked(own, "request")
             return self._held(record)
         self._failed = True
         self._failure_pauses_s += (pause_s := max(_PAUSE_AFTER_FAILURE_S - record.e2e_ms / 1000, 0))
@@ -171,7 +203,23 @@ class Visit:
             labels=self.labels,
             reason=self._reason,
             came_back=self._came_back,
+            measures=self._measures,
         )
+
+    def _checked(self, numbers: Mapping[str, object], of: str) -> dict[str, float]:
+        """None stands for a number that this one does not have."""
+        for name, number in numbers.items():
+            if name not in self.supplies.measures[of]:
+                where = (
+                    f"measures = [Measure({name!r})] on the class" if of == "visit" else "the task"
+                )
+                raise ValueError(f"{name} is not a measure of this run. Declare it in {where}")
+            if not (
+                number is None
+                or (isinstance(number, Real | Decimal) and abs(float(number)) <= LARGEST_NUMBER)
+            ):
+                raise ValueError(f"{name} takes a number, and was given {number!r}")
+        return {name: float(n) for name, n in numbers.items() if isinstance(n, Real | Decimal)}
 
     def _held(self, record: records.Request) -> Pending:
         pending = Pending(record, self.sender.emit, self._note_failure)
@@ -186,8 +234,8 @@ class Visit:
         self._failed = True
         return self.sender.recordable(reason)
 
-    def _note_asking(self, call: Call, record: records.Request) -> None:
-        askings, route, again = self.supplies.askings, route_of(call), call.again
+    def _note_asking(self, line: Line, call: Call, record: records.Request) -> None:
+        askings, route, again = line.askings, f"{line.host} {route_of(call)}", call.again
         if again is None:  # the body is the scenario's own
             asking, reply = fingerprint(call), hash(bytes(call.response.body[:TELLING_BYTES]))
             again = askings.was_asked(asking)

@@ -10,7 +10,6 @@ import numpy as np
 from gevent.queue import Empty, Queue
 from locust.env import Environment
 
-from loadtest import tasks
 from loadtest.engine.briefing import Briefing, TrialVisits
 from loadtest.engine.trials import Attempt
 from loadtest.engine.workers import Batch
@@ -23,6 +22,7 @@ from loadtest.swarm.stage_load import StageLoad
 from loadtest.swarm.supplies import Supplies
 from loadtest.swarm.users import briefed_classes, tasks_of
 from loadtest.swarm.visit import Visit
+from loadtest.tasks import chat
 from loadtest.transport.client import NoConnection
 from loadtest.transport.clock import ask_for_prompt_wakeups
 from loadtest.transport.link import keeps_connections, path_of
@@ -61,7 +61,7 @@ class Worker:
             if isinstance(order, Begin) and self._supplies:
                 order = self._run_stage(self._supplies, order)
             if isinstance(order, Briefing | Dismiss) and self._supplies:
-                self._supplies.client.close()
+                self._supplies.close()
                 self._supplies = None
             if isinstance(order, Briefing):
                 self._report(Ready(self._prepare(order)))
@@ -71,7 +71,8 @@ class Worker:
             classes = briefed_classes(self._environment, briefing)
             briefing = self._own_keys.put_into(briefing)
             supplies = Supplies(briefing, {kind.__name__: tasks_of(kind) for kind in classes})
-            supplies.client.give_back(supplies.client.connect())
+            for line in supplies.lines.values():
+                line.client.give_back(line.client.connect())
         except SetupError as error:
             return str(error)
         except NoConnection as error:
@@ -98,28 +99,34 @@ class Worker:
                     if visits[-1].requests or load.problem:
                         break
 
-        client, give_up = supplies.client, time.monotonic() + _LONGEST_TRIAL_S
-        kept, client.keep_alive = client.keep_alive, True
+        give_up = time.monotonic() + _LONGEST_TRIAL_S
+        clients = {name: line.client for name, line in supplies.lines.items()}
+        kept = {name: client.keep_alive for name, client in clients.items()}
+        for client in clients.values():
+            client.keep_alive = True
         with supplies.clock:
             trying = gevent.spawn(try_each_class)
             while not gevent.wait([trying], timeout=_REPORT_EVERY_S):
                 if not self._orders.empty() or time.monotonic() > give_up:
                     trying.kill()
             load.stop(0)
-            client.keep_alive = kept and keeps_connections(client)
+            for name, client in clients.items():
+                client.keep_alive = kept[name] and keeps_connections(client)
         tried = [each for visit in visits for each in visit.tried]
         return TrialVisits(
-            requests=[record for record, _ in tried],
-            attempts=[Attempt.of(path_of(client, call), call.response) for _, call in tried],
+            requests=[record for record, _, _ in tried],
+            attempts=[Attempt.of(path_of(at.client, call), call.response) for _, call, at in tried],
             visit_s=max(((v.visit_ms + v.think_ms) / 1000 for v in load.visits), default=0),
-            keep_alive=client.keep_alive,
+            closing=[name for name, client in clients.items() if not client.keep_alive],
+            wanted=load.wanted,
             rows_used=supplies.deck.used if supplies.deck else 0,
             problem=load.problem,
         )
 
     def _run_stage(self, supplies: Supplies, begin: Begin) -> Order:
         """Until the next order, which is returned."""
-        supplies.client.keep_alive &= begin.keep_alive
+        for name in begin.closing:
+            supplies.lines[name].client.keep_alive = False
         with supplies.clock:
             load = StageLoad(self._environment, supplies, begin.stage, begin.visit_s)
             vitals = _Vitals(self._environment, supplies, load)
@@ -135,7 +142,7 @@ class Worker:
                 if not self._orders.empty():  # told again: the wait is over
                     load.stop(0)
                 self._report(vitals.batch())
-            supplies.client.close()
+            supplies.close()
             last = vitals.batch()
             last.health = vitals.health()
             self._report(last)
@@ -147,8 +154,8 @@ class _Vitals:
 
     def __init__(self, environment: Environment, supplies: Supplies, load: StageLoad) -> None:
         self._environment, self._clock, self._load = environment, supplies.clock, load
-        self._worker, task = supplies.briefing.worker, tasks.find(supplies.briefing.kind)
-        self._name = supplies.settings.endpoint if "endpoint" in task.flags else task.name
+        self._worker, task = supplies.briefing.worker, supplies.briefing.kind.partition("+")[0]
+        self._name = supplies.settings.endpoint if task == chat.TASK.name else task
         self._at, self._cpu_s = time.monotonic(), time.process_time()
         self._deck = supplies.deck
         self._lags = GapHistogram()
@@ -169,7 +176,8 @@ class _Vitals:
             self._lags_s += lags_s
             if len(self._lags_s) > _LAGS_BEFORE_POOLING:
                 self._pool_lags()
-        streams = (call.response.times for call in load.sender.in_flight.values())
+        streams = ((call.response.times, r.host) for call, r in load.sender.in_flight.values())
+        answering = {host for times, host in streams if times and times[-1] > self._at}
         batch = Batch(
             stage=load.sender.stage,
             worker=self._worker,
@@ -179,8 +187,7 @@ class _Vitals:
             users=users,
             started=load.sender.started,
             rows_used=self._deck.used if self._deck else 0,
-            answering=any(record.outcome == "ok" for record in records)
-            or any(times and times[-1] > self._at for times in streams),
+            answering=[*answering.union(r.host for r in records if r.outcome == "ok")],
             window_done=load.window_done(),
             cpu_share=cpu_share,
             loop_lag_ms=max([0.0, *lags_s]) * 1000,

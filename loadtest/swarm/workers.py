@@ -42,7 +42,7 @@ class LocustWorkers:
         self.rows_used = 0
         self._members: dict[str, _Member] = {}
         self._batches: list[Batch] = []
-        self._visit_s, self._keep_alive = 0.0, True
+        self._visit_s, self._closing = 0.0, list[str]()
 
     @property
     def count(self) -> int:
@@ -55,7 +55,7 @@ class LocustWorkers:
         """Takes the workers that are connected now. One that joins later waits for the next run."""
         self._members = {name: _Member() for name in sorted(self._connected())}
         self._briefing, self.rows_used = briefing, briefing.rows_used
-        self._batches, self._keep_alive = [], briefing.keep_alive
+        self._batches = []
         if not self._members:
             raise SetupError("No worker is connected. Start one with 'locust -f FILE --worker'.")
         for index, name in enumerate(self._members):
@@ -73,8 +73,7 @@ class LocustWorkers:
             self._added = AddedWorkers(self._runner.environment)
             self._listen_to(self._added.runner)
         self._added.grow(count - 1, self._briefing.withheld)
-        so_far = {"rows_used": self.rows_used, "keep_alive": self._keep_alive}
-        self.brief(msgspec.structs.replace(self._briefing, **so_far))
+        self.brief(msgspec.structs.replace(self._briefing, rows_used=self.rows_used))
 
     def try_visits(self) -> TrialVisits:
         name = next(iter(self._members))
@@ -82,7 +81,7 @@ class LocustWorkers:
         self._tell(messages.TryVisits(), name)
         tried = self._answer_of(name)
         assert isinstance(tried, TrialVisits)
-        self._keep_alive &= tried.keep_alive
+        self._closing += tried.closing
         self.rows_used = max(self.rows_used, tried.rows_used)
         return tried
 
@@ -93,13 +92,14 @@ class LocustWorkers:
         for member in self._members.values():
             member.reporting = True
             member.silence.end()
-        self._tell(messages.Begin(stage, self._visit_s, self._keep_alive))
+        self._tell(messages.Begin(stage, self._visit_s, self._closing))
 
     def drain(self, seconds: float) -> None:
         self._tell(messages.Drain(seconds))
 
     def dismiss(self) -> None:
         self._tell(messages.Dismiss())
+        self.rows_used, self._closing = 0, []
         if self._added:
             self._added.end()
 

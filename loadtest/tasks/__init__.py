@@ -1,10 +1,7 @@
-"""One module a kind of request. Nothing outside this package asks which kind a run is.
+"""One module a kind of request. The names here are what a plug-in imports."""
 
-`Task`, `Call`, `Job` and `Response` are offered to plug-ins.
-"""
-
-from loadtest.tasks.registry import combined, find
+from loadtest.config.measures import Measure
 from loadtest.tasks.task import Call, Job, Task
 from servers.protocols.http import Response
 
-__all__ = ["Call", "Job", "Response", "Task", "combined", "find"]
+__all__ = ["Call", "Job", "Measure", "Response", "Task"]

@@ -7,12 +7,13 @@ from typing import Any, cast
 
 import msgspec
 
+from loadtest.config.measures import OF_STREAMS
 from loadtest.config.settings import Settings
 from loadtest.runs.records import Grade, Request
 from loadtest.tasks import pictures, structured, text
 from loadtest.tasks.chat_reply import count_output, cut_by_the_server, fault_of
 from loadtest.tasks.models import LIST_PATH
-from loadtest.tasks.task import LATENCIES, Call, Checked, Inputs, Job, Task, Trials
+from loadtest.tasks.task import Call, Checked, Inputs, Job, Task, Trials
 from loadtest.workload.dataset import matches
 from loadtest.workload.prompts import Prompt, Writer, has_shape, text_of
 from loadtest.workload.rows import image_urls
@@ -220,7 +221,6 @@ TASK = Task(
     check=_check,
     small_call=_small_call,
     text_of=lambda call: cast(ChatStream, call.response).text,
-    latencies=LATENCIES,
+    latencies=OF_STREAMS,
     work=("input_tokens", "output_tokens"),
-    unit_cost="per_million_tokens",
 )

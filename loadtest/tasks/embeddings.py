@@ -42,5 +42,4 @@ TASK = Task(
     small_call=lambda job, writer: _call(job, text.short_prompt(writer)),
     text_of=lambda call: "",  # decoding every vector would cost more than the rest of the request
     work=("input_tokens",),
-    unit_cost="per_million_tokens",
 )

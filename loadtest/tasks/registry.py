@@ -1,73 +1,49 @@
-"""Finds a task by the name that a run folder keeps, and joins the tasks of a mixed scenario."""
+"""The built-in tasks, and what a scenario with several tasks comes to."""
 
-import functools
-import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from importlib import import_module
-from importlib.metadata import entry_points
-from typing import NoReturn
 
-from loadtest.tasks.task import LATENCIES, Job, Task
+import msgspec
 
-ENTRY_POINT = "loadtest.tasks"
-# Each one's module. In a mixed scenario the first leads: its check is made, and its price quoted.
-_BUILT_IN = {
-    "llm": "chat",
-    "embeddings": "embeddings",
-    "rerank": "rerank",
-    "vision": "vision",
-    "route": "route",
+from loadtest.config.measures import OF_STREAMS, Measure, of_kind
+from loadtest.tasks import chat, embeddings, rerank, route, vision
+from loadtest.tasks.task import Task
+
+BUILT_IN = (chat.TASK, embeddings.TASK, rerank.TASK, vision.TASK, route.TASK)
+# The fields of `Cost` in which built-in work is priced.
+_PRICED_IN = {
+    "input_tokens": "per_million_tokens",
+    "output_tokens": "per_million_tokens",
+    "images": "per_thousand_images",
 }
 
 
-def built_in() -> list[Task]:
-    return [import_module(f"loadtest.tasks.{module}").TASK for module in _BUILT_IN.values()]
-
-
-@functools.cache
-def find(kind: str) -> Task:
-    """A run of a plug-in that is not installed here still opens, with plain figures."""
-    return combined(map(_named, kind.split("+")))
+def rank(name: str) -> int:
+    """The lowest leads: its check is made, and its price quoted. A route checks nothing."""
+    order = [task.name for task in BUILT_IN]
+    return 2 * order.index(name) if name in order else 2 * order.index(route.TASK.name) - 1
 
 
 def combined(tasks: Iterable[Task]) -> Task:
-    """The leading task, widened to take the flags and show the figures of all."""
-    order = [*_BUILT_IN][:-1]  # then plug-ins, and last the plain route, which checks nothing
-
-    def rank(task: Task) -> int:
-        return order.index(task.name) if task.name in order else len(order) + (task.name == "route")
-
-    each = sorted({task.name: task for task in tasks}.values(), key=rank)
+    """The leading task, widened to take the flags and have the measures of all."""
+    each = sorted({task.name: task for task in tasks}.values(), key=lambda task: rank(task.name))
+    measures = {name: m for task in each for name, m in task.measures.items()}
+    for name, measure in measures.items():
+        if name in OF_STREAMS or not measure.built_in:  # any class may also send to a route
+            givers = dict.fromkeys(t.name for t in (*each, route.TASK) if name in t.measures)
+            measures[name] = msgspec.structs.replace(measure, tasks=tuple(givers))
     first = each[0]
-    others_work = dict.fromkeys(w for task in each for w in task.work if w not in first.work)
     return replace(
         first,
         name="+".join(task.name for task in each),
         flags=first.flags.union(*(task.flags for task in each)),
-        latencies=tuple(n for n in LATENCIES if any(n in task.latencies for task in each)),
-        work=(*others_work, *first.work),
+        latencies=of_kind(measures.values(), "latency"),
+        work=sorted(of_kind(measures.values(), "work"), key=lambda m: m.name in first.measures),
+        quality=of_kind(measures.values(), "quality"),
+        unit_cost=first.unit_cost or unit_cost_of(list(first.measures.values())),
     )
 
 
-def _named(name: str) -> Task:
-    known = built_in() if name in _BUILT_IN else _plug_ins()
-    unknown = Task(name=name, calls=_cannot_send, latencies=LATENCIES)
-    return next((task for task in known if task.name == name), unknown)
-
-
-def _plug_ins() -> Iterator[Task]:
-    for entry in entry_points(group=ENTRY_POINT):
-        try:
-            if not isinstance(task := entry.load(), Task):
-                raise TypeError(f"{entry.value} is not a loadtest.tasks.Task")
-        except (Exception, SystemExit) as error:  # one plug-in's fault must not hide the others
-            logging.getLogger(__name__).warning(
-                "The plug-in %r did not load: %r", entry.name, error
-            )
-        else:
-            yield task
-
-
-def _cannot_send(job: Job) -> NoReturn:
-    raise LookupError("this task's plug-in is not installed")
+def unit_cost_of(measures: Sequence[Measure]) -> str:
+    work = [measure.name for measure in of_kind(measures, "work")]
+    return _PRICED_IN.get(work[-1], work[-1]) if work else "per_thousand_requests"

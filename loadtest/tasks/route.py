@@ -101,5 +101,5 @@ TASK = Task(
     bundled_server="simulator",
     read_inputs=pictures.read_rows_and_pictures,
     check=_check,
-    latencies=("ttft", "itl", "e2e"),  # of a streamed reply's events
+    latencies=("ttft", "itl"),  # of a streamed reply's events
 )

@@ -40,7 +40,7 @@ def refuse_changed_rows(
     counts: RowCounts | None, warnings: Sequence[str], settings: Settings
 ) -> None:
     """Before any load, if they alone would rule out a pass or falsify a price."""
-    limits = [limit for limit in with_implied(settings.slo) if not limit.is_floor]
+    limits = [limit for limit in with_implied(settings.slo) if limit.measure.kind != "quality"]
     allowed = min(limit.allowed for limit in limits or [IMPLIED_ERRORS])
     signs_or_prices = settings.slo or settings.price_per_hour is not None
     if counts and signs_or_prices and counts.changed > allowed * counts.read:

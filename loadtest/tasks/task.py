@@ -5,18 +5,20 @@ A task is a plain record, as an adapter is. Its life in a run:
 1. `read_inputs` reads the user's files, before any server is started.
 2. `check` tries the server through `Trials`, and returns what it learnt as frozen `Checked` facts.
 3. On each worker, `calls` gets those facts, and returns the function that builds each `Call`.
-4. The analysis and the reports read `latencies`, `work` and `unit_cost`, never the task's name.
+4. The run's folder keeps its `measures`, and all that follows reads those, never the task.
 
 A task knows no socket, clock or Locust.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
 import msgspec
 
+from loadtest.config.measures import Kind, Measure, declared
 from loadtest.config.settings import Settings
 from loadtest.runs.records import Request, RowCounts
 from loadtest.workload.images import Image
@@ -30,7 +32,6 @@ from servers.errors import SetupError
 from servers.protocols.http import Response
 
 JSON = {"content-type": "application/json"}
-LATENCIES = ("ttft", "itl", "tpot", "e2e")
 
 Say = Callable[[str], None]  # tells the user of a slow step
 # Whole, or in pieces that requests can share. A piece that is text must be ASCII.
@@ -95,6 +96,7 @@ class Trials(Protocol):
     """The server before any load. What is sent here is in no figure."""
 
     launched: bool  # whether loadtest started it
+    first_of_its_task: bool  # False if another target has had this task's check
     writer: Writer  # of random words that the load will not use
     deck: Deck | None  # and of the dataset's rows
     salt: str | None  # of this run alone. None if its prompts also go where no salt can
@@ -160,16 +162,21 @@ class Task:
     # The `text` of the reply that a scenario gets.
     text_of: Callable[[Call], str] = lambda call: call.response.body.decode(errors="replace")
 
-    # Which of ttft, itl, tpot and e2e its replies can have, and so an SLO can limit.
-    latencies: tuple[str, ...] = ("e2e",)
-    # The fields of a request's record that count its work. The last, if any, is the headline:
-    # each has a stage figure FIELD_per_s.
-    work: tuple[str, ...] = ()
-    # The field of `Cost` that its price is quoted in.
-    unit_cost: str = "per_thousand_requests"
-    quality: str = "Match rate"  # the name for the share of its answers that are right
+    # Its measures, each a name or a `Measure`. `Call.read` sets any that is not built in on the
+    # record. The built-in latencies are ttft, itl and tpot, and e2e, which every task has.
+    latencies: Sequence[str | Measure] = ()
+    work: Sequence[str | Measure] = ()  # the last is the one that a run is known by
+    quality: Sequence[str | Measure] = ()
+    # What its price is quoted in: a field of `Cost`, or a measure of its work. Left out, that is
+    # its last work.
+    unit_cost: str | None = None
 
-    @property
-    def prices_output_tokens(self) -> bool:
-        """Whether its cost is split between input and output tokens."""
-        return "output_tokens" in self.work
+    @cached_property
+    def measures(self) -> dict[str, Measure]:
+        kinds: dict[Kind, Sequence[str | Measure]] = {
+            "latency": (*self.latencies, "e2e"),
+            "work": self.work,
+            "quality": self.quality,
+        }
+        found = (declared(each, kind) for kind, some in kinds.items() for each in some)
+        return {measure.name: measure for measure in found}

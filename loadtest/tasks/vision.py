@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from loadtest.config.measures import Measure
 from loadtest.config.settings import Settings
 from loadtest.runs import answers
 from loadtest.runs.records import Grade, Request
@@ -128,7 +129,9 @@ def _check(trials: Trials, settings: Settings, inputs: Inputs, trace: Trace | No
         embedding=settings.embedding_output,
     )
     facts = trials.describe(plan.model)
-    plan = msgspec.structs.replace(plan, unscored=_among(inputs, facts.calibrated_on))
+    # A run has one accuracy, and another model's answers are no change in the first one's.
+    unscored = [image.path for image in inputs.images if not trials.first_of_its_task]
+    plan = msgspec.structs.replace(plan, unscored=unscored or _among(inputs, facts.calibrated_on))
     checked = Checked(model=plan.model, details=msgspec.msgpack.encode(plan))
     job = Job(settings=settings, inputs=inputs, checked=checked)
     warm = trials.must_succeed(trials.send(lambda: _small_call(job, trials.writer)))
@@ -159,7 +162,7 @@ def _score(http: "Http", plan: "VisionPlan", inputs: Inputs, trials: Trials) -> 
     """Writes the answers to the run's folder, unless it is being resumed. Returns warnings."""
     from loadtest.workload.vision_scoring import score
 
-    if (trials.folder / answers.ANSWERS).exists():
+    if (trials.folder / answers.ANSWERS).exists() or not trials.first_of_its_task:
         return []
     unscored = set(plan.unscored)
     images = [image for image in inputs.images if image.path not in unscored]
@@ -206,6 +209,5 @@ TASK = Task(
     small_call=_small_call,
     text_of=lambda call: "",  # the reply may be binary
     work=("images",),
-    unit_cost="per_thousand_images",
-    quality="Accuracy",
+    quality=(Measure("accuracy", title="Accuracy"),),
 )

@@ -45,7 +45,7 @@ class ServerLink:
         self._clock = LoopClock()
         self._client = Client(url, credentials.headers, settings, self._clock)
         self._sender = Sender(
-            self._client, self._clock, credentials, stage=SETUP_STAGE, began=monotonic(), emit=emit
+            self._clock, credentials, stage=SETUP_STAGE, began=monotonic(), emit=emit
         )
         self._knows_keep_alive = False
         self._exchanges = 0
@@ -77,7 +77,7 @@ class ServerLink:
 
     def send(self, call: Call) -> Request:
         with self._exchange():
-            record = self._sender.send(call)
+            record = self._sender.send(self._client, call)
             assert record
             if record.outcome == "ok" and not self._knows_keep_alive:
                 self._client.keep_alive = keeps_connections(self._client)

@@ -28,7 +28,6 @@ class Sender:
 
     def __init__(
         self,
-        client: Client,
         clock: LoopClock,
         credentials: Credentials,
         *,
@@ -39,13 +38,13 @@ class Sender:
         most_in_flight: int = 1,
         leaves_successes: bool = False,
     ) -> None:
-        self._client, self._clock, self._credentials = client, clock, credentials
+        self._clock, self._credentials = clock, credentials
         self.stage, self.began, self._worker = stage, began, worker
         self.emit, self._most_in_flight = emit, most_in_flight
         self._leaves_successes = leaves_successes
         self.sending = True
         self.started = 0
-        self.in_flight: dict[int, Call] = {}
+        self.in_flight: dict[int, tuple[Call, Request]] = {}
         self.owed: dict[int, float] = {}  # the start of each call that has not ended, sent or not
         self._callers: set[Any] = set()
 
@@ -61,30 +60,35 @@ class Sender:
         gevent.killall(list(self._callers))
 
     def send(
-        self, call: Call, record: Request | None = None, due: float | None = None, lag_s: float = 0
+        self,
+        client: Client,
+        call: Call,
+        record: Request | None = None,
+        due: float | None = None,
+        lag_s: float = 0,
     ) -> Request | None:
         """With `due`, the clock starts then; without, at the first byte written.
 
         `lag_s` is time the generator has already lost since this user's last reply. Returns None
         if the stage stopped sending before the call was due.
         """
-        request, record = encode(self._client, call), record or self.blank(call)
+        request, record = encode(client, call), record or self.blank(call)
         entered, timing = time.monotonic(), Timing()
         self._callers.add(caller := gevent.getcurrent())
         record.scheduled = due is not None
         self.owed[id(call)] = due or entered
         try:
-            connection, ready = self._connection(record, due or entered)
+            connection, ready = self._connection(client, record, due or entered)
             if not self.sending:
-                self._client.give_back(connection)
+                client.give_back(connection)
                 return None
             if due and len(self.in_flight) >= self._most_in_flight:
-                self._client.give_back(connection)
+                client.give_back(connection)
                 raise NoConnection("not_sent", "--max-in-flight requests were already in flight.")
-            self.in_flight[id(call)] = call
+            self.in_flight[id(call)] = call, record
             self.started += 1
             try:
-                self._client.exchange(connection, request, call.response, timing)
+                client.exchange(connection, request, call.response, timing)
             finally:
                 record.send_lag_ms = _ms((timing.sent_at or ready) - ready + lag_s)
         except NoConnection as error:
@@ -102,13 +106,13 @@ class Sender:
                     self.emit(record)
         return record
 
-    def _connection(self, record: Request, due: float) -> tuple[Connection, float]:
+    def _connection(self, client: Client, record: Request, due: float) -> tuple[Connection, float]:
         """An open connection at `due`, and the moment from which any delay is the generator's."""
         while True:
             ready = due
-            if (connection := self._client.pooled()) is None:
+            if (connection := client.pooled()) is None:
                 asked = time.monotonic()
-                connection = self._client.connect()
+                connection = client.connect()
                 connected = time.monotonic()
                 record.connect_ms = _ms(connected - asked)
                 # The wait for the server is not send lag, but time before and after it is.

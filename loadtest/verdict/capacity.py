@@ -62,7 +62,9 @@ def _objections(
     """A stage that was run again proves nothing, but what it missed is not forgotten."""
     load, stages = load_of(stage), _judged(tried)
     if broke and load_of(broke) <= load:
-        yield claim.NO_FAILURE_BELOW.unmet(number=broke.index + 1)
+        yield claim.NOT_CONTRADICTED.unmet(
+            evidence=f"A load no heavier, in stage {broke.index + 1}, failed."
+        )
     unjudged = [s for s in tried if s.slo and (s.set_aside or not s.valid) and load_of(s) <= load]
     for other in unjudged:
         if failed := too_many_failures(other):
@@ -77,9 +79,12 @@ def _objections(
         ceiling = load_of(broke) if broke else float("inf")
         proofs = [s for s in with_result(stages, "pass") if load <= load_of(s) < ceiling]
         if len(proofs) < 2:
-            yield claim.CONFIRMED.unmet()
+            yield claim.CONFIRMED.unmet(lack="No second stage at that load or above confirmed it.")
         if (seconds := sum(proof.seconds for proof in proofs)) < claim.PROOF_S:
-            yield claim.LONG_PROOF.unmet(seconds=seconds)
+            yield claim.CONFIRMED.unmet(
+                lack=f"The stages that passed at that load or above span {seconds:.0f} s, and a "
+                f"proof needs {claim.PROOF_S} s."
+            )
 
 
 def _contradictions(stages: list[StageFigures], load: float) -> Iterator[Shortfall]:
@@ -97,5 +102,7 @@ def _contradictions(stages: list[StageFigures], load: float) -> Iterator[Shortfa
             shown = binomial.decide(misses * scale, samples * scale, allowed, _CONTRADICTION)
             looks_missed = pool is nearby and number < written and misses > allowed * samples
             if looks_missed or shown == "fail":
-                limit = same[0].limit
-                yield claim.NOT_CONTRADICTED.unmet(misses=misses, samples=samples, limit=limit)
+                yield claim.NOT_CONTRADICTED.unmet(
+                    evidence="Taken together with the stages at that load and under it, "
+                    f"{misses:,} of {samples:,} missed {same[0].limit}."
+                )

@@ -8,15 +8,14 @@ telemetry bring warnings of their own, in the run's records.
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from loadtest.config.slo import IMPLIED_ERRORS
+from loadtest.config.slo import IMPLIED_DROPS, IMPLIED_ERRORS
 from loadtest.figures import caches
-from loadtest.figures.misses import IMPLIED_DROPS
-from loadtest.figures.schema import Drift, StageFigures
+from loadtest.figures.schema import Drift, Shortfall, StageFigures
 from loadtest.figures.sweep import not_saturated
 from loadtest.figures.tally import Tally
-from loadtest.runs.records import Server
 from loadtest.verdict import claim, traffic
 from loadtest.verdict.validity import MORE_CORES, lag_that_shows
+from loadtest.workload.patterns import CAMERAS
 
 
 @dataclass(frozen=True)
@@ -24,6 +23,11 @@ class Caution:
     what: str
     cure: str
     headline: bool = False  # it changes what the headline figures mean, so it is shown beside them
+
+    @classmethod
+    def of(cls, shortfall: Shortfall, headline: bool = True) -> "Caution":
+        """What would take a pass away is also said of a run that has no SLO."""
+        return cls(shortfall.reason, shortfall.cure, headline)
 
     def about(self, **facts: object) -> "Caution":
         return Caution(self.what.format(**facts), self.cure.format(**facts), self.headline)
@@ -37,9 +41,8 @@ ABANDONED = Caution(
     "Abandoned once it could no longer pass; its latencies are lower bounds.",
     "Give its load to --rate to measure it in full.",
 )
-EMPTY_WINDOW = Caution("No request started inside the window.", "Lengthen --stage-time.")
 FEW_REQUESTS = Caution(
-    "Under 20 requests were measured, so percentiles are rough.", "Lengthen --stage-time."
+    "Under 20 requests were measured, so any percentiles are rough.", "Lengthen --stage-time."
 )
 HICCUP = Caution("In one or two requests {lag}.", "Lengthen --stage-time, so that it weighs less.")
 SHORT_WINDOW = Caution(
@@ -49,27 +52,14 @@ ESTIMATED = Caution(
     "The server sent no usage, so token counts, TPOT and cost per token are estimates.",
     "Have it honour stream_options.include_usage.",
 )
-BUFFERED = Caution(
-    "Tokens arrived in lumps, so a proxy seems to buffer the stream, and TTFT and ITL are not the "
-    "server's.",
-    "Turn buffering off (in nginx, 'proxy_buffering off').",
-)
-CACHED = Caution(
-    "Answers came back as if from a cache: {evidence}. The figures are not the model's.",
-    claim.NO_CACHE.cure,
-    headline=True,
-)
 OTHER_LENGTH = Caution(
     "Requests had {got:,.0f} {side} tokens on average, not the {wanted:,.0f} asked for.",
     "The figures hold for the real length.",
 )
-REPLY_CACHE = Caution(claim.NO_REPLY_CACHE.reason, claim.NO_REPLY_CACHE.cure, headline=True)
-OTHER_MODEL = Caution(claim.OWN_MODEL.reason, claim.OWN_MODEL.cure, headline=True)
-CHANGED_ANSWERS = Caution(claim.SAME_ANSWERS.reason, claim.SAME_ANSWERS.cure)
 DROPPED = Caution(
     "{share:.0%} of the frames were dropped, because the camera's last one was unanswered. Latency "
     "counts only those sent.",
-    claim.FEWER_CAMERAS,
+    CAMERAS.lighter or "",
     headline=True,
 )
 UNANSWERED = Caution(
@@ -110,6 +100,11 @@ NO_COST_SPLIT = Caution(
     "difference, or a stage was unsound.",
     "Try longer prompts or more load.",
 )
+UNPRICED = Caution(
+    "No cost is given, because {names} has no price.",
+    "Give each target its --price-per-hour, even if 0.",
+    headline=True,
+)
 DAMAGED = Caution(
     "{name} has {count:,} damaged line(s), which were left out.", "Restore it from a copy."
 )
@@ -118,8 +113,8 @@ _ROUGH_BELOW = 20
 _SETTLING_REQUESTS = 5  # a queue needs about this many requests' time to settle
 _LENGTH_TOLERANCE = 0.03
 _DRIFTING = {
-    "ttft_ms": ("TTFT", "ms", 1),
-    "e2e_ms": ("End-to-end latency", "ms", 1),
+    "ttft_ms": ("TTFT p50", "ms", 1),
+    "e2e_ms": ("End to end p50", "ms", 1),
     "rss_bytes": ("Memory", "MiB", 2**20),
     "gpu_memory_bytes": ("GPU memory", "MiB", 2**20),
 }
@@ -139,9 +134,7 @@ def of_stage(tally: Tally, stage: StageFigures) -> Iterator[Caution]:
 def _of_the_window(tally: Tally, stage: StageFigures) -> Iterator[Caution]:
     if stage.abandoned:
         yield ABANDONED
-    elif not tally.started.any():
-        yield EMPTY_WINDOW
-    elif 0 < stage.requests.ok < _ROUGH_BELOW:
+    elif not tally.started.any() or 0 < stage.requests.ok < _ROUGH_BELOW:
         yield FEW_REQUESTS
     if stage.valid and (lag := lag_that_shows(tally)):
         yield HICCUP.about(lag=lag)
@@ -168,35 +161,33 @@ def _of_the_server(stage: StageFigures) -> Iterator[Caution]:
             yield _drifted(name, drift)
 
 
+def drifting(name: str) -> tuple[str, str, int]:
+    """For a key of a stage's `drift`: its words, its unit, and that unit's size."""
+    reading, of, target = name.partition(" of ")
+    words, unit, size = _DRIFTING[reading]
+    return words + of + target, unit, size
+
+
 def _drifted(name: str, drift: Drift) -> Caution:
-    words, unit, size = _DRIFTING[name]
+    words, unit, size = drifting(name)
     return DRIFT.about(name=words, unit=unit, start=drift.start / size, end=drift.end / size)
 
 
 def _of_the_answers(tally: Tally, stage: StageFigures) -> Iterator[Caution]:
     if stage.tokens_estimated:
         yield ESTIMATED
-    if stage.other_models:
-        count, names = sum(stage.other_models.values()), ", ".join(stage.other_models)
-        yield OTHER_MODEL.about(count=count, names=names)
+    yield from map(Caution.of, traffic.other_model(stage))
     if (seen := stage.under_load) and seen.changed_images:
-        yield CHANGED_ANSWERS.about(changed=seen.changed_images, images=seen.images)
+        changed = claim.SAME_ANSWERS.unmet(changed=seen.changed_images, images=seen.images)
+        yield Caution.of(changed, headline=False)
     if unanswered := tally["unanswered"][tally.ok].sum():
         yield UNANSWERED.about(share=max(unanswered / stage.requests.ok, 0.01))
     if traffic.looks_buffered(tally) and not caches.evidence(stage):
-        yield BUFFERED
+        yield Caution.of(claim.UNBUFFERED.unmet(), headline=False)
     for side in ("input", "output"):
         got, wanted = traffic.mean_lengths(tally, side)
         if abs(got - wanted) > max(_LENGTH_TOLERANCE * wanted, 0.5):
             yield OTHER_LENGTH.about(got=got, side=side, wanted=wanted)
-
-
-def of_cache(stages: Sequence[StageFigures], server: Server) -> Iterator[Caution]:
-    if server.caches_replies:
-        yield REPLY_CACHE
-    found = map(caches.evidence, stages)
-    if evidence := next(filter(None, found), None):
-        yield CACHED.about(evidence=evidence)
 
 
 def of_saturation(stages: Sequence[StageFigures]) -> Iterator[Caution]:

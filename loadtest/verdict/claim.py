@@ -6,7 +6,7 @@ not show it, and the cure. The list is closed: nothing else withholds a pass, an
 with a need unmet. An unmet need makes the result inconclusive, unless the opposite was shown,
 which makes it a fail.
 
-`judgement.py` tests a stage, `capacity.py` a stage beside the others, and `verdict.py` the run and
+`judgement.py` tests a stage, `capacity.py` a stage beside the others, and `sign_off.py` the run and
 its fleet. Every output reads their `Shortfall` records, and decides nothing itself.
 """
 
@@ -27,14 +27,7 @@ MOST_VISITS_BEHIND = 0.1
 PROOF_S = 60
 
 _LIGHTER = "A lower load should help: try one, or let --find-capacity look for it."
-# The same advice, where the load is not the user's to choose by --rate.
-LIGHTER_PATTERN = (
-    "A lighter pattern should help, as would more replicas: lower --spike-rate or --speed-up, or "
-    "use --find-capacity to learn what one replica carries."
-)
-LONGER_PATTERN = "Use a longer trace, or for a spike a longer --stage-time and --spike-time."
 LIGHTER_SEARCH = "A lower load may help: lower any --min-rate, or raise --time-budget."
-FEWER_CAMERAS = "Use fewer cameras, a lower --fps or a larger --frame-stride."
 _LONGER = "Lengthen --stage-time."
 
 
@@ -100,28 +93,12 @@ PACE = Need(
     "Use fewer users or a slower pace.",
     lighter_helps=True,
 )
-FLEET_FAILS = Need(
-    "fleet",
-    "{fleet} would have to carry {each:.4g} {unit} a replica, and {failed:.4g} failed.",
-    "{cure}",
-)
-FLEET_UNPROVED = Need(
-    "fleet",
-    "{fleet} would have to carry {each:.4g} {unit} a replica, which was neither shown to pass "
-    "nor to fail.",
-    "Plan {needed:,} replicas, or {try_more}.",
-)
-FLEET_UNSIZED = Need("fleet", "No fleet is sized. {why}", "{cure}")
+FLEET = Need("fleet", "{why}", "{cure}")  # `fleet.py` has the arithmetic, and so the words
 ONE_REPLICA = Need(
     "one replica",
     "The address may have several replicas behind it, since {evidence}, so what one carries is "
     "not known.",
     "Say how many it has, even if one: loadtest report RUN --tested-replicas N",
-)
-FLEET_ALL_SPARES = Need(
-    "fleet",
-    "With --replicas {replicas} and --spares {spares}, no replica is left to carry the peak.",
-    "Plan more replicas, or fewer spares.",
 )
 
 # This traffic.
@@ -134,15 +111,9 @@ PROMPT_LENGTH = Need(
 )
 ANSWER_LENGTH = Need(
     "lengths",
-    "Answers had {got:,.0f} tokens on average, not the {wanted:,.0f} asked for.",
+    "Answers had {got:,.0f} {unit} on average, not the {wanted:,.0f} {of}.",
     "If the server cuts answers when it is busy, a lower load helps. If it always ends them in "
     "its own time, give --output-tokens the real length, or use a --dataset with no answers in it.",
-)
-ANSWERS_KEEP_THEIR_LENGTH = Need(
-    "lengths",
-    "Answers had {got:,.0f} {unit} on average, and {lighter:,.0f} at a lighter load.",
-    "The server seems to cut answers short when it is busy, so a lower load should help.",
-    lighter_helps=True,
 )
 LENGTH_SENT = Need(
     "lengths",
@@ -179,12 +150,6 @@ NO_CACHE = Need(
     "Turn the cache off, or send requests that never repeat, such as a longer dataset's.",
     lighter_helps=False,
 )
-NO_REPLY_CACHE = Need(
-    "no cache",
-    "The server answers repeated requests from a cache.",
-    "Turn that cache off.",
-    lighter_helps=False,
-)
 
 # Within these limits. `{count}` is the limit's own sentence, from `limits.py`.
 
@@ -192,9 +157,8 @@ LIMIT = Need("limit", "{count}", _LIGHTER, lighter_helps=True)
 LIMIT_AT_BEST = Need(
     "limit",
     "{count}",
-    "Even the fastest request took {best_ms:,.0f} ms, so a lower load may not help. Try "
-    "--concurrency 1: if that misses too, it takes a faster server, shorter requests or a looser "
-    "limit.",
+    "{why}, so a lower load may not help. Try --concurrency 1: if that misses too, it takes "
+    "another server or model, shorter requests or a looser limit.",
 )
 LIMIT_WHEN_IDLE = Need(
     "limit",
@@ -215,17 +179,7 @@ NOT_REJECTED = Need(
     "Most failures were {error}, which a lower load would not mend. Look at the server's message.",
     lighter_helps=False,
 )
-NOT_BROKEN = Need(
-    "errors",
-    "{count}",
-    "Most failures were {error}. Look at the server's log; a lower load helps only if overload "
-    "caused them.",
-)
-VISITS_SUCCEED = Need(
-    "errors",
-    "{limit}: {failed:,} of {count:,} visits failed.",
-    "The table of errors has the reasons. A lower load helps only if overload caused them.",
-)
+NOT_BROKEN = Need("errors", "{count}", "{look} A lower load helps only if overload caused them.")
 QUALITY = Need(
     "quality",
     "{count}",
@@ -257,7 +211,8 @@ NO_HIDDEN_STALL = Need(
 )
 UNBUFFERED = Need(
     "unbuffered",
-    "Tokens arrived in lumps, so {limit} says nothing about the server's pace.",
+    "Tokens arrived in lumps, so a proxy seems to buffer the stream, and TTFT, ITL and TPOT are "
+    "not the server's.",
     "Turn off the buffering in the proxy (in nginx, 'proxy_buffering off'), or limit e2e instead.",
 )
 
@@ -266,14 +221,7 @@ UNBUFFERED = Need(
 NO_BACKLOG = Need(
     "no backlog",
     "The backlog was still growing, by {growth:.2f} s of delay a second.",
-    "More work arrived than the server finished. " + _LIGHTER,
-    lighter_helps=True,
-)
-SETTLED = Need(
-    "no backlog",
-    NO_BACKLOG.reason,
-    "The server may only have been filling up, so set --warmup-time to {seconds}s or more. If the "
-    "backlog still grows, a lower load should help.",
+    "{cause} " + _LIGHTER,
     lighter_helps=True,
 )
 NO_DRIFT = Need(
@@ -293,11 +241,6 @@ RECOVERS = Need(
     "Lower --spike-rate, or lengthen --stage-time to leave more time after the burst.",
     lighter_helps=True,
 )
-NO_FAILURE_BELOW = Need(
-    "not contradicted",
-    "A load no heavier, in stage {number}, failed.",
-    "The server is uneven, so lengthen --stage-time to measure its bad spells too.",
-)
 NO_OUTAGE_BELOW = Need(
     "not contradicted",
     "The server failed {failed:,} requests at a load no heavier, in stage {number}. That stage "
@@ -306,8 +249,7 @@ NO_OUTAGE_BELOW = Need(
 )
 NOT_CONTRADICTED = Need(
     "not contradicted",
-    "Taken together with the stages at that load and under it, {misses:,} of {samples:,} missed "
-    "{limit}.",
+    "{evidence}",
     "The server is uneven, so lengthen --stage-time to measure its bad spells too.",
 )
 LIGHT_ENOUGH = Need(
@@ -316,14 +258,4 @@ LIGHT_ENOUGH = Need(
     "Raise --time-budget.",
     lighter_helps=True,
 )
-CONFIRMED = Need(
-    "confirmed",
-    "No second stage at that load or above confirmed it.",
-    "Raise --time-budget.",
-)
-LONG_PROOF = Need(
-    "long proof",
-    f"The stages that passed at that load or above span {{seconds:.0f}} s, and a proof needs "
-    f"{PROOF_S} s.",
-    "Raise --time-budget.",
-)
+CONFIRMED = Need("confirmed", "{lack}", "Raise --time-budget.")

@@ -4,7 +4,7 @@ Demand is sized only in a unit that the run has proved.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from loadtest.config.settings import Settings
 from loadtest.cost.cameras import sign_off_cameras
@@ -58,6 +58,13 @@ def shown_by(verdict: Verdict) -> dict[Unit, float | None]:
     }
 
 
+def replicas_for(verdict: Verdict, settings: Settings, times: float = 1) -> int | None:
+    """For all the demand, of replicas that each carry so many `times` the verdict's capacity."""
+    demands = (replace(d, shown=(d.shown or 0) * times) for d in _demands(verdict, settings))
+    needed = [demand.replicas() or 0 for demand in demands]
+    return max(needed) if all(needed) else None
+
+
 def add_fleet(
     verdict: Verdict,
     stage: StageFigures,
@@ -66,10 +73,9 @@ def add_fleet(
     routing_known: bool,
 ) -> None:
     """`verdict` has its capacity, from `stage`."""
-    needed = [demand.replicas() or 0 for demand in _demands(verdict, settings)]
     verdict.replicas = verdict.planned_replicas = settings.replicas
     if settings.peak:
-        verdict.replicas = max(needed) if all(needed) else None
+        verdict.replicas = replicas_for(verdict, settings)
     as_tested = 0 < max(verdict.replicas or 0, settings.replicas or 0) <= settings.tested_replicas
     verdict.needs_routing = stage.relies_on_routing and not (routing_known or as_tested)
     if unsized := _unsized(verdict, settings):
@@ -103,7 +109,9 @@ def shortfall(
         return None
     demand = max(demands, key=lambda demand: demand.replicas() or 0)
     if planned <= demand.spares:
-        return claim.FLEET_ALL_SPARES.unmet("fail", replicas=planned, spares=demand.spares)
+        why = f"With --replicas {planned} and --spares {demand.spares}, no replica is left"
+        cure = "Plan more replicas, or fewer spares."
+        return claim.FLEET.unmet("fail", why=f"{why} to carry the peak.", cure=cure)
     if verdict.capacity and (unsized := _unsized(verdict, settings)):
         return unsized
     if (needed := demand.replicas()) and needed <= planned:
@@ -111,23 +119,29 @@ def shortfall(
     each, unit = demand.amount / (planned - demand.spares) / (1 - demand.headroom), demand.unit
     fleet = f"For {demand.name} of {demand.amount:g} {PER_UNIT[unit]}"
     fleet += " with its headroom and spares" if demand.headroom or demand.spares else ""
-    facts = {"fleet": f"{fleet}, --replicas {planned}", "each": each, "unit": PER_UNIT[unit]}
+    why = f"{fleet}, --replicas {planned} would have to carry {each:.4g} {PER_UNIT[unit]} a replica"
     if failed.get(unit) and round(each / failed[unit], 9) >= 1:
         cure = f"Plan {needed:,} replicas." if needed else "Plan more, and try lower loads."
-        return claim.FLEET_FAILS.unmet("fail", failed=failed[unit], cure=cure, **facts)
-    return claim.FLEET_UNPROVED.unmet(needed=needed, try_more=try_more, **facts) if needed else None
+        return claim.FLEET.unmet("fail", why=f"{why}, and {failed[unit]:.4g} failed.", cure=cure)
+    why += ", which was neither shown to pass nor to fail."
+    return (
+        claim.FLEET.unmet(why=why, cure=f"Plan {needed:,} replicas, or {try_more}.")
+        if needed
+        else None
+    )
 
 
 def _unsized(verdict: Verdict, settings: Settings) -> Shortfall | None:
     """Why a fleet that was asked for cannot be given."""
     demands = _demands(verdict, settings)
     if unproved := next((demand for demand in demands if not demand.shown), None):
-        return claim.FLEET_UNSIZED.unmet(
-            why=f"The run is signed for {verdict.unit}, and not for {unproved.unit}.",
+        return claim.FLEET.unmet(
+            why=f"No fleet is sized. The run is signed for {verdict.unit}, and not for "
+            f"{unproved.unit}.",
             cure=f"Give the demand as {PEAK_FLAG[verdict.unit]} N, and in no other unit.",
         )
     if demands and verdict.needs_routing:
-        return claim.FLEET_UNSIZED.unmet(why=NEEDS_ROUTING, cure=STATE_ROUTING)
+        return claim.FLEET.unmet(why=f"No fleet is sized. {NEEDS_ROUTING}", cure=STATE_ROUTING)
     return None
 
 

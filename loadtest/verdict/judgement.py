@@ -7,23 +7,22 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from loadtest.config.measures import MS_IN
 from loadtest.config.settings import Settings
-from loadtest.config.slo import Limit, with_implied
+from loadtest.config.slo import Limit
 from loadtest.figures import binomial, delivery, over_time
-from loadtest.figures.misses import IMPLIED_DROPS
-from loadtest.figures.schema import Judgement, LimitResult, Shortfall, StageFigures
+from loadtest.figures.schema import Judgement, LimitResult, Result, Shortfall, StageFigures
 from loadtest.figures.tally import Mask, Tally
 from loadtest.figures.visits import Visits
 from loadtest.runs.records import Run
 from loadtest.verdict import claim, limits, traffic
 from loadtest.verdict.limits import Samples, share_used
+from loadtest.workload.patterns import PATTERNS
 
 # A limit that the user did not write withholds a pass only on this much evidence against it.
 _IMPLIED_DOUBT = 0.8
 # With no more than this many requests in flight on average, they seldom meet.
 _IDLE_IN_FLIGHT = 0.2
-# How far ahead a drift is followed. A soak is run to learn about days, a stage about its hour.
-_SOAK_HORIZON_S, _STAGE_HORIZON_S = 24 * 3600, 3600
 _SETTLING_ANSWERS = 2  # a batching server's batch takes about this many answers' time to fill
 _OVERLOAD_ERRORS = ("http_408", "http_429", "http_503", "http_504", "http_529")
 # A stage's end is this share of its samples. It is bad if most of them miss, and if chance would do
@@ -37,6 +36,7 @@ class Evidence:
 
     run: Run
     settings: Settings
+    slo: Sequence[Limit]  # with the limits that it implies
     tally: Tally
     visits: Visits
     stage: StageFigures
@@ -44,9 +44,9 @@ class Evidence:
 
 
 def judge(evidence: Evidence) -> Judgement:
-    stage, written = evidence.stage, evidence.settings.slo
-    tested = {limit: _test(limit, evidence) for limit in _all_limits(evidence)}
-    results = [tested[limit][0] for limit in written]
+    stage = evidence.stage
+    tested = {limit: _test(limit, evidence) for limit in evidence.slo}
+    results = [found for limit, (found, _) in tested.items() if not limit.implied]
     shortfalls = [claim.VALID.unmet(cause=stage.warnings[0])] if not stage.valid else []
     if stage.valid:
         shortfalls = sorted(_shortfalls(evidence, tested), key=lambda s: s.result != "fail")
@@ -59,7 +59,7 @@ def judge(evidence: Evidence) -> Judgement:
         result=result,
         reason=" ".join(reasons) or "Every limit is met.",
         limits=results,
-        implied=[found for limit, (found, _) in tested.items() if limit not in written],
+        implied=[found for limit, (found, _) in tested.items() if limit.implied],
         backlog_growing=stage.backlog_growing,
         shortfalls=shortfalls,
     )
@@ -68,7 +68,7 @@ def judge(evidence: Evidence) -> Judgement:
 def within_limits(evidence: Evidence, requests: Mask) -> bool:
     """Did these requests, taken alone, miss no more than each limit allows?"""
     starts_s = evidence.tally["start_s"][requests]
-    for limit in _all_limits(evidence):
+    for limit in evidence.slo:
         samples = limits.samples_of(limit, evidence.tally, evidence.visits)
         inside = (samples.start_s >= starts_s.min()) & (samples.start_s <= starts_s.max())
         if samples.where(inside).miss_share() > limit.allowed:
@@ -85,19 +85,13 @@ def good_requests(tally: Tally, slo: Sequence[Limit]) -> Mask:
     return good
 
 
-def _all_limits(evidence: Evidence) -> tuple[Limit, ...]:
-    slo = with_implied(evidence.settings.slo)
-    unsaid = evidence.stage.frames and not any(x.metric == "dropped" and not x.group for x in slo)
-    return (*slo, IMPLIED_DROPS) if slo and unsaid else slo
-
-
 def _test(limit: Limit, evidence: Evidence) -> tuple[LimitResult, Samples]:
     tally, stage, confidence = evidence.tally, evidence.stage, evidence.settings.confidence
     samples = limits.samples_of(limit, tally, evidence.visits)
     if limit.metric == "accuracy":
         rows = evidence.run.rows.read if evidence.run.rows else None
         return limits.weigh_accuracy(limit, stage, rows, confidence), samples
-    return limits.weigh(limit, samples, tally, stage, confidence), samples
+    return limits.weigh(limit, samples, tally, evidence.visits, stage, confidence), samples
 
 
 def _shortfalls(
@@ -120,13 +114,12 @@ def _shortfalls(
     if altered := traffic.altered_rows(evidence.run.rows, (found for found, _ in tested.values())):
         yield altered
     yield from traffic.shortfalls(tally, stage, evidence.run, settings)
-    if not any(shortfall.need == claim.VISITS_SUCCEED.name for shortfall in of_limits):
+    if not any(shortfall.need == claim.NOT_BROKEN.name for shortfall in of_limits):
         yield from _failed_visits(evidence)
     if (behind := evidence.visits.share_behind()) > claim.MOST_VISITS_BEHIND:
         yield claim.PACE.unmet(share=behind)
-    paced = [limit.text for limit in settings.slo if limit.metric in ("itl", "tpot")]
-    if paced and traffic.looks_buffered(tally):
-        yield claim.UNBUFFERED.unmet(limit=paced[0])
+    if any(x.metric in ("itl", "tpot") for x in settings.slo) and traffic.looks_buffered(tally):
+        yield claim.UNBUFFERED.unmet()
     if stage.recovery and stage.recovery.recovery_s is None:
         yield claim.RECOVERS.unmet()
     if stage.requests.cancelled or stage.abandoned:
@@ -150,21 +143,29 @@ def _failed_visits(evidence: Evidence) -> Iterator[Shortfall]:
     failing = visits.failed if evidence.stage.counts_visits else visits.failed_by_scenario
     ended = visits.started & (visits.ok | visits.failed)
     failed, count = int((ended & failing).sum()), int(ended.sum())
-    for limit in (x for x in _all_limits(evidence) if x.metric == "errors" and not x.group):
+    for limit in (x for x in evidence.slo if x.metric == "errors" and not x.group):
         if binomial.decide(failed, count, limit.allowed, _IMPLIED_DOUBT) == "fail":
             shown = binomial.decide(failed, count, limit.allowed, confidence) == "fail"
-            facts = {"limit": limit.text, "failed": failed, "count": count}
-            yield claim.VISITS_SUCCEED.unmet("fail" if shown else "inconclusive", **facts)
+            yield claim.NOT_BROKEN.unmet(
+                "fail" if shown else "inconclusive",
+                count=f"{limit.text}: {failed:,} of {count:,} visits failed.",
+                look="The table of errors has the reasons.",
+            )
 
 
 def _of_backlog(evidence: Evidence) -> Shortfall:
     tally, stage, growth = evidence.tally, evidence.stage, evidence.growth
-    if delivery.shows_overload(growth, stage.requests.started):
-        return claim.NO_BACKLOG.unmet("fail", growth=growth)
-    settling_s = _SETTLING_ANSWERS * float(np.quantile(tally["e2e_ms"][tally.ok], 0.25)) / 1000
-    if tally.start_s < settling_s and not stage.whole_pattern and stage.role == "load":
-        return claim.SETTLED.unmet(growth=growth, seconds=math.ceil(settling_s))
-    return claim.NO_BACKLOG.unmet(growth=growth)
+    overloaded = delivery.shows_overload(growth, stage.requests.started)
+    cause = "More work arrived than the server finished."
+    if not (overloaded or stage.whole_pattern) and stage.role == "load":
+        answer_s = float(np.quantile(tally["e2e_ms"][tally.ok], 0.25)) / 1000
+        if tally.start_s < (settling_s := _SETTLING_ANSWERS * answer_s):
+            cause = (
+                "The server may only have been filling up, so set --warmup-time to "
+                f"{math.ceil(settling_s)}s or more."
+            )
+    result: Result = "fail" if overloaded else "inconclusive"
+    return claim.NO_BACKLOG.unmet(result, growth=growth, cause=cause)
 
 
 def _beyond_the_fit(evidence: Evidence) -> Iterator[Shortfall]:
@@ -179,7 +180,7 @@ def _beyond_the_fit(evidence: Evidence) -> Iterator[Shortfall]:
 
 def _of_limit(limit: Limit, found: LimitResult, evidence: Evidence) -> Shortfall | None:
     stage, count = evidence.stage, found.reason
-    if limit not in evidence.settings.slo:
+    if limit.implied:
         if binomial.decide(found.misses, found.samples, limit.allowed, _IMPLIED_DOUBT) != "fail":
             return None
         count += f" (That limit holds where the SLO has none on {limit.metric}.)"
@@ -200,12 +201,13 @@ def _of_limit(limit: Limit, found: LimitResult, evidence: Evidence) -> Shortfall
     if found.result == "inconclusive" and found.samples_needed:
         seconds = math.ceil(1.1 * stage.seconds * found.samples_needed / found.samples)
         return claim.SAMPLES.unmet(count=count, to=f" to about {seconds:,}s")
-    if limit.is_floor:
+    if limit.is_floor and limit.threshold is None:
         return claim.QUALITY.unmet(found.result, count=count)
     if 2 * found.failed > found.misses:
         error = next(iter(stage.errors), "unknown")
-        return _need_behind(error).unmet(found.result, count=count, error=error)
-    return _of_slowness(limit, found, count, evidence)
+        look = f"Most failures were {error}. Look at the server's log."
+        return _need_behind(error).unmet(found.result, count=count, error=error, look=look)
+    return _of_misses(limit, found, count, evidence)
 
 
 def _all_were_seen(graded: int, evidence: Evidence) -> bool:
@@ -219,18 +221,22 @@ def _need_behind(error: str) -> claim.Need:
     return claim.NOT_REJECTED if error.startswith("http_4") else claim.NOT_BROKEN
 
 
-def _of_slowness(limit: Limit, found: LimitResult, count: str, evidence: Evidence) -> Shortfall:
+def _of_misses(limit: Limit, found: LimitResult, count: str, evidence: Evidence) -> Shortfall:
     tally, stage = evidence.tally, evidence.stage
     alone = stage.concurrency == 1 or stage.achieved_concurrency <= _IDLE_IN_FLIGHT
     # On a server that takes one at a time, even a light load makes a few requests wait.
     if alone and found.result == "fail" and (stage.concurrency or 2 * found.misses > found.samples):
         return claim.LIMIT_WHEN_IDLE.unmet("fail", count=count)
-    if limit.threshold_ms and limit.metric != "visit":
+    if limit.threshold is not None and limit.measure.kind != "latency":
+        why = f"{limit.measure.title} may not depend on the load"
+        return claim.LIMIT_AT_BEST.unmet(found.result, count=count, why=why)
+    if limit.threshold_ms and limit.measure.of == "request":
         # The warm-up counts here, since its first request found the server idle.
-        times_ms = limits.latencies_ms(limit, tally)
+        times_ms = limits.values_of(limit, tally) * MS_IN[limit.unit]
         times_ms = times_ms[(tally["ok"] > 0) & np.isfinite(tally[limit.text] + times_ms)]
         if len(times_ms) and (best_ms := float(times_ms.min())) > limit.threshold_ms:
-            return claim.LIMIT_AT_BEST.unmet(found.result, count=count, best_ms=best_ms)
+            why = f"Even the fastest request took {best_ms:,.0f} ms"
+            return claim.LIMIT_AT_BEST.unmet(found.result, count=count, why=why)
     return claim.LIMIT.unmet(found.result, count=count)
 
 
@@ -266,10 +272,12 @@ def _bad_ending(limit: Limit, samples: Samples) -> Shortfall | None:
 def _hidden_stall(limit: Limit, samples: Samples, stage: StageFigures) -> Shortfall | None:
     """In a closed loop a freeze delays only one request a user, however long it lasts."""
     takes_turns = (stage.concurrency or 0) > 1 and not stage.frames  # cameras keep their clocks
-    if not takes_turns or limit.metric not in ("ttft", "e2e") or limit.group:
+    waits = limit.threshold_ms and limit.measure.of == "request"
+    if not (takes_turns and waits) or limit.metric in ("itl", "tpot") or limit.group:
         return None
+    times_ms = samples.value * MS_IN[limit.unit]
     # Only while nothing else starts: one long request among quick ones is no stall.
-    waits_s = np.minimum(np.diff(samples.start_s), np.nan_to_num(samples.value_ms[:-1]) / 1000)
+    waits_s = np.minimum(np.diff(samples.start_s), np.nan_to_num(times_ms[:-1]) / 1000)
     share = (waits_s - (limit.threshold_ms or 0) / 1000).clip(0).sum() / stage.seconds
     if share <= limit.allowed:
         return None
@@ -285,13 +293,13 @@ def _drift(
     seconds, times_s = evidence.tally.seconds, samples.start_s - evidence.tally.start_s
     spread = evidence.stage.visit_ms if limit.metric == "visit" else evidence.stage.e2e_ms
     each_s = spread.p50 / 1000 if spread else 0
-    if not (drift := over_time.steady_rise(times_s, samples.value_ms, seconds, each_s)):
+    times_ms, pattern = samples.value * MS_IN[limit.unit], PATTERNS[evidence.run.pattern]
+    if not (drift := over_time.steady_rise(times_s, times_ms, seconds, each_s)):
         return None
-    if evidence.run.pattern == "replay" and not over_time.same_work_throughout(evidence.tally):
+    if pattern.work_varies and not over_time.same_work_throughout(evidence.tally):
         return None  # the trace itself grew heavier
     left_s = max(limit.threshold_ms - found.observed_ms, 0) / drift.per_hour * 3600
-    horizon_s = _SOAK_HORIZON_S if evidence.run.pattern == "soak" else _STAGE_HORIZON_S
-    if left_s > max(horizon_s, seconds):
+    if left_s > max(pattern.horizon_s, seconds):
         return None
     when = f"in {left_s / 3600:.0f} hours" if left_s > 7200 else f"in {left_s / 60:.0f} minutes"
     when = when if left_s > 120 else "within two minutes"

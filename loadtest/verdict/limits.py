@@ -12,6 +12,7 @@ from statistics import NormalDist
 import numpy as np
 from numpy.typing import NDArray
 
+from loadtest.config.measures import MS_IN
 from loadtest.config.slo import Limit
 from loadtest.figures import binomial
 from loadtest.figures.misses import gaps_in_a_failure
@@ -33,8 +34,7 @@ _FEWEST_ANSWERS = 20
 # No chance burst makes this share of all requests miss, or this many times the share allowed.
 _BURST_SHARE, _BURST_TIMES = 0.25, 10
 _PATTERN_MARGIN = 0.8  # two runs of one burst differ by up to about a fifth
-_UNITS = {"itl": "gaps", "visit": "visits", "dropped": "frames"}
-_UNITS |= {"accuracy": "answers", "valid": "answers"}
+_UNITS = {"itl": "gaps", "dropped": "frames", "accuracy": "answers", "valid": "answers"}
 _VERBS = {"errors": "failed", "dropped": "were dropped or failed"}
 _VERBS |= {"accuracy": "were wrong", "valid": "were invalid"}
 
@@ -44,10 +44,10 @@ class Samples:
     """The requests or visits that one limit is about, in the order of their starts."""
 
     start_s: Floats
-    counts: Floats  # the samples in each: one, or for ITL its gaps
+    counts: Floats  # the samples in each: one, or its gaps for ITL, or the numbers that it gave
     misses: Floats
     failed: Mask
-    value_ms: Floats  # of those that succeeded, and otherwise NaN. For ITL, the mean gap
+    value: Floats  # of those that succeeded, and otherwise NaN. Of several samples, their mean
 
     def where(self, chosen: Mask | NDArray[np.intp]) -> "Samples":
         return Samples(*(column[chosen] for column in vars(self).values()))
@@ -67,8 +67,8 @@ _NO_RUNS = _Runs()
 
 def samples_of(limit: Limit, tally: Tally, visits: Visits) -> Samples:
     """Accuracy has none: it is counted over images or rows, whenever they were sent."""
-    if limit.metric in ("visit", "dropped"):
-        chosen, found = _of_visits(limit, visits)
+    if limit.measure.of == "visit":
+        chosen, found = (_of_visits if limit.measure.built_in else _of_numbers)(limit, visits)
     else:
         chosen, found = _of_requests(limit, tally)
     rows = np.flatnonzero(chosen)
@@ -84,16 +84,16 @@ def _of_requests(limit: Limit, tally: Tally) -> tuple[Mask, Samples]:
         counts = np.where(tally.failed, lost, tally["gaps"] * tally["gaps_weight"])
         misses = np.where(tally.failed, lost, misses * tally["gaps_weight"])
         chosen = replies | (chosen & tally.failed)
-    values = np.where(tally.ok, latencies_ms(limit, tally), np.nan)
+    values = np.where(tally.ok, values_of(limit, tally), np.nan)
     failed = tally.failed & (limit.metric != "valid")
     return chosen, Samples(tally["start_s"], counts, misses, failed, values)
 
 
-def latencies_ms(limit: Limit, tally: Tally) -> Floats:
+def values_of(limit: Limit, tally: Tally) -> Floats:
     """Each request's value of what the limit is about."""
-    if limit.metric == "ttft":
+    if limit.metric == "ttft" or limit.threshold is None:
         return tally.first_response_ms()
-    return tally["tpot_ms" if limit.metric in ("itl", "tpot") else "e2e_ms"]
+    return tally["tpot_ms"] if limit.metric == "itl" else tally.values(limit.measure)
 
 
 def _of_visits(limit: Limit, visits: Visits) -> tuple[Mask, Samples]:
@@ -108,35 +108,71 @@ def _of_visits(limit: Limit, visits: Visits) -> tuple[Mask, Samples]:
     return chosen, Samples(visits.start_s, ones, missed * ones, visits.failed & missed, values)
 
 
+def _of_numbers(limit: Limit, visits: Visits) -> tuple[Mask, Samples]:
+    """Each number is a sample. A failed visit misses as often as one of its class gives any."""
+    rows, numbers = visits.values(limit.measure)
+    crossed = np.fromiter(map(limit.crossed_by, numbers), float)
+    counts, misses, sums = (np.bincount(rows, w, len(visits)) for w in (None, crossed, numbers))
+    gave, failed = visits.ok & (counts > 0), visits.failed & visits.like(rows)
+    lost = gaps_in_a_failure(counts[gave].sum(), gave.sum())
+    means = np.where(gave, sums / np.maximum(counts, 1), np.nan)
+    counts, misses = np.where(failed, lost, counts), np.where(failed, lost, misses)
+    chosen = visits.under(limit) & visits.whole() & (gave | failed)
+    return chosen, Samples(
+        visits.start_s, counts.astype(float), misses.astype(float), failed, means
+    )
+
+
 def weigh(
-    limit: Limit, samples: Samples, tally: Tally, stage: StageFigures, confidence: float
+    limit: Limit,
+    samples: Samples,
+    tally: Tally,
+    visits: Visits,
+    stage: StageFigures,
+    confidence: float,
 ) -> LimitResult:
     found = _counted(limit, int(samples.counts.sum()), int(samples.misses.sum()))
     found.failed = int(samples.misses[samples.failed].sum())
-    times_ms = samples.value_ms[np.isfinite(samples.value_ms)]
-    shared, runs = 1.0, _NO_RUNS
-    if limit.threshold_ms:
-        values: Ranked = tally.gaps_under[limit] if limit.metric == "itl" else ranked(times_ms)
-        if len(values):
-            found.observed_ms = quantile(values, 1 - limit.allowed)
-            found.interval_ms = interval(values, 1 - limit.allowed, confidence)
-        if limit.metric == "itl":
+    each = samples.value[np.isfinite(samples.value)]
+    shared, runs, several = 1.0, _NO_RUNS, limit.metric == "itl" or (samples.counts > 1).any()
+    if limit.threshold is not None:
+        values: Ranked = tally.gaps_under[limit] if limit.metric == "itl" else ranked(each)
+        if several and limit.measure.of == "visit":
+            rows, numbers = visits.values(limit.measure)
+            values = ranked(numbers[(visits.under(limit) & visits.whole() & visits.ok)[rows]])
+        _add_percentile(found, limit, values, confidence)
+        if several:
             shared = _gaps_worth_one(samples, limit, confidence)
         elif stage.rate and (not stage.whole_pattern or _just_under(found)):
-            runs = _runs(times_ms, limit, confidence)
+            runs = _runs(each, limit, confidence)
     # In a search two stages must pass, so each needs only the square root of the risk.
     in_pairs = 1 - math.sqrt(1 - confidence) if stage.role != "load" else confidence
     _decide(found, shared, confidence, runs, in_pairs)
-    if limit.metric == "itl" and found.result == "inconclusive" and found.samples:
-        found.reason += f" (the gaps come from only {len(samples.counts):,} answers)"
+    unit = _UNITS.get(limit.metric, "numbers" if several else f"{limit.measure.of}s")
+    found.reason = _sentence(found, unit, in_runs=runs.length > 1)
+    if several and found.result == "inconclusive" and found.samples:
+        whose = "answers" if limit.measure.of == "request" else "visits"
+        found.reason += f" (the {unit} come from only {len(samples.counts):,} {whose})"
     found.reason += "."
     return found
 
 
+def _add_percentile(found: LimitResult, limit: Limit, values: Ranked, confidence: float) -> None:
+    if not len(values):
+        return
+    share = limit.allowed if limit.is_floor else 1 - limit.allowed
+    found.observed, found.interval = quantile(values, share), interval(values, share, confidence)
+    if limit.threshold_ms:
+        low, high, found.observed_ms = (
+            value and value * MS_IN[limit.unit] for value in (*found.interval, found.observed)
+        )
+        found.interval_ms = low, high
+
+
 def _just_under(found: LimitResult) -> bool:
     """A pattern's delays come in runs by design, and would again, so only a near miss is chance."""
-    threshold_ms = found.threshold_ms or 0
-    return _PATTERN_MARGIN * threshold_ms < (found.observed_ms or 0) <= threshold_ms
+    threshold = found.threshold or 0
+    return _PATTERN_MARGIN * threshold < (found.observed or 0) <= threshold
 
 
 def weigh_accuracy(
@@ -151,7 +187,7 @@ def weigh_accuracy(
     found = _counted(limit, graded, min(graded - correct + round(lost), graded))
     repeats = stage.accuracy.graded / rows if stage.accuracy and rows else 1
     _decide(found, max(repeats, 1), confidence)
-    found.reason += "."
+    found.reason = _sentence(found, _UNITS[limit.metric], in_runs=False) + "."
     return found
 
 
@@ -162,11 +198,14 @@ def _counted(limit: Limit, samples: int, misses: int) -> LimitResult:
         result="inconclusive",
         allowed=limit.allowed,
         threshold_ms=limit.threshold_ms,
+        threshold=limit.threshold,
+        unit=limit.unit,
+        is_floor=limit.is_floor,
         samples=samples,
         misses=misses,
         group="=".join(limit.group) if limit.group else None,
     )
-    if samples and not limit.threshold_ms:
+    if samples and limit.threshold is None:
         found.observed_share = 1 - misses / samples if limit.is_floor else misses / samples
     return found
 
@@ -198,17 +237,18 @@ def _decide(
         in_runs = (binomial.samples_needed(share, allowed, in_pairs) or 0) * runs.length
         in_runs = min(in_runs, runs.enough)
         found.samples_needed = math.ceil(max(needed * shared, in_runs, found.samples + 1))
-    found.reason = _sentence(found, in_runs=runs.length > 1)
 
 
-def _sentence(found: LimitResult, in_runs: bool) -> str:
-    unit, verb = _UNITS.get(found.metric, "requests"), _VERBS.get(found.metric, "missed")
+def _sentence(found: LimitResult, unit: str, in_runs: bool) -> str:
+    verb = _VERBS.get(found.metric, "missed")
     if not found.samples:
         return f"{found.limit}: the stage had no {unit} that this limit could be tested on"
     text = f"{found.limit}: {found.misses:,} of {found.samples:,} {unit} {verb}"
-    if found.threshold_ms and found.failed:
+    if found.threshold is not None and found.failed:
         how_many = "all" if found.failed == found.misses else f"{found.failed:,}"
-        text += f", {how_many} of them by failing and not by being slow"
+        text += f", {how_many} of them by failing" + " and not by being slow" * bool(
+            found.threshold_ms
+        )
     if found.result != "inconclusive":
         return text
     if found.samples_needed:
@@ -241,7 +281,7 @@ def _gaps_worth_one(answers: Samples, limit: Limit, confidence: float) -> float:
     return max(crowding, gaps / (count * each), 1.0)
 
 
-def _runs(latencies_ms: Floats, limit: Limit, confidence: float) -> _Runs:
+def _runs(values: Floats, limit: Limit, confidence: float) -> _Runs:
     """How many requests count as one independent sample.
 
     The binomial test takes samples to be independent, but a queue delays whole runs of requests.
@@ -249,11 +289,12 @@ def _runs(latencies_ms: Floats, limit: Limit, confidence: float) -> _Runs:
     the limit each request used. Runs that stay far from the limit count for little, and for nothing
     if the limit's percentile is under it by more than so few runs leave in doubt.
     """
-    if len(latencies_ms) < 2 * _BLOCKS:
+    if len(values) < 2 * _BLOCKS:
         return _NO_RUNS
-    threshold_ms = limit.threshold_ms or 0
-    floor_ms = min(float(np.quantile(latencies_ms, 0.05)), threshold_ms)
-    unclipped = (latencies_ms - floor_ms) / max(threshold_ms - floor_ms, 1e-9)
+    sign = -1 if limit.is_floor else 1  # a floor is a limit on the negative
+    values, threshold = sign * values, sign * (limit.threshold or 0)
+    best = min(float(np.quantile(values, 0.05)), threshold)
+    unclipped = (values - best) / max(threshold - best, 1e-9)
     used = unclipped.clip(0, 1)
     if not (variance := float(used.var())):
         return _NO_RUNS

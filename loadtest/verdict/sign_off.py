@@ -1,12 +1,24 @@
 """The sign-off: what the run as a whole may claim, in words and figures."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from loadtest.config.settings import Settings
-from loadtest.figures.schema import PER_UNIT, Pricing, Shortfall, StageFigures, Unit, Verdict
+from loadtest.figures.schema import (
+    PER_UNIT,
+    LimitResult,
+    Memory,
+    Pricing,
+    Shortfall,
+    StageFigures,
+    Telemetry,
+    Unit,
+    Verdict,
+)
 from loadtest.verdict import claim, fleet
 from loadtest.verdict.capacity import Capacity, by_input_length, find_capacity, load_of
 from loadtest.verdict.limits import share_used
+from loadtest.workload.patterns import STEADY, Pattern
 
 _WORST_FIRST = ("fail", "inconclusive", "pass")
 # Two lengths that passed the same load differ in capacity by chance, by up to this much.
@@ -15,12 +27,54 @@ _SAME_CAPACITY = 1.05
 _NARROW = 1.25
 
 
+@dataclass(frozen=True)
+class _Tried:
+    """The judged stages of one input length, and what they show."""
+
+    found: Capacity
+    stages: list[StageFigures]
+    settings: Settings
+    pattern: Pattern
+
+    @property
+    def unit(self) -> Unit:
+        """What they can prove. A closed loop's users wait their turn, so it shows no rate."""
+        if self.pattern.of(self.stages[0]).takes_turns:
+            return "users"
+        return "visits" if any(stage.counts_visits for stage in self.stages) else "requests"
+
+    def load(self, stage: StageFigures) -> str:
+        in_visits = stage.counts_visits or (stage.requests_per_visit or 1) != 1
+        return self.pattern.load_name(stage, " visits/s" if in_visits else " requests/s")
+
+    def cure(self, shortfall: Shortfall) -> str:
+        """In the terms of this kind of run. A search sets its stages' loads and lengths itself."""
+        searching, own = self.settings.find_capacity, None
+        if shortfall.need == claim.SAMPLES.name:
+            own = claim.CONFIRMED.cure if searching else self.pattern.longer
+        elif shortfall.lighter_helps:
+            own = claim.LIGHTER_SEARCH if searching else self.pattern.lighter
+        return own or shortfall.cure
+
+    @property
+    def how_to_try_more(self) -> str:
+        heaviest, settings = max(self.stages, key=load_of), self.settings
+        if not heaviest.valid:
+            return "mend what made the heaviest stage invalid, and run it again"
+        if not settings.find_capacity:
+            return self.pattern.try_more or "try other loads, or use --find-capacity"
+        if load_of(heaviest) >= settings.max_rate and not find_capacity(self.stages, True).broke:
+            return f"raise --max-rate, which stopped the search at {settings.max_rate:g}/s"
+        return "test that load with --rate, or raise --time-budget"
+
+
 def sign_off(
     stages: Sequence[StageFigures],
     settings: Settings,
     pricing: Pricing | None,
     problem: str | None,
     *,
+    pattern: Pattern = STEADY,
     several_replicas: str | None = None,
     routing_known: bool = False,
 ) -> Verdict:
@@ -38,7 +92,7 @@ def sign_off(
         found = find_capacity(tried, confirm=settings.find_capacity)
         if found.carried and several_replicas:
             return _short_of_a_pass(claim.ONE_REPLICA.unmet(evidence=several_replicas))
-        verdicts[length] = _verdict(found, group, settings, pricing, routing_known)
+        verdicts[length] = _verdict(_Tried(found, group, settings, pattern), pricing, routing_known)
     if None not in sweep:
         for text in (length.text for length in settings.input_tokens[1:]):
             unmeasured = claim.MEASURED.unmet(what=f" with {text} input tokens")
@@ -78,27 +132,21 @@ def _hardest(verdicts: dict[str | None, Verdict], stages: Sequence[StageFigures]
     return max(equals, key=tokens)
 
 
-def _verdict(
-    found: Capacity,
-    stages: list[StageFigures],
-    settings: Settings,
-    pricing: Pricing | None,
-    routing_known: bool,
-) -> Verdict:
-    unit, failed = _unit(stages), _failed_loads(found, stages, settings)
+def _verdict(tried: _Tried, pricing: Pricing | None, routing_known: bool) -> Verdict:
+    found, settings, unit, failed = tried.found, tried.settings, tried.unit, _failed_loads(tried)
     if found.carried and found.carried.carried_rps:
-        verdict = _passed(found.carried, unit, found, stages, settings)
+        verdict = _passed(found.carried, tried)
         fleet.add_fleet(verdict, found.carried, settings, pricing, routing_known)
     else:
-        verdict = _not_passed(found, stages, settings)
+        verdict = _not_passed(tried)
         verdict.unit = unit
     if found.broke:
         if failed.get(unit, 0) > (verdict.capacity or 0):
             verdict.capacity_upper = failed[unit]
             verdict.capacity_upper_rps = failed[unit] if unit == "requests" else None
         verdict.limiting = _limiting(found.broke)
-        verdict.hints = list(_hints(found.broke))
-    too_few = fleet.shortfall(verdict, settings, failed, _how_to_try_more(stages, settings))
+        verdict.hints = list(hints(found.broke.memory, found.broke.telemetry))
+    too_few = fleet.shortfall(verdict, settings, failed, tried.how_to_try_more)
     if too_few and verdict.result != "fail":
         verdict.result, verdict.next_step = too_few.result, too_few.cure
         verdict.shortfalls.insert(0, too_few)
@@ -106,37 +154,27 @@ def _verdict(
     return verdict
 
 
-def _unit(stages: list[StageFigures]) -> Unit:
-    """What these stages can prove. A closed loop's users wait their turn, so it shows no rate."""
-    if not (stages[0].rate or stages[0].frames):
-        return "users"
-    return "visits" if any(stage.counts_visits for stage in stages) else "requests"
-
-
-def _failed_loads(
-    found: Capacity, stages: list[StageFigures], settings: Settings
-) -> dict[Unit, float]:
+def _failed_loads(tried: _Tried) -> dict[Unit, float]:
     """What the lightest failed stage asked of one replica, in each unit that it has.
 
     A spike or a replay fails as a whole, which says nothing against its base or mean rate.
     """
-    if not (stage := found.broke) or stage.whole_pattern:
+    if not (stage := tried.found.broke) or stage.whole_pattern:
         return {}
     loads: dict[Unit, float] = {"users": stage.concurrency or 0}
     if stage.frames:
         loads["requests"] = stage.frames.due / stage.seconds
     elif stage.rate:
         # An overload holds back a visit's later requests, so their number is a calmer stage's.
-        each = (found.carried or min(stages, key=load_of)).requests_per_visit or 1
+        each = (tried.found.carried or min(tried.stages, key=load_of)).requests_per_visit or 1
         loads = {"visits": stage.rate, "requests": stage.rate * each}
-    return {unit: load / settings.tested_replicas for unit, load in loads.items()}
+    return {unit: load / tried.settings.tested_replicas for unit, load in loads.items()}
 
 
-def _passed(
-    stage: StageFigures, unit: Unit, found: Capacity, stages: list[StageFigures], settings: Settings
-) -> Verdict:
+def _passed(stage: StageFigures, tried: _Tried) -> Verdict:
     assert stage.carried_rps
-    tested, notes = settings.tested_replicas, list(_notes(stage, unit, found, stages, settings))
+    found, settings, unit = tried.found, tried.settings, tried.unit
+    tested, notes = settings.tested_replicas, list(_notes(stage, tried))
     verdict = Verdict(result="pass", reason="", unit=unit, capacity_stage=stage.index, notes=notes)
     if unit == "requests":
         verdict.capacity_rps = stage.carried_rps / tested
@@ -156,26 +194,25 @@ def _passed(
         )
         verdict.capacity_users, verdict.sizing_rps = cameras, cameras * fps
         carried = f"{cameras:,} camera{'s' * (cameras != 1)} at {fps:.4g} frames/s"
-    verdict.reason = f"One replica carries {carried} within the SLO."
+    who = "The pipeline, as tested," if stage.targets else "One replica"
+    if stage.targets and verdict.capacity_visits_per_s:
+        carried = f"{verdict.capacity_visits_per_s:.4g} visits/s"
+    verdict.reason = f"{who} carries {carried} within the SLO."
     if stage.whole_pattern:
-        verdict.reason = (
-            f"One replica carries this pattern within the SLO: {carried} on average"
-            + (
-                f", with a peak shown to be at least {peak:.4g}"
-                if (peak := verdict.sizing_rps)
-                else ""
-            )
-            + ". That is not its limit."
-        )
+        verdict.reason = f"{who} carries this pattern within the SLO: {carried} on average"
+        if peak := verdict.sizing_rps:
+            verdict.reason += f", with a peak shown to be at least {peak:.4g} requests/s"
+        verdict.reason += ". That is not its limit."
         verdict.next_step = "To find its limit, use --find-capacity with steady traffic."
     elif found.broke and _far_apart(stage, found.broke) and not settings.find_capacity:
         verdict.next_step = (
-            f"The limit lies between {_load(stage)} and {_load(found.broke)}, so this capacity may "
-            f"be too low and its cost too high. To narrow it, {_how_to_try_more(stages, settings)}."
+            f"The limit lies between {tried.load(stage)} and {tried.load(found.broke)}, so this "
+            "capacity may be too low and its cost too high. To narrow it, "
+            f"{tried.how_to_try_more}."
         )
     elif not found.broke:
         verdict.reason += " No stage was shown to fail, so it may carry more."
-        verdict.next_step = f"To find its limit, {_how_to_try_more(stages, settings)}."
+        verdict.next_step = f"To find its limit, {tried.how_to_try_more}."
     return verdict
 
 
@@ -184,33 +221,28 @@ def _far_apart(passed: StageFigures, failed: StageFigures) -> bool:
     return load_of(failed) > max(_NARROW * load_of(passed), next_load)
 
 
-def _notes(
-    signed: StageFigures,
-    unit: Unit,
-    found: Capacity,
-    stages: list[StageFigures],
-    settings: Settings,
-) -> Iterator[str]:
+def _notes(signed: StageFigures, tried: _Tried) -> Iterator[str]:
+    found, settings, unit, stages = tried.found, tried.settings, tried.unit, tried.stages
     if settings.tested_replicas > 1:
         yield (
-            f"The {settings.tested_replicas} tested replicas carried {_load(signed)} together. "
-            "Capacity and cost are for one of them."
+            f"The {settings.tested_replicas} tested replicas carried {tried.load(signed)} "
+            "together. Capacity and cost are for one of them."
         )
     if unit == "visits":
         yield "A visit's requests depend on the server's speed, so capacity and cost count visits."
     elif signed.rate and (each := signed.requests_per_visit or 1) != 1:
         yield (
-            f"--rate counts visits, and capacity counts requests: {_load(signed)} made "
+            f"--rate counts visits, and capacity counts requests: {tried.load(signed)} made "
             f"{each:.3g} requests each."
         )
     elif signed.rate and not signed.whole_pattern and (signed.carried_rps or 0) < signed.rate:
         why = "not every request succeeded"
         why = why if signed.requests.failed else "that is what was delivered inside the window"
-        yield f"Capacity is under the {_load(signed)} that were asked for, because {why}."
+        yield f"Capacity is under the {tried.load(signed)} that were asked for, because {why}."
     for stage, objection in found.withheld:
         if load_of(stage) > load_of(signed):
             yield (
-                f"Stage {stage.index + 1} passed at {_load(stage)}, but is not signed for. "
+                f"Stage {stage.index + 1} passed at {tried.load(stage)}, but is not signed for. "
                 f"{objection.reason}"
             )
     unsure = [
@@ -219,30 +251,28 @@ def _notes(
         if stage.slo and stage.slo.result == "inconclusive" and load_of(stage) > load_of(signed)
     ]
     if unsure and not found.broke and (above := min(unsure, key=load_of)).slo:
-        yield f"Stage {above.index + 1}, at {_load(above)}, could not tell. {above.slo.reason}"
+        yield f"Stage {above.index + 1}, at {tried.load(above)}, could not tell. {above.slo.reason}"
 
 
-def _not_passed(found: Capacity, stages: list[StageFigures], settings: Settings) -> Verdict:
+def _not_passed(tried: _Tried) -> Verdict:
     """It is a fail only if the lightest load failed: any lighter one might yet pass."""
-    broke = found.broke
+    broke, stages, settings = tried.found.broke, tried.stages, tried.settings
     open_to_doubt = [stage for stage in stages if not broke or load_of(stage) < load_of(broke)]
     too_high = broke and not open_to_doubt and _could_go_lower(broke, settings)
     if broke and too_high:
-        verdict = _short_of_a_pass(claim.LIGHT_ENOUGH.unmet(load=_load(broke)))
+        verdict = _short_of_a_pass(claim.LIGHT_ENOUGH.unmet(load=tried.load(broke)))
     else:
-        verdict = _nearest_miss(found, open_to_doubt, stages, settings)
+        verdict = _nearest_miss(tried, open_to_doubt)
     if broke and broke.slo and (open_to_doubt or too_high):
-        verdict.notes = [f"Stage {broke.index + 1} failed at {_load(broke)}. {broke.slo.reason}"]
+        verdict.notes = [
+            f"Stage {broke.index + 1} failed at {tried.load(broke)}. {broke.slo.reason}"
+        ]
     return verdict
 
 
-def _nearest_miss(
-    found: Capacity,
-    open_to_doubt: list[StageFigures],
-    stages: list[StageFigures],
-    settings: Settings,
-) -> Verdict:
+def _nearest_miss(tried: _Tried, open_to_doubt: list[StageFigures]) -> Verdict:
     """What the stage that came closest to a pass lacks."""
+    found, stages = tried.found, tried.stages
     withheld = [pair for pair in found.withheld if any(pair[0] is s for s in open_to_doubt)]
     if withheld:
         stage, objection = withheld[-1]
@@ -256,32 +286,15 @@ def _nearest_miss(
             opening = "No load tried meets the SLO."
             opening = "The server did not carry this pattern." if stage.whole_pattern else opening
         if len(stages) > 1:
-            opening += f" In stage {stage.index + 1}, at {_load(stage)}:"
+            opening += f" In stage {stage.index + 1}, at {tried.load(stage)}:"
     result = claim.result_of(shortfalls)
     reasons = [shortfall.reason for shortfall in shortfalls if shortfall.result == result]
     return Verdict(
         result=result,
         reason=" ".join([opening, *reasons]),
-        next_step=_cure(shortfalls[0], stage, settings),
+        next_step=tried.cure(shortfalls[0]),
         shortfalls=list(shortfalls),
     )
-
-
-def _cure(shortfall: Shortfall, stage: StageFigures, settings: Settings) -> str:
-    """In the terms of this kind of run."""
-    if shortfall.need == claim.SAMPLES.name:
-        if settings.find_capacity:
-            return claim.CONFIRMED.cure  # a search sets its stages' lengths itself
-        if stage.whole_pattern:
-            return claim.LONGER_PATTERN
-    if shortfall.lighter_helps:
-        if stage.whole_pattern:
-            return claim.LIGHTER_PATTERN
-        if stage.frames:
-            return claim.FEWER_CAMERAS
-        if settings.find_capacity:
-            return claim.LIGHTER_SEARCH
-    return shortfall.cure
 
 
 def _could_go_lower(broke: StageFigures, settings: Settings) -> bool:
@@ -299,29 +312,6 @@ def _distance_from_a_pass(stage: StageFigures) -> tuple[bool, bool, int]:
     return not stage.valid, lacks_more, round(load_of(stage)) if lacks_more else -stage.requests.ok
 
 
-def _how_to_try_more(stages: list[StageFigures], settings: Settings) -> str:
-    heaviest = max(stages, key=load_of)
-    if not heaviest.valid:
-        return "mend what made the heaviest stage invalid, and run it again"
-    if heaviest.whole_pattern:
-        return "test a pattern with that peak"
-    if heaviest.frames:
-        return "try other numbers of cameras with --concurrency"
-    if not settings.find_capacity:
-        return "try other loads, or use --find-capacity"
-    if load_of(heaviest) >= settings.max_rate and not find_capacity(stages, True).broke:
-        return f"raise --max-rate, which stopped the search at {settings.max_rate:g}/s"
-    return "test that load with --rate, or raise --time-budget"
-
-
-def _load(stage: StageFigures) -> str:
-    if not stage.rate:
-        who = "camera" if stage.frames else "user"
-        return f"{stage.concurrency:,} {who}{'s' * (stage.concurrency != 1)}"
-    unit = "visits" if stage.counts_visits or (stage.requests_per_visit or 1) != 1 else "requests"
-    return f"{stage.rate:.4g} {unit}/s"
-
-
 def _limiting(stage: StageFigures) -> str:
     assert stage.slo
     failed = [x for x in (*stage.slo.limits, *stage.slo.implied) if x.result == "fail"]
@@ -329,17 +319,19 @@ def _limiting(stage: StageFigures) -> str:
         return "a growing backlog" if stage.backlog_growing else "failed visits"
     # Failures miss every limit, so where they alone explain the misses, they are the cause.
     for limit in failed:
-        if limit.metric == "errors" and all(
-            (other.observed_ms or 0) <= (other.threshold_ms or 0) for other in failed
-        ):
+        if limit.metric == "errors" and not any(map(_beyond_its_threshold, failed)):
             return limit.limit
     return max(failed, key=lambda limit: (limit.metric != "errors", share_used(limit))).limit
 
 
-def _hints(stage: StageFigures) -> Iterator[str]:
+def _beyond_its_threshold(limit: LimitResult) -> bool:
+    beyond = (limit.observed or 0) - (limit.threshold or 0) if limit.observed is not None else 0
+    return beyond < 0 if limit.is_floor else beyond > 0
+
+
+def hints(memory: Memory, seen: Telemetry) -> Iterator[str]:
     """What the telemetry suggests about the lowest load that failed."""
-    seen = stage.telemetry
-    if (kv := stage.memory.peak_kv_cache_fraction or 0) > 0.95:
+    if (kv := memory.peak_kv_cache_fraction or 0) > 0.95:
         yield f"The KV cache was full ({kv:.0%}): more GPU memory or a smaller cache type may help."
     if seen.preemptions:
         yield f"The server preempted {seen.preemptions:,.0f} requests to free its KV cache."

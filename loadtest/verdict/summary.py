@@ -1,22 +1,28 @@
 """A whole run folder, judged and priced."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 
-from loadtest import tasks
-from loadtest.config.options import DEFAULTS, SIGN_OFF
-from loadtest.config.settings import Flags, Settings, parse_settings
-from loadtest.cost import prices as cost
-from loadtest.cost import split as cost_split
+from loadtest.config.options import DEFAULTS, JUDGED_ANEW
+from loadtest.config.settings import (
+    Flags,
+    Settings,
+    parse_settings,
+    sign_off_problems,
+    target_problems,
+)
+from loadtest.config.targets import parse_targets, targets_text
 from loadtest.cost.autoscaler import advise
+from loadtest.cost.prices import HOURS_A_MONTH, price_stage, pricing_of
+from loadtest.cost.split import output_cost_ratio
 from loadtest.figures.accuracy import read_scored
 from loadtest.figures.schema import Break, Pricing, StageFigures, Summary, Terms, Verdict
-from loadtest.figures.stage import from_first_release, measure_stage
 from loadtest.figures.sweep import measure_sweep
+from loadtest.runs import upgrade
 from loadtest.runs.folder import EVENTS, Reader
 from loadtest.runs.records import (
     FORMAT,
@@ -31,18 +37,20 @@ from loadtest.runs.records import (
     Visit,
 )
 from loadtest.runs.sample import Sample
-from loadtest.tasks.flags import check_sign_off
 from loadtest.telemetry.replicas import JUMPED
-from loadtest.verdict import cautions
+from loadtest.verdict import cautions, pipeline, traffic
 from loadtest.verdict.capacity import load_of
 from loadtest.verdict.sign_off import sign_off
+from loadtest.verdict.stage import measure_stage
+from loadtest.verdict.terms import limits_of
+from loadtest.workload.patterns import PATTERNS
 from servers.errors import SetupError
 
 EXIT_OK, EXIT_SETUP, EXIT_MISSED, EXIT_NO_CONCLUSION = 0, 2, 3, 4
 _LEAST_WINDOW_S = 0.001  # keeps a stage that has failures to show, however early it was cut short
 _KILLED = "It was killed, or is still running."
 Record = TypeVar("Record", Request, Visit)
-_SIGN_OFF = frozenset(option.name for option in SIGN_OFF)
+_SIGN_OFF = frozenset(option.name for option in JUDGED_ANEW)
 
 
 def summarise(folder: Path, changes: Flags | None = None, problem: str | None = None) -> Summary:
@@ -54,7 +62,12 @@ def _summarise(folder: Path, flags: Flags, problem: str | None = None) -> Summar
     reader = Reader(folder)
     run = reader.run()
     settings = parse_settings(flags, run.resolved)
-    check_sign_off(settings, tasks.find(run.kind))
+    for refusal in (
+        *sign_off_problems(settings),
+        *(target_problems(settings) if run.targets else ()),
+    ):
+        raise SetupError(refusal)
+    limits_of(run, settings)  # for its refusals
     events, samples = reader.events(), reader.samples()
     breaks, ending = _breaks(events)
     problem = problem or ending
@@ -66,7 +79,8 @@ def _summarise(folder: Path, flags: Flags, problem: str | None = None) -> Summar
     set_aside = {event.index: event.reason for event in events if isinstance(event, StageSetAside)}
     scored = read_scored(folder, settings.confidence)
     indexes, stages = sorted(began), []
-    records = _by_stage(reader.requests(), indexes), _by_stage(reader.visits(), indexes)
+    all_requests = upgrade.requests(run, reader.requests())
+    records = _by_stage(all_requests, indexes), _by_stage(reader.visits(), indexes)
     for (index, requests), (_, visits) in zip(*records, strict=True):
         if (seconds := _window_s(folder, began[index], ended.get(index))) > 0:
             window = began[index], ended.get(index), seconds
@@ -133,31 +147,41 @@ def conclude(
 ) -> Summary:
     """Price measured stages and draw the verdict."""
     counted = [stage for stage in stages if not stage.set_aside]
-    ratio = cost_split.output_cost_ratio(counted)
-    pricing = _pricing(settings, ratio)
-    verdict = None
+    targets = {name: settings.of_target(name) for name in run.targets}
+    several_replicas = _several_replicas(run, targets or {None: settings}, samples)
+    settings = pipeline.as_one_replica(settings, targets) if targets else settings
+    ratio, pattern = output_cost_ratio(counted), PATTERNS[run.pattern]
+    pricing, verdict = pricing_of(settings, ratio), None
     if settings.slo:
         verdict = sign_off(
             stages,
             settings,
             pricing,
             problem,
-            several_replicas=_several_replicas(run, settings, samples),
+            pattern=pattern,
+            several_replicas=several_replicas,
             routing_known=bool(settings.routing or (run.fit or {}).get("balancer")),
         )
+        if targets:
+            pipeline.add_targets(verdict, counted, settings, targets, run.measures)
+        else:
+            verdict.autoscaler = advise(verdict, counted, settings, run)
     signed = next((s for s in counted if verdict and s.index == verdict.capacity_stage), None)
-    if verdict:
-        verdict.autoscaler = advise(verdict, counted, settings, run)
     for stage in stages if pricing else ():
         assert pricing
         # The signed stage has one cost, that of its capacity.
-        rate = stage.carried_rps if stage is signed and not from_first_release(run) else None
-        cost.price_stage(stage, pricing, settings.tested_replicas, rate)
+        at_capacity = stage is signed and not upgrade.is_priced_by_throughput(run)
+        price_stage(
+            stage, pricing, settings.tested_replicas, stage.carried_rps if at_capacity else None
+        )
 
-    noted = list(cautions.of_cache(counted, run.server))
+    noted = [cautions.Caution.of(shortfall) for shortfall in traffic.cached(counted, run)]
+    unpriced = [name for name, own in targets.items() if own.price_per_hour is None]
+    if 0 < len(unpriced) < len(targets):
+        noted.append(cautions.UNPRICED.about(names=" and ".join(unpriced)))
     if settings.measure_cost_split and not ratio and not problem:
         noted.append(cautions.NO_COST_SPLIT)
-    if run.pattern == "steady" and not (verdict or settings.sweep or problem):
+    if pattern.steady and not (verdict or settings.sweep or problem):
         noted += cautions.of_saturation(counted)
     warnings = [*run.warnings, *dict.fromkeys(p for sample in samples for p in sample.problems)]
     warnings += [caution.text for caution in noted]
@@ -192,16 +216,24 @@ def conclude(
         rows=run.rows,
         predicted=run.predicted,
         fit=run.fit,
+        measures=run.measures,
+        unit_cost=run.unit_cost,
+        targets=run.targets,
     )
 
 
-def _several_replicas(run: Run, settings: Settings, samples: Sequence[Sample]) -> str | None:
-    if "tested-replicas" in settings.flags:
-        return None
-    if any(JUMPED in sample.values for sample in samples):
-        return "its metrics came from different processes in turn"
-    count = run.server.addresses
-    return f"its name stands for {count} IP addresses" if count > 1 else None
+def _several_replicas(
+    run: Run, targets: Mapping[str, Settings] | Mapping[None, Settings], samples: Sequence[Sample]
+) -> str | None:
+    for name, own in targets.items():
+        whose = f"{name}'s" if name else "its"
+        if "tested-replicas" in own.flags:
+            continue
+        if any(JUMPED in sample.values and sample.host == name for sample in samples):
+            return f"{whose} metrics came from different processes in turn"
+        if (count := run.targets.get(name or "", run.server).addresses) > 1:
+            return f"{whose} name stands for {count} IP addresses"
+    return None
 
 
 def _stage_concerns(stages: Sequence[StageFigures], verdict: Verdict | None) -> list[str]:
@@ -240,6 +272,8 @@ def _terms(settings: Settings) -> Terms:
 def _changed(flags: Flags, changes: Flags) -> Flags:
     """An exchange rate belongs to its currency, so a new currency never inherits the old rate."""
     merged = {**flags, **changes}
+    if "target" in changes and "target" in flags:  # its other flags stay
+        merged["target"] = targets_text(parse_targets(f"{flags['target']} {changes['target']}"))
     old, new = flags.get("currency", "").upper(), merged.get("currency", "").upper()
     if old and old != new and "exchange-rate" not in changes:
         if "price-per-hour" not in changes:
@@ -280,20 +314,6 @@ def _window_s(folder: Path, began: StageBegan, ended: StageEnded | None) -> floa
     return max(seconds, _LEAST_WINDOW_S) if failed else seconds
 
 
-def _pricing(settings: Settings, measured_ratio: float | None) -> Pricing | None:
-    if settings.price_per_hour is None:
-        return None
-    return Pricing(
-        price_per_hour=settings.price_per_hour,
-        currency=settings.currency,
-        exchange_rate=settings.exchange_rate,
-        tax=settings.tax,
-        hourly_cost=cost.hourly_cost(settings.price_per_hour, settings.exchange_rate, settings.tax),
-        output_cost_ratio=measured_ratio,
-        ratio_measured=measured_ratio is not None,
-    )
-
-
 def _assumptions(
     run: Run,
     settings: Settings,
@@ -309,7 +329,9 @@ def _assumptions(
             f"{sample.of_requests:,}). TTFT, TPOT and token counts are from all."
         )
     if pricing:
-        if "+" in run.kind:
+        if run.targets:
+            yield "Unit costs are for all the targets as tested, however idle some of them are."
+        elif "+" in run.kind:
             yield "The requests are of several kinds, and each unit cost bears the whole bill."
         if settings.currency and not settings.exchange_rate:
             yield f"With no --exchange-rate, the price is taken to be in {settings.currency}."
@@ -329,5 +351,5 @@ def _assumptions(
         yield (
             f"Replicas {spread}, and each carries what this one did. Headroom is "
             f"{settings.headroom * 100:g}%, spares are {settings.spares}, and a month is "
-            f"{cost.HOURS_A_MONTH} hours."
+            f"{HOURS_A_MONTH} hours."
         )

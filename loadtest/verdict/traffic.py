@@ -19,21 +19,29 @@ _NAMED_GROUPS = 5
 def shortfalls(
     tally: Tally, stage: StageFigures, run: Run, settings: Settings
 ) -> Iterator[Shortfall]:
-    if stage.other_models:
-        names = ", ".join(stage.other_models)
-        yield claim.OWN_MODEL.unmet(count=sum(stage.other_models.values()), names=names)
+    yield from other_model(stage)
     if seen := stage.under_load:
         changed, allowed = seen.changed_images, claim.MOST_IMAGES_CHANGED
         if binomial.decide(changed, seen.images, allowed, settings.confidence) == "fail":
             yield claim.SAME_ANSWERS.unmet(changed=changed, images=seen.images)
-    if run.server.caches_replies:
-        yield claim.NO_REPLY_CACHE.unmet()
-    elif evidence := caches.evidence(stage):
-        yield claim.NO_CACHE.unmet(evidence=evidence)
+    yield from cached([stage], run)
     yield from _lengths(tally, stage, settings)
     if unseen := list(_unseen_groups(tally, run)):
         more = " and others" * (len(unseen) > _NAMED_GROUPS)
         yield claim.EVERY_GROUP.unmet(groups=", ".join(unseen[:_NAMED_GROUPS]) + more)
+
+
+def other_model(stage: StageFigures) -> Iterator[Shortfall]:
+    if stage.other_models:
+        names = ", ".join(stage.other_models)
+        yield claim.OWN_MODEL.unmet(count=sum(stage.other_models.values()), names=names)
+
+
+def cached(stages: Iterable[StageFigures], run: Run) -> Iterator[Shortfall]:
+    stated = any(server.caches_replies for server in (run.server, *run.targets.values()))
+    signs = ["the server answers repeated requests from a cache"] * stated
+    if evidence := next(filter(None, (*signs, *map(caches.evidence, stages))), None):
+        yield claim.NO_CACHE.unmet(evidence=evidence)
 
 
 def altered_rows(rows: RowCounts | None, limits: Iterable[LimitResult]) -> Shortfall | None:
@@ -63,7 +71,7 @@ def _lengths(tally: Tally, stage: StageFigures, settings: Settings) -> Iterator[
     for side, need, planned, may_add in sides:
         got, wanted = mean_lengths(tally, side)
         if falls_short(got, wanted) or got - wanted > max(LENGTH_TOLERANCE * wanted, may_add):
-            yield need.unmet(got=got, wanted=wanted)
+            yield need.unmet(got=got, wanted=wanted, unit="tokens", of="asked for")
         elif planned and f"{side}-tokens" in settings.flags and _never_sent(tally, side, planned):
             yield claim.LENGTH_SENT.unmet(got=got, side=side)
 
@@ -89,6 +97,7 @@ def _unseen_groups(tally: Tally, run: Run) -> Iterator[str]:
     """The scenario's classes, the dataset's labels, and what was sent only outside the window."""
     expected = [("user", name) for name in run.user_classes]
     shares = run.rows.labels if run.rows else {}
+    expected += [("host", name) for name in run.targets]
     expected += [("label", name) for name, share in shares.items() if share >= claim.RARE_SHARE]
     # A label that few requests share, such as a customer's number, names no kind of traffic.
     common = max(claim.RARE_SHARE * tally.count, _NAMED_GROUPS)
@@ -108,8 +117,10 @@ def shorter_answers(stage: StageFigures, lighter: StageFigures) -> Shortfall | N
             deviation = max(here.deviation or 0, there.deviation or 0)
             noise = 4 * deviation * math.sqrt(1 / here.count + 1 / there.count)
             if falls_short(here.mean, there.mean, noise):
-                need = claim.ANSWERS_KEEP_THEIR_LENGTH
-                return need.unmet(got=here.mean, unit=unit, lighter=there.mean)
+                need = claim.ANSWER_LENGTH
+                return need.unmet(
+                    got=here.mean, unit=unit, wanted=there.mean, of="of a lighter load"
+                )
     return None
 
 

@@ -22,9 +22,7 @@ MORE_CORES = "Add --processes or workers, or move the generator to an idle machi
 _FEW = 2
 
 
-def reasons_invalid(
-    tally: Tally, stage: StageFigures, began: StageBegan, ended: StageEnded | None
-) -> Iterator[str]:
+def faults_of_the_run(tally: Tally, began: StageBegan, ended: StageEnded | None) -> Iterator[str]:
     if ended is None or ended.cut_short:
         yield "the run ended during this stage. Run it again."
     elif len(ended.health) < began.workers:
@@ -34,6 +32,10 @@ def reasons_invalid(
     for kind, cure in GENERATOR_ERRORS.items():
         if count := tally.errors[kind]:
             yield f"the load was not reached: {count:,} requests were not sent because {cure}"
+
+
+def lags(tally: Tally, stage: StageFigures) -> Iterator[str]:
+    """The faults that more cores would mend."""
     if (lag := lag_that_shows(tally)) and _lagged_requests(tally) > _FEW:
         yield f"{lag}. {MORE_CORES}"
     blurred = tally["blurred_gaps"][tally.ok & np.isnan(tally["streamed_ms"])].sum()

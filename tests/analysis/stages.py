@@ -2,7 +2,7 @@
 
 from loadtest.config.options import DEFAULTS
 from loadtest.config.settings import parse_settings
-from loadtest.figures.stage import measure_stage
+from loadtest.runs import upgrade
 from loadtest.runs.records import (
     FORMAT,
     Health,
@@ -13,6 +13,7 @@ from loadtest.runs.records import (
     StageBegan,
     StageEnded,
 )
+from loadtest.verdict.stage import measure_stage
 from loadtest.verdict.summary import conclude
 
 
@@ -45,7 +46,7 @@ def run_of(pattern="steady", **fields):
     usual |= {"kind": "llm", "flags": {}, "versions": {}, "hardware": {}, "resolved": DEFAULTS}
     usual["visit_s"] = 0.3
     usual["server"] = Server(adapter="openai", model="grand")
-    return Run(format=FORMAT, seed=0, pattern=pattern, **(usual | fields))
+    return upgrade.run(Run(format=FORMAT, seed=0, pattern=pattern, **(usual | fields)))
 
 
 def measured(

@@ -5,9 +5,10 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 
 from loadtest.config.settings import parse_settings
-from loadtest.figures.stage import measure_stage
 from loadtest.live.exporter import Exporter
+from loadtest.runs import upgrade
 from loadtest.runs.records import Health, Request, Run, Server, Stage, StageBegan, StageEnded
+from loadtest.verdict.stage import measure_stage
 from loadtest.verdict.summary import conclude
 from tests.grafana.tools import get
 from tests.support import free_port
@@ -26,19 +27,21 @@ class Watched:
 
     def begin(self, kind="llm", name="first", model="m", **flags):
         self.configure(**flags)
-        self.run = Run(
-            format=1,
-            name=name,
-            started_at="",
-            scenario="chat",
-            kind=kind,
-            pattern="steady",
-            flags={},
-            seed=0,
-            command="",
-            server=Server(adapter="vllm", model=model),
-            versions={},
-            hardware={},
+        self.run = upgrade.run(
+            Run(
+                format=1,
+                name=name,
+                started_at="",
+                scenario="chat",
+                kind=kind,
+                pattern="steady",
+                flags={},
+                seed=0,
+                command="",
+                server=Server(adapter="vllm", model=model),
+                versions={},
+                hardware={},
+            )
         )
         self.exporter.run_began(self.run, self.settings, Path())
         return self.exporter

@@ -5,9 +5,10 @@ import pytest
 
 from loadtest.config.settings import parse_settings
 from loadtest.engine.planning.plan import Plan
-from loadtest.tools.prediction.virtual import run_virtual
+from loadtest.workload.patterns import STEADY
 from tests.prediction.models import Slots
 from tests.queue_model import Queue
+from tests.virtual import run_virtual
 
 QUEUES = [Queue(16, 0.48), Queue(4, 0.3)]
 SLO = "ttft_p95<500ms,errors<1%"
@@ -122,7 +123,7 @@ def test_a_long_conversation_passes_with_no_flag_for_its_timing():
 def test_the_outlook_brackets_the_capacity_and_counts_the_time_down():
     stages = search(Slots(16, 0.48)).summary.stages
     settings = parse_settings({"host": "h", "find-capacity": "true", "slo": SLO})
-    kinds = {"pattern": "steady", "synthetic": True, "generates": True}
+    kinds = {"pattern": STEADY, "synthetic": True, "generates": True}
     plan = Plan(settings=settings, request_s=0.48, visit_s=0.48, **kinds)
     first, last = plan.outlook([], 0), plan.outlook(stages[:-1], stages[-1].window_start_s)
     assert first.text().endswith("min left") and last.left_s < first.left_s

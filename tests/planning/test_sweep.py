@@ -6,9 +6,9 @@ import pytest
 
 from loadtest.figures.sweep import measure_sweep, not_saturated
 from loadtest.report import sweep as sweep_report
-from loadtest.tools.prediction.virtual import run_virtual
 from tests.prediction.models import Slots
 from tests.queue_model import Queue
+from tests.virtual import run_virtual
 
 
 @pytest.mark.parametrize("queue", [Queue(16, 0.48), Queue(1, 0.1), Queue(4, 0.3), Queue(100, 0.7)])

@@ -7,8 +7,8 @@ import pytest
 
 from loadtest.cli.predict import main
 from loadtest.tools.prediction.replica import Replica
-from loadtest.tools.prediction.virtual import run_virtual
 from servers.simulator.machine import Machine
+from tests.virtual import run_virtual
 
 TRUTH = Machine(
     step_ms=9,

@@ -7,10 +7,10 @@ import pytest
 
 from loadtest.report.keda import scaled_object
 from loadtest.tools.prediction.replica import Replica
-from loadtest.tools.prediction.virtual import run_virtual
 from servers.errors import SetupError
 from tests.prediction.models import Slots
 from tests.support import need
+from tests.virtual import run_virtual
 
 SIGN_OFF = {"slo": "e2e_p90<3s", "peak-rate": 100, "headroom": "20%", "spares": 1}
 

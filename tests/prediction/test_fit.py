@@ -10,11 +10,13 @@ from loadtest.tools.prediction.fit import fit
 from loadtest.tools.prediction.replica import Replica
 from loadtest.tools.prediction.sources import read_sources
 from loadtest.tools.prediction.traffic import synthetic
-from loadtest.tools.prediction.virtual import describe, play, run_virtual
+from loadtest.tools.prediction.virtual import describe, play
 from loadtest.tools.prediction.workers import World
+from loadtest.workload.patterns import STEADY
 from servers.errors import SetupError
 from tests.prediction.conftest import SHORT_RUN, TRUTH, record
 from tests.prediction.models import Slots
+from tests.virtual import run_virtual
 
 HEADING = "input_length,output_length,concurrency,rate,ttft_ms_p50,tpot_ms_p50"
 
@@ -42,7 +44,7 @@ def test_streams_that_were_read_in_bulk_still_show_the_steps(tmp_path):
     world = World(
         clock=Clock(), server=server, traffic=traffic, settings=settings, seed=0, gaps_kept=1500
     )
-    play(world, describe(settings, tmp_path, 0, "steady"), tmp_path)
+    play(world, describe(settings, tmp_path, 0, STEADY), tmp_path)
     assert (tmp_path / "requests.jsonl").read_text().count("streamed_ms") > 100
     model = fitted(tmp_path)
     assert model.method == "steps"

@@ -5,14 +5,14 @@ import pytest
 
 from loadtest.config.argv import read_flags
 from loadtest.config.settings import parse_settings
-from loadtest.tasks import find
-from loadtest.tasks.flags import check_run
+from loadtest.engine.refusals import check_run
 from loadtest.tools.prediction.replica import Replica
-from loadtest.tools.prediction.virtual import run_virtual
 from loadtest.verdict.summary import summarise
+from loadtest.workload.patterns import PATTERNS
 from servers.errors import SetupError
 from tests.prediction.conftest import SHORT_RUN, TRUTH, record
 from tests.running import run
+from tests.virtual import run_virtual
 
 BRIEF = "--stage-time 40s --warmup-time 5s"
 SLO = "ttft_p95<500ms,tpot_p95<40ms"
@@ -26,7 +26,7 @@ def assert_runs(command):
     """Whether `loadtest run` would take it."""
     _, verb, scenario, *flags = shlex.split(command)
     pattern = scenario if scenario in ("spike", "replay") else "steady"
-    check_run(parse_settings(read_flags(flags)), find("llm"), pattern)
+    check_run(parse_settings(read_flags(flags)), PATTERNS[pattern])
     assert verb == "run"
 
 

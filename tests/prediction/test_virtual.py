@@ -5,11 +5,11 @@ import pytest
 from loadtest.tools.prediction.clock import Clock
 from loadtest.tools.prediction.replica import Replica
 from loadtest.tools.prediction.server import Call
-from loadtest.tools.prediction.virtual import run_virtual
 from loadtest.verdict.summary import summarise
 from servers.simulator.engine import Engine, Request
 from servers.simulator.machine import Machine
 from tests.prediction.models import Slots
+from tests.virtual import run_virtual
 
 
 def stages(server, pattern="steady", **flags):

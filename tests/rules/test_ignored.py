@@ -5,9 +5,10 @@ import shlex
 import pytest
 
 from loadtest.config.config_file import read_config
-from loadtest.tasks import find
-from loadtest.tasks.flags import without_effect
+from loadtest.engine.refusals import without_effect
+from loadtest.tasks import chat
 from loadtest.tools.tuning.space import read_space
+from loadtest.workload.patterns import STEADY
 from servers.errors import SetupError
 from tests.analysis.stages import settings_of
 from tests.rules.helpers import load, said, write_scenario
@@ -32,7 +33,7 @@ from tests.running import run
 def test_a_flag_is_refused_until_it_has_what_it_needs(idle, beside, cure):
     def refused(**flags):
         return [
-            n.replace("-", "_") for n in without_effect(settings_of(**flags), find("llm"), "steady")
+            n.replace("-", "_") for n in without_effect(settings_of(**flags), STEADY, chat.TASK)
         ]
 
     assert refused(**idle, **beside) == list(idle)

@@ -1,13 +1,13 @@
 """Tunes in virtual time: the real plan, loop and searches, on servers made from their settings."""
 
 from loadtest.config.settings import parse_settings
-from loadtest.tools.prediction.virtual import run_virtual
 from loadtest.tools.tuning import state
 from loadtest.tools.tuning.costs import Costs
 from loadtest.tools.tuning.loop import run_tune
 from loadtest.tools.tuning.plan import STOP_S, TunePlan
 from loadtest.tools.tuning.reading import read_summary
 from loadtest.tools.tuning.space import read_space
+from tests.virtual import run_virtual
 
 START_S = 10
 

@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 
 from loadtest.tools.prediction.traffic import Turn
-from loadtest.tools.prediction.virtual import run_virtual
 from tests.prediction.models import Slots
+from tests.virtual import run_virtual
 
 PATTERNS = ("steady", "closed", "soak", "spike", "replay", "conversation", "mix", "search")
 FAULTS = ("shedding", "stalling", "drifting", "truncating", "slow tokens", "queueing", "overloaded")

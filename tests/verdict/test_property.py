@@ -3,9 +3,9 @@
 import pytest
 
 from loadtest.tools.prediction.replica import Replica
-from loadtest.tools.prediction.virtual import run_virtual
 from servers.simulator.machine import Machine
 from tests.verdict.servers import FAULTS, PATTERNS, sign_off, wrongly_passes
+from tests.virtual import run_virtual
 
 
 def assert_signs_no_more_than_it_delivered(summary):

@@ -8,8 +8,8 @@ from collections import Counter
 import pytest
 
 from loadtest.config.settings import parse_settings
-from loadtest.engine import pacing
 from loadtest.runs.records import Stage
+from loadtest.workload.patterns import CAMERAS, Share
 from servers.vision import model
 from servers.vision.options import Options
 from tests.running import SHORT, run
@@ -54,7 +54,9 @@ def test_each_camera_keeps_its_own_clock_across_workers():
     stage = Stage(concurrency=5, seconds=60, warmup_s=0)
 
     def frames(*share):
-        due = pacing.frames(stage, settings, 1, *share)
+        due = (
+            (s.at_s, s.sender) for s in CAMERAS.starts(Share(stage, settings, 1, 0, None, *share))
+        )
         return list(itertools.takewhile(lambda frame: frame[0] < 60, due))
 
     assert frames() == sorted(frames(0, 2) + frames(1, 2))

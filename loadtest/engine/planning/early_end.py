@@ -9,12 +9,12 @@ from collections.abc import Sequence
 
 import msgspec
 
-from loadtest.config.slo import with_implied
 from loadtest.engine.planning.timing import Timing
 from loadtest.figures.binomial import decide
 from loadtest.figures.misses import MissCount
-from loadtest.figures.stage import measure_stage
 from loadtest.runs.records import Health, Request, Run, Stage, StageBegan, StageEnded
+from loadtest.verdict.stage import measure_stage
+from loadtest.verdict.terms import limits_of
 
 # Each look comes this much later than the last, so a proof of four minutes has six.
 _LOOKS_APART = 1.25
@@ -27,8 +27,8 @@ class EarlyEnd:
 
     def __init__(self, stage: Stage, timing: Timing, run: Run) -> None:
         self._stage, self._settings, self._run = stage, timing.settings, run
-        slo = with_implied(timing.settings.slo) if stage.role in ("scout", "proof") else ()
-        self._counts = [MissCount(limit) for limit in slo]
+        slo = limits_of(run, timing.settings) if stage.role in ("scout", "proof") else ()
+        self._counts = [MissCount(limit, run.usual_groups) for limit in slo]
         self._visits = 0
         self._look_s = timing.shortest_proof_s
         self._records: list[Request] = []

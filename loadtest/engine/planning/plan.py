@@ -1,39 +1,36 @@
 """Which stage comes next, as a pure function of the settings and the stages measured so far."""
 
 import dataclasses
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import msgspec
 
 from loadtest.config.settings import Settings
-from loadtest.cost import split as cost_split
+from loadtest.cost.split import mixes
 from loadtest.engine.planning.outlook import Outlook
 from loadtest.engine.planning.search import Search
 from loadtest.engine.planning.sweep import Sweep
 from loadtest.engine.planning.timing import Timing
 from loadtest.figures.schema import StageFigures
-from loadtest.runs.records import Burst, Stage
+from loadtest.runs.records import Stage
 from loadtest.verdict.capacity import find_capacity
-from servers.errors import SetupError
+from loadtest.workload.patterns import OPENING_S_A_USER, Pattern
+from loadtest.workload.replay import Replay
 
-_DEFAULT_CONCURRENCY = (1, 4, 16)
 # A bundled server is for trying loadtest out, so its stages are short.
 _WINDOW_S, _BUNDLED_WINDOW_S, _WARMUP_S, _BUNDLED_WARMUP_S = 30, 10, 5, 2
-_OPENING_S_A_STREAM = 0.001  # connections cannot all be opened in one instant
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     settings: Settings
-    pattern: str
+    pattern: Pattern
     synthetic: bool  # whether the stages set the lengths of prompts
     generates: bool  # and of answers
     request_s: float  # one request's time on the idle server
     visit_s: float  # the same for a whole visit, think time included
-    trace_rows: int = 0
-    trace_s: float = 0
+    replay: Replay | None = None
 
     @property
     def stage_s(self) -> float:
@@ -53,20 +50,18 @@ class Plan:
 
     @property
     def _bundled(self) -> bool:
-        return not (self.settings.host or self.settings.launch)
+        return not (self.settings.host or self.settings.launch or self.settings.target)
+
+    @property
+    def _usual(self) -> Stage:
+        return Stage(seconds=self.stage_s, warmup_s=self.warmup_s)
 
     def fixed_stages(self) -> list[Stage]:
         """The stages that are known beforehand: none in a search or a sweep."""
-        settings = self.settings
         if self._adaptive:
             return []
-        if self.pattern == "replay":
-            return [Stage(rate=self.trace_rows / self.trace_s, seconds=self.trace_s, warmup_s=0)]
-        rates = settings.rate or ((1.0,) if self.pattern != "steady" else ())
-        if rates and not settings.concurrency:
-            return [self._stage(n, rate=r) for n, r in itertools.product(self._lengths(), rates)]
-        pairs = itertools.product(self._lengths(), settings.concurrency or _DEFAULT_CONCURRENCY)
-        return [self._stage(length, concurrency=users) for length, users in pairs]
+        stages = self.pattern.stages(self.settings, self._usual, self.replay)
+        return [self._completed(stage, length) for length in self._lengths() for stage in stages]
 
     def next_stage(self, done: Sequence[StageFigures], elapsed_s: float) -> Stage | None:
         loads = [stage for stage in done if stage.role != "cost-split"]
@@ -86,38 +81,16 @@ class Plan:
     def _lengths(self) -> list[str | None]:
         return [length.text for length in self.settings.input_tokens] if self.synthetic else [None]
 
-    def _stage(
-        self, length: str | None, *, concurrency: int | None = None, rate: float | None = None
-    ) -> Stage:
-        stage = Stage(
-            concurrency=concurrency,
-            rate=rate,
-            seconds=self.stage_s,
-            warmup_s=self.warmup_s,
-            burst=self._burst(rate) if rate and self.pattern == "spike" else None,
-        )
-        return self._completed(stage, length)
-
     def _completed(self, stage: Stage, length: str | None) -> Stage:
         users, spawn_rate = stage.concurrency or 1, self.settings.spawn_rate
         ramp_s = users / spawn_rate if spawn_rate else 0
         return msgspec.structs.replace(
             stage,
             ramp_s=ramp_s,
-            warmup_s=max(stage.warmup_s, ramp_s, (users - 1) * _OPENING_S_A_STREAM),
+            warmup_s=max(stage.warmup_s, ramp_s, (users - 1) * OPENING_S_A_USER),
             input_length=length,
             output_length=self.settings.output_tokens.text if self.generates else None,
         )
-
-    def _burst(self, base_rate: float) -> Burst:
-        """A quarter of the way in, which leaves most of the stage for the recovery."""
-        seconds = self.settings.spike_time or self.stage_s / 6
-        if seconds > self.stage_s / 2:
-            raise SetupError(
-                "--spike-time may be at most half of --stage-time, which covers the time before, "
-                "during and after the burst. Lengthen --stage-time."
-            )
-        return Burst(self.stage_s / 4, seconds, self.settings.spike_rate or 5 * base_rate)
 
     def _adapt(
         self, done: Sequence[StageFigures], elapsed_s: float
@@ -145,7 +118,9 @@ class Plan:
         base = find_capacity(loads, self.settings.find_capacity).carried or busiest
         if done == 3 or not (base and base.input_tokens and base.output_tokens):
             return None
-        inputs, outputs = cost_split.mixes(base.input_tokens.mean, base.output_tokens.mean)[done]
+        inputs, outputs = mixes(base.input_tokens.mean, base.output_tokens.mean)[done]
         users = base.concurrency or max(round(base.achieved_concurrency), 1)
-        stage = self._stage(str(inputs), concurrency=users)
+        stage = self._completed(
+            msgspec.structs.replace(self._usual, concurrency=users), str(inputs)
+        )
         return msgspec.structs.replace(stage, role="cost-split", output_length=str(outputs))

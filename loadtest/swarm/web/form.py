@@ -12,20 +12,14 @@ from typing import Any
 from locust.env import Environment
 from werkzeug.datastructures import ImmutableMultiDict, MultiDict
 
-from loadtest import tasks
 from loadtest.config.options import GROUPS, OPTIONS, Option
 from loadtest.config.urls import public_url
+from loadtest.engine.refusals import applies
 from loadtest.swarm.users import our_classes, tasks_of
-from loadtest.tasks.flags import applies
+from loadtest.tasks.registry import combined
+from loadtest.workload.patterns import PATTERNS
 
-# The fields that set the load lead the form, and differ by the scenario's pattern.
-_LOADS = {
-    "steady": ("sweep", "find-capacity", "concurrency", "rate"),
-    "soak": ("concurrency", "rate"),
-    "spike": ("rate", "spike-rate"),
-    "replay": ("trace", "speed-up"),
-    "cameras": ("concurrency", "fps"),
-}
+# The fields that set the pattern's load lead the form, and then these.
 _THEN = ("slo", "stage-time", "price-per-hour")
 _TOPICS = {
     "workload": "What is sent",
@@ -79,11 +73,11 @@ def topics(environment: Environment, offered: Mapping[str, Any]) -> dict[str, li
     `offered` is Locust's own list of fields, which includes any that the locustfile adds.
     """
     classes, given = our_classes(environment), vars(environment.parsed_options)
-    task = tasks.combined(task for kind in classes for task in tasks_of(kind))
+    task = combined(task for kind in classes for task in tasks_of(kind))
     defaults = {name: value for kind in classes for name, value in kind.defaults.items()}
 
-    first = (*_LOADS[classes[0].pattern], *_THEN)
-    other_loads = {name for names in _LOADS.values() for name in names} - set(first)
+    first = (*PATTERNS[classes[0].pattern].flags, *_THEN)
+    other_loads = {name for pattern in PATTERNS.values() for name in pattern.flags} - set(first)
 
     def fields(options: Sequence[Option]) -> list[Field]:
         """Without those that this scenario cannot use, unless one is set and must be cleared."""

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from loadtest.figures.schema import Summary
+from loadtest.verdict.pipeline import one_server
 from loadtest.verdict.summary import as_last_judged
 from servers.errors import SetupError
 
@@ -15,7 +16,8 @@ class Runs:
         """`key` is the table that names the folder. `slo` replaces the run's own."""
         if (folder, slo) not in self._judged:
             try:
-                self._judged[folder, slo] = as_last_judged(folder, {"slo": slo} if slo else None)
+                summary = as_last_judged(folder, {"slo": slo} if slo else None)
+                self._judged[folder, slo] = one_server(summary, "A budget")
             except SetupError as error:
                 raise SetupError(f"{key}.run: {error}") from None
         return self._judged[folder, slo]

@@ -5,8 +5,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 
 from loadtest.config.lengths import LENGTH_TOLERANCE
+from loadtest.config.measures import of_kind, own
 from loadtest.config.options import OPTIONS
 from loadtest.figures.schema import StageFigures, Summary
+from loadtest.report.text import heading, number
 from loadtest.tools.comparison import noise
 from loadtest.tools.comparison.entry import Entry
 from loadtest.tools.comparison.regression import stages_by_load
@@ -39,15 +41,18 @@ def unlike(baseline: Entry, entry: Entry) -> Iterator[str]:
 def other_work(baseline: Entry, entry: Entry) -> Iterator[str]:
     """What the records show that the flags do not. Less work would pass for more speed."""
     old, new = _fullest_stages(baseline.summary), _fullest_stages(entry.summary)
-    for side, length in itertools.product(("input", "output"), (n for n in old if n in new)):
-        was, now = (getattr(stages[length], f"{side}_tokens") for stages in (old, new))
+    work = of_kind(baseline.summary.measures, "work")
+    for measure, length in itertools.product(work, (n for n in old if n in new)):
+        was, now = old[length].spread_of(measure), new[length].spread_of(measure)
         if not (was and now and noise.means_differ(was, now)):
             continue
         if abs(now.mean - was.mean) > LENGTH_TOLERANCE * was.mean:
             yield (
-                f"{entry.name} did other work than {baseline.name}: its requests had "
-                f"{now.mean:,.0f} {side} tokens on average, not {was.mean:,.0f}."
+                f"{entry.name} did other work than {baseline.name}: its {measure.of}s had "
+                f"{number(now.mean)} {heading(measure).lower()} on average, not {number(was.mean)}."
             )
+    if lost := [m.name for m in own(baseline.summary.measures) if not entry.summary.has(m.name)]:
+        yield f"{entry.name} does not measure {', '.join(lost)}, as {baseline.name} does."
     for each in (baseline, entry):
         if count := sum(sum(stage.other_models.values()) for stage in each.summary.stages):
             yield f"In {each.name}, another model than the one named gave {count:,} of the answers."

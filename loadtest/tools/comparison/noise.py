@@ -7,11 +7,11 @@ the blocks of the two stages are compared. Logarithms are used, since noise grow
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
 
 import numpy as np
 
-from loadtest.figures.schema import Spread, StageFigures
+from loadtest.figures.schema import Slice, Spread, StageFigures
 from loadtest.figures.statistics import Floats
 
 _BLOCKS = 6  # few enough that a block of a 30 s stage outlasts a passing queue
@@ -20,12 +20,14 @@ _Z = 2.58
 _STUDENT = (63.66, 9.92, 5.84, 4.60, 4.03, 3.71, 3.50, 3.36, 3.25, 3.17)  # by degrees of freedom
 
 
-def rose(before: StageFigures, after: StageFigures, field: str, shaped: bool) -> bool | None:
-    """Did the slices' `field` rise by more than it wanders? None if the slices are too few.
+def rose(
+    before: StageFigures, after: StageFigures, read: Callable[[Slice], float | None], shaped: bool
+) -> bool | None:
+    """Did what is `read` of the slices rise by more than it wanders? None if they are too few.
 
     Where both stages are `shaped` alike, as in a spike or a replay, the shape is not noise.
     """
-    old, new = (_logarithms(stage, field) for stage in (before, after))
+    old, new = (np.log([n for n in map(read, s.timeline) if n and n > 0]) for s in (before, after))
     count = min(len(old), len(new), _BLOCKS)
     if count < 2:
         return None
@@ -69,12 +71,8 @@ def _rose_for_half_the_time(first: Floats, second: Floats) -> bool:
     return bool((second > first.mean() + reach).sum() >= _BLOCKS / 2)
 
 
-def _logarithms(stage: StageFigures, field: str) -> list[float]:
-    return [math.log(value) for part in stage.timeline if (value := getattr(part, field))]
-
-
-def _block_means(values: Sequence[float], count: int) -> Floats:
-    return np.array([block.mean() for block in np.array_split(np.array(values), count)])
+def _block_means(values: Floats, count: int) -> Floats:
+    return np.array([block.mean() for block in np.array_split(values, count)])
 
 
 def _student(freedom: int) -> float:

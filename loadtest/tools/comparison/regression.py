@@ -11,6 +11,7 @@ from typing import Literal
 
 import msgspec
 
+from loadtest.config.measures import BUILT_IN, MS_IN, Measure, own
 from loadtest.figures.schema import Interval, LimitResult, Score, Spread, StageFigures, Summary
 from loadtest.tools.comparison import noise
 from loadtest.tools.comparison.images import ImageComparison
@@ -20,8 +21,8 @@ Finding = Literal[
 ]
 UNSETTLED = ("within noise", "too few samples")
 
-_LATENCIES = {"ttft": "TTFT", "tpot": "TPOT", "e2e": "End to end"}
-# Slices hold these three latencies. Any other is taken to wander as the one named here does.
+_LATENCIES = [BUILT_IN[name] for name in ("ttft", "tpot", "e2e")]
+# Slices hold those three, and the run's own. Any other is taken to wander as the one named.
 _WANDERS_AS = {"itl": "tpot", "visit": "e2e"}
 # Two runs on an idle loopback differ by this much at the median, through scheduling alone.
 _LEAST_MEDIAN_MS = 0.5
@@ -37,14 +38,14 @@ class Check(msgspec.Struct, kw_only=True):
     value: float | None
     finding: Finding
     title: str  # the figure, for people
-    unit: Literal["ms", "per_s", "share"]
+    unit: str  # "per_s", "share", or a measure's, such as "ms"
 
 
 def speed_checks(baseline: Summary, run: Summary, tolerance: float) -> Iterator[Check]:
     """Capacity, and then throughput, failures and latency at each load that both ran."""
     yield from _capacity(baseline, run, tolerance)
     for before, after in shared_stages(baseline, run):
-        yield from _Pair(before, after, tolerance, run.pattern in ("spike", "replay")).checks()
+        yield from _Pair(before, after, tolerance, baseline).checks()
 
 
 def quality_checks(
@@ -177,7 +178,7 @@ class _Pair:
     before: StageFigures
     after: StageFigures
     tolerance: float
-    shaped: bool
+    baseline: Summary
 
     def checks(self) -> Iterator[Check]:
         before, after = self.before, self.after
@@ -192,6 +193,7 @@ class _Pair:
             return
         yield from self._latencies()
         yield from self._groups()
+        yield from self._scores()
         if before.slo and after.slo and "scout" not in (before.role, after.role):
             limits = {limit.limit: limit for limit in after.slo.limits}
             for limit in before.slo.limits:
@@ -227,37 +229,63 @@ class _Pair:
 
         So an overload is read from its waits, which climb all through both stages.
         """
-        return noise.rose(self.before, self.after, "e2e_p50_ms", shaped=True)
+        return noise.rose(self.before, self.after, lambda part: part.e2e_p50_ms, shaped=True)
 
     def _fewer_answers(self) -> bool | None:
-        return noise.rose(self.after, self.before, "ok", shaped=False)
+        return noise.rose(self.after, self.before, lambda part: part.ok, shaped=False)
+
+    @property
+    def _timed(self) -> list[Measure]:
+        return _LATENCIES + [m for m in own(self.baseline.measures) if m.kind == "latency"]
 
     def _latencies(self) -> Iterator[Check]:
         brief = {self.before.role, self.after.role} & {"scout", "flat-out"}
-        for metric, title in _LATENCIES.items():
-            old, new = (getattr(stage, f"{metric}_ms") for stage in (self.before, self.after))
-            for name in ("p50", "p95", "p99") if old and new else ():
+        for measure in self._timed:
+            old, new = self.before.spread_of(measure), self.after.spread_of(measure)
+            for name in ("p50", "p95", "p99"):
+                if not (old and new):
+                    break
                 was, now = _Percentile.of(old, name), _Percentile.of(new, name)
                 # Few runs have the samples for a p99, and a search's brief stages lack them for a
                 # p95, so those count only where their intervals are apart.
                 if name == "p50" or (name == "p95" and not brief) or _apart(was, now):
-                    figure = f"{metric}_ms.{name}"
-                    yield self._latency(figure, f"{title} {name}", metric, name, was, now)
+                    figure, title = f"{_path(measure)}.{name}", f"{measure.title} {name}"
+                    yield self._latency(figure, title, measure, name, was, now)
+
+    def _scores(self) -> Iterator[Check]:
+        """The mean of each other measure that is better one way, or that a limit shows to be."""
+        limits = self.before.slo.limits if self.before.slo else []
+        ways = {x.metric: "higher" if x.is_floor else "lower" for x in limits}
+        for measure in (m for m in own(self.baseline.measures) if m.kind != "latency"):
+            old, new = self.before.spread_of(measure), self.after.spread_of(measure)
+            if not (old and new and (better := measure.better or ways.get(measure.name))):
+                continue
+            finding: Finding = "regression" if noise.means_differ(old, new) else "within noise"
+            worse = new.mean - old.mean if better == "lower" else old.mean - new.mean
+            yield Check(
+                figure=f"{_path(measure)}.mean",
+                stage=self.before.index,
+                baseline=old.mean,
+                value=new.mean,
+                finding=finding if worse > self.tolerance * abs(old.mean) else "within tolerance",
+                title=f"{measure.title}, mean",
+                unit=measure.unit,
+            )
 
     def _groups(self) -> Iterator[Check]:
         """A small group's slowdown does not move the stage's own percentiles."""
         for dimension, groups in self.before.by.items():
             others = self.after.by.get(dimension, {})
             for value in (value for value in groups if value in others):
-                for metric, title in _LATENCIES.items():
-                    old, new = (getattr(by[value], f"{metric}_ms") for by in (groups, others))
+                for measure in self._timed:
+                    old, new = groups[value].spread_of(measure), others[value].spread_of(measure)
                     if not (old and new):
                         continue
                     was, now = _Percentile.of(old, "p50"), _Percentile.of(new, "p50")
                     if _apart(was, now):
-                        figure = f"by.{dimension}.{value}.{metric}_ms.p50"
-                        named = f"{title} p50 of {dimension} {value}"
-                        yield self._latency(figure, named, metric, "p50", was, now)
+                        figure = f"by.{dimension}.{value}.{_path(measure)}.p50"
+                        named = f"{measure.title} p50 of {dimension} {value}"
+                        yield self._latency(figure, named, measure, "p50", was, now)
 
     def _limit(self, old: LimitResult, new: LimitResult) -> Iterator[Check]:
         found: list[Check] = []
@@ -266,11 +294,12 @@ class _Pair:
         if old.threshold_ms is None:
             counts = (old.misses, old.samples), (new.misses, new.samples)
             found += _share(old.limit, self.before.index, *counts, self.tolerance, old.limit)
-        elif old.observed_ms is not None and new.observed_ms is not None:
-            was = _Percentile(old.observed_ms, old.interval_ms)
-            now = _Percentile(new.observed_ms, new.interval_ms)
+        elif old.observed is not None and new.observed is not None:
+            was = _Percentile(old.observed, old.interval)
+            now = _Percentile(new.observed, new.interval)
             part = "p50" if old.allowed >= 0.5 else "p95"
-            found.append(self._latency(old.limit, old.limit, old.metric, part, was, now))
+            measure = self.baseline.measure(old.metric)
+            found.append(self._latency(old.limit, old.limit, measure, part, was, now))
         for check in found:
             # A search proves the highest rate that it can, so its proof may fail by chance.
             if (old.result, new.result, self.before.role) == ("pass", "fail", "load"):
@@ -278,14 +307,22 @@ class _Pair:
             yield check
 
     def _latency(
-        self, figure: str, title: str, metric: str, part: str, was: _Percentile, now: _Percentile
+        self,
+        figure: str,
+        title: str,
+        measure: Measure,
+        part: str,
+        was: _Percentile,
+        now: _Percentile,
     ) -> Check:
         """`part` is "p50" for a median, and otherwise names a tail."""
-        rose = self._rose(metric, part)
+        alike = BUILT_IN.get(_WANDERS_AS.get(measure.name, ""), measure)
+        name, shaped = "p50" if part == "p50" else "p95", self.before.whole_pattern
+        rose = noise.rose(self.before, self.after, lambda s: s.percentile(alike, name), shaped)
         finding: Finding = "within noise"
         if now.value <= was.value * (1 + self.tolerance):
             finding = "within tolerance"
-        elif now.value - was.value <= self._least_ms(metric, part):
+        elif (now.value - was.value) * MS_IN[measure.unit] <= self._least_ms(measure.name, part):
             finding = "too small to measure"
         elif was.interval[1] is None or now.interval[0] is None or rose is None:
             finding = "too few samples"
@@ -298,12 +335,8 @@ class _Pair:
             value=now.value,
             finding=finding,
             title=title,
-            unit="ms",
+            unit=measure.unit,
         )
-
-    def _rose(self, metric: str, part: str) -> bool | None:
-        field = f"{_WANDERS_AS.get(metric, metric)}_{'p50' if part == 'p50' else 'p95'}_ms"
-        return noise.rose(self.before, self.after, field, self.shaped)
 
     def _least_ms(self, metric: str, part: str) -> float:
         """The smallest difference that is not the machine's own."""
@@ -320,3 +353,7 @@ class _Pair:
 def _apart(was: _Percentile, now: _Percentile) -> bool:
     highest, lowest = was.interval[1], now.interval[0]
     return highest is not None and lowest is not None and lowest > highest
+
+
+def _path(measure: Measure) -> str:
+    return measure.key if measure.built_in else f"measures.{measure.name}"

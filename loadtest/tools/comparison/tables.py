@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from loadtest import tasks
+from loadtest.config.measures import of_kind
 from loadtest.figures.schema import PER_UNIT, Cost, StageFigures, Summary
 from loadtest.report import sign_off
 from loadtest.report.details import main_stage
@@ -10,15 +10,25 @@ from loadtest.report.markdown import bullets, escaped, markdown_table
 from loadtest.report.notices import notices, origin
 from loadtest.report.screen import STYLES, Screen
 from loadtest.report.stages import (
-    LATENCIES,
     NOT_A_QUOTE,
-    UNIT_COSTS,
-    latencies_shown,
+    measures_shown,
+    priced,
     share_of,
     stage_money,
 )
 from loadtest.report.table import Column, Table
-from loadtest.report.text import MISSING, load, money, number, percent, rate, size
+from loadtest.report.text import (
+    MISSING,
+    heading,
+    in_unit,
+    load,
+    money,
+    number,
+    percent,
+    rate,
+    scale_of,
+    size,
+)
 from loadtest.tools.comparison.entry import Entry
 from loadtest.tools.comparison.images import ImageComparison
 from loadtest.tools.comparison.regression import Check, stages_by_load
@@ -111,9 +121,8 @@ def _overall(summaries: Sequence[Summary], comparison: Comparison) -> Iterator[R
     monthly = zip([v.monthly_cost if v else None for v in verdicts], currencies, strict=True)
     yield "Monthly cost", [money(amount, currency, exact=True) for amount, currency in monthly]
     costs = [(v.cost_at_capacity if v else None) or Cost() for v in verdicts]
-    for name, field in _unit_costs(summaries).items():
-        amounts = zip([getattr(cost, field) for cost in costs], currencies, strict=True)
-        yield f"{name}, at capacity", [money(amount, currency) for amount, currency in amounts]
+    for name, amounts in _unit_costs(summaries, costs).items():
+        yield f"{name}, at capacity", [*map(money, amounts, currencies)]
     yield "Knee, requests/s", [number(s.sweep.knee_rps if s.sweep else None) for s in summaries]
     yield "Flat out, requests/s", [number(s.sweep.max_rps if s.sweep else None) for s in summaries]
     yield "mAP", [number(s.detection.map if s.detection else None) for s in summaries]
@@ -150,9 +159,16 @@ def _by_image(pairs: Sequence[ImageComparison | None]) -> Iterator[Row]:
     yield "Image by image", row(finding)
 
 
-def _unit_costs(summaries: Sequence[Summary]) -> dict[str, str]:
-    fields = (tasks.find(summary.kind).unit_cost for summary in summaries)
-    return {f"Cost per {UNIT_COSTS[field]}": field for field in fields}
+def _unit_costs(
+    summaries: Sequence[Summary], costs: Sequence[Cost]
+) -> dict[str, list[float | None]]:
+    """Each run's, in the unit of each."""
+    return {
+        f"Cost per {priced(Cost(), s.unit_cost, s)[0]}": [
+            priced(c, s.unit_cost, s)[1] for c in costs
+        ]
+        for s in summaries
+    }
 
 
 def _stages_to_show(summaries: Sequence[Summary]) -> tuple[str, list[StageFigures | None]]:
@@ -185,28 +201,27 @@ def _at_one_load(
         ],
     )
     yield "Requests/s", row(lambda s: number(s.requests_per_s))
-    yield "Output tokens/s", row(lambda s: number(s.output_tokens_per_s))
-    yield "Images/s", row(lambda s: number(s.images_per_s))
-    for metric in dict.fromkeys(metric for each in summaries for metric in latencies_shown(each)):
-        title = LATENCIES[metric]
-        spreads = [stage and getattr(stage, f"{metric}_ms") for stage in stages]
+    work = (m for each in summaries for m in of_kind(each.measures, "work")[-1:])
+    for measure in dict.fromkeys(work):
+        yield f"{heading(measure)}/s", [number(s.per_s(measure) if s else None) for s in stages]
+    for measure in {m.name: m for each in summaries for m in measures_shown(each)}.values():
+        spreads, scale = [stage and stage.spread_of(measure) for stage in stages], scale_of(measure)
         for name in ("p50", "p95"):
-            yield f"{title} {name}, ms", [number(getattr(s, name, None)) for s in spreads]
+            title = ", ".join(filter(None, [f"{measure.title} {name}", measure.unit]))
+            yield title, [number(getattr(s, name) * scale if s else None) for s in spreads]
     yield "Failure rate", row(lambda s: percent(s.failure_rate))
-    yield tasks.find(summaries[0].kind).quality, row(lambda s: share_of(s.accuracy))
+    yield summaries[0].measure("accuracy").title, row(lambda s: share_of(s.accuracy))
     yield "Valid answers", row(lambda s: share_of(s.valid_answers))
     yield "Peak RAM", row(lambda s: size(s.memory.peak_rss_bytes))
     yield "Peak GPU memory", row(lambda s: size(s.memory.peak_gpu_bytes))
     yield "Peak KV cache", row(lambda s: percent(s.memory.peak_kv_cache_fraction))
     yield "Joules per token", row(lambda s: number(s.telemetry.joules_per_token))
     yield "Joules per image", row(lambda s: number(s.telemetry.joules_per_image))
-    for name, field in _unit_costs(summaries).items():
+    for name, amounts in _unit_costs(summaries, [s.cost if s else Cost() for s in stages]).items():
+        each = zip(amounts, stages, summaries, strict=True)
         yield (
             name,
-            [
-                stage_money(getattr(s.cost, field), s, summary) if s else MISSING
-                for s, summary in pairs
-            ],
+            [stage_money(amount, s, summary) if s else MISSING for amount, s, summary in each],
         )
 
 
@@ -225,9 +240,7 @@ def _changes(baseline: Summary, comparison: Comparison) -> Table | None:
         return check.title + ("" if check.stage is None else loads[check.stage])
 
     def amount(check: Check, value: float | None) -> str:
-        if check.unit == "share":
-            return percent(value)
-        return number(value) + (" ms" if check.unit == "ms" else "")
+        return in_unit(value, {"share": "%", "per_s": ""}.get(check.unit, check.unit))
 
     columns = [
         Column("Figure", [figure(check) for _, check in found], words=True),

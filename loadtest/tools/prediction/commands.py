@@ -40,7 +40,8 @@ def _runnable(question: Question, trace: bool = True) -> tuple[dict[str, str], s
         flags["input-tokens"] = _like([turn.input_tokens for turn in turns])
         if any(turn.output_tokens > 1 for turn in turns):
             flags["output-tokens"] = _like([turn.output_tokens for turn in turns])
-            scenario = question.pattern if question.pattern in ("spike", "soak") else "chat"
+            scenario = question.pattern.name if "rate" in question.pattern.flags else "chat"
+            scenario = "chat" if question.pattern.steady else scenario
         if question.replay and not flags.keys() & LOAD_FLAGS:
             flags["rate"] = f"{question.replay.count / question.replay.seconds:.3g}"
     return ({} if question.names_its_server else _ANY_ADDRESS) | flags, scenario

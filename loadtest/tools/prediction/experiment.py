@@ -8,7 +8,6 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from loadtest.config.settings import parse_settings
 from loadtest.figures.schema import Summary
 from loadtest.runs.records import Request, Run, Stage
 from loadtest.tools.prediction.clock import Clock
@@ -44,6 +43,7 @@ class Experiment:
             traffic=question.traffic,
             settings=question.settings,
             seed=self.run.seed,
+            pattern=question.pattern,
             replay=question.replay,
             streams=self.streams,
             formula=question.formula,
@@ -66,10 +66,12 @@ class Experiment:
         return dataclasses.replace(self, question=question)
 
     def on_one_replica(self) -> "Experiment":
-        flags = {**self.question.settings.flags, "tested-replicas": "1"}
+        flags = {"tested-replicas": "1"}
         if least := self.question.settings.min_rate:
             flags["min-rate"] = f"{least / self.replicas:f}"
-        question = dataclasses.replace(self.question, settings=parse_settings(flags))
+        question = dataclasses.replace(
+            self.question, settings=self.question.settings.changed(flags)
+        )
         return dataclasses.replace(self, question=question, run=replace(self.run))
 
     def requests_a_second(self, stage: Stage, visit_s: float) -> float:

@@ -13,11 +13,12 @@ import msgspec
 import numpy as np
 
 from loadtest.config.options import MOST_USERS
-from loadtest.config.settings import Flags, parse_settings
+from loadtest.config.settings import Flags
 from loadtest.figures.schema import Summary
 from loadtest.runs import folder, provenance
 from loadtest.runs.fit import Fit
 from loadtest.runs.records import Run, Stage, StageBegan
+from loadtest.tasks.registry import combined
 from loadtest.tools.prediction import commands, ranges, scope
 from loadtest.tools.prediction.costs import NO_LIMIT
 from loadtest.tools.prediction.experiment import Experiment
@@ -90,12 +91,15 @@ def _fit_record(sources: Sources, model: Model, question: Question, reach: scope
 
 
 def _describe(question: Question, sources: Sources, found: Fit, command: str) -> Run:
+    task = combined([sources.task])
     # The same question gets the same answer, unless --seed asks for another draw.
     run = describe(question.settings, Path(), question.settings.seed or 0, question.pattern)
     return msgspec.structs.replace(
         run,
         scenario=Path(question.scenario).stem,
         kind=sources.task.name,
+        measures=list(task.measures.values()),
+        unit_cost=task.unit_cost or "",
         command=command,
         server=sources.server,
         versions=provenance.versions(),
@@ -109,15 +113,15 @@ def _describe(question: Question, sources: Sources, found: Fit, command: str) ->
 def _timed(experiment: Experiment) -> Experiment:
     """With stages long enough to show a steady state, and few enough requests to compute."""
     question = experiment.question
-    plan = plan_for(experiment.world(), experiment.run)
+    plan = plan_for(experiment.world())
     stages, flags = plan.fixed_stages(), dict(question.settings.flags)
     rates = [experiment.requests_a_second(stage, plan.visit_s) for stage in stages]
-    if stages and question.pattern == "steady":
+    if stages and question.pattern.steady:
         even_s = _STEADY_REQUESTS / sum(rates)
         window_s = max(min(even_s, _LONGEST_WINDOW_S), 2 * plan.visit_s, 1)
         flags.setdefault("stage-time", f"{math.ceil(window_s)}s")
         flags.setdefault("warmup-time", f"{math.ceil(_VISITS_TO_SETTLE * plan.visit_s)}s")
-        question = dataclasses.replace(question, settings=parse_settings(flags))
+        question = dataclasses.replace(question, settings=question.settings.changed(flags))
         stages = dataclasses.replace(plan, settings=question.settings).fixed_stages()
     _refuse_too_many(experiment, stages, plan.visit_s)
     experiment.run.flags = flags

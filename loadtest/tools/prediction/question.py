@@ -12,11 +12,13 @@ from dataclasses import dataclass
 
 from loadtest.config.options import LOAD_FLAGS, PEAK_FLAGS, SIGN_OFF
 from loadtest.config.settings import Flags, Settings, parse_settings
-from loadtest.runs.records import Pattern, RowCounts, Run
-from loadtest.tasks.flags import check_run, without_effect
+from loadtest.engine.refusals import check_run, without_effect
+from loadtest.runs.records import RowCounts, Run
 from loadtest.tools.prediction import samples, traffic
 from loadtest.tools.prediction.sources import Sources
+from loadtest.verdict.terms import bound
 from loadtest.workload.dataset import read_dataset
+from loadtest.workload.patterns import PATTERNS, STEADY, Pattern
 from loadtest.workload.replay import Replay, prepare_replay
 from loadtest.workload.trace import read_trace
 from servers.errors import SetupError
@@ -78,12 +80,13 @@ def read_question(given: Flags, balancer: str | None, sources: Sources) -> Quest
         for name in list(scales):
             flags[name] = _scaled_length(name, parse_settings(flags), scales.pop(name))
     pattern = _pattern(flags, given, sources)
-    for name, refusal in without_effect(parse_settings(flags), sources.task, pattern).items():
+    for name, refusal in without_effect(parse_settings(flags), pattern, sources.task).items():
         if name in given:
             raise SetupError(refusal)
         del flags[name]
     settings = parse_settings(flags)
-    check_run(settings, sources.task, pattern)
+    check_run(settings, pattern)
+    bound(settings.slo, sources.task.measures.values())  # for its refusals
     question = Question(
         settings=settings,
         pattern=pattern,
@@ -100,6 +103,8 @@ def read_question(given: Flags, balancer: str | None, sources: Sources) -> Quest
 
 def _refuse_another_server(given: Flags, sources: Sources) -> None:
     run = sources.run
+    if "target" in given:
+        raise SetupError("A prediction is for one server, so it takes no --target.")
     same = {"model": sources.server.model, "server": sources.server.adapter}
     same |= {"launch": sources.server.adapter, **(run.flags if run else {})}
     for name in _OF_THE_SERVER if run else ("uplink", "images"):
@@ -154,7 +159,7 @@ def _inherited(given: Flags, sources: Sources) -> dict[str, str]:
         dropped |= {*PEAK_FLAGS, "average-rate", "replicas"}
     if given.keys() & PEAK_FLAGS:
         dropped |= {*PEAK_FLAGS}
-    if sources.run.pattern == "steady" and not sources.run.flags.keys() & {
+    if PATTERNS[sources.run.pattern].steady and not sources.run.flags.keys() & {
         "find-capacity",
         "sweep",
     }:
@@ -164,14 +169,15 @@ def _inherited(given: Flags, sources: Sources) -> dict[str, str]:
 
 
 def _drop_floors(flags: dict[str, str], given: Flags) -> list[str]:
-    """A model of the server's speed gives no answers to be right or wrong."""
+    """A model of the server's speed gives no answers to be scored, and runs no scenario's code."""
     slo = parse_settings({"slo": flags.get("slo", "")}).slo
-    if not (floors := ", ".join(limit.text for limit in slo if limit.is_floor)):
+    kept = [x for x in slo if x.measure.built_in and x.measure.kind != "quality"]
+    if not (others := ", ".join(limit.text for limit in slo if limit not in kept)):
         return []
-    if "slo" in given or all(limit.is_floor for limit in slo):
-        raise SetupError(f"{floors} cannot be predicted. Give --slo with limits on time alone.")
-    flags["slo"] = ",".join(limit.text for limit in slo if not limit.is_floor)
-    return [f"{floors} cannot be predicted, and was left out of the SLO."]
+    if "slo" in given or not kept:
+        raise SetupError(f"{others} cannot be predicted. Give --slo with limits on time alone.")
+    flags["slo"] = ",".join(limit.text for limit in kept)
+    return [f"{others} cannot be predicted, and was left out of the SLO."]
 
 
 def _settle_fleet(flags: dict[str, str], given: Flags, balancer: str | None) -> str | None:
@@ -230,21 +236,20 @@ def _scenario_of(run: Run) -> str:
 
 
 def _pattern(flags: Flags, given: Flags, sources: Sources) -> Pattern:
-    if "trace" in flags:
-        return "replay"
-    if flags.keys() & {"spike-rate", "spike-time"}:
-        return "spike"
-    if "fps" in flags:
-        return "cameras"
-    return sources.run.pattern if sources.run and not given.keys() & LOAD_FLAGS else "steady"
+    same = (
+        PATTERNS[sources.run.pattern] if sources.run and not given.keys() & LOAD_FLAGS else STEADY
+    )
+    return next(
+        (pattern for pattern in PATTERNS.values() if flags.keys() & pattern.own_flags), same
+    )
 
 
-def _scenario(flags: Flags, pattern: str, recorded: bool, sources: Sources) -> str:
+def _scenario(flags: Flags, pattern: Pattern, recorded: bool, sources: Sources) -> str:
     run = sources.run
-    if run and (recorded or not sources.streams) and pattern == run.pattern:
+    if run and (recorded or not sources.streams) and pattern.name == run.pattern:
         return _scenario_of(run)
-    if pattern != "steady":
-        return pattern
+    if not pattern.steady:
+        return pattern.name
     if not sources.streams:
         return sources.task.name
     return "conversation" if "turns" in flags else "chat"

@@ -7,17 +7,21 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from loadtest import tasks
 from loadtest.config.settings import parse_settings
 from loadtest.figures.schema import StageFigures, Summary
 from loadtest.runs.folder import Reader
 from loadtest.runs.records import Request, Run, Server, StageBegan
 from loadtest.runs.sample import Sample
+from loadtest.tasks import chat, route
+from loadtest.tasks.registry import BUILT_IN
+from loadtest.tasks.task import Task
 from loadtest.telemetry.replicas import trusted
 from loadtest.tools.prediction.measured import Measured, figures_in, work_in
 from loadtest.tools.prediction.samples import Recorded, recorded_visits
 from loadtest.tools.prediction.stage_table import read_table
+from loadtest.verdict.pipeline import one_server
 from loadtest.verdict.summary import as_last_judged
+from loadtest.workload.patterns import STEADY
 from servers.errors import SetupError
 
 # Of all stages together. Costs are settled long before this, and more would only take time.
@@ -31,7 +35,7 @@ _MOST_FAILED = 0.05
 class Sources:
     names: list[str]
     server: Server
-    task: tasks.Task
+    task: Task
     stages: list[Measured] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     run: Run | None = None  # the first, with its flags as it was last judged
@@ -39,7 +43,7 @@ class Sources:
 
     @property
     def streams(self) -> bool:
-        return "ttft" in self.task.latencies
+        return "ttft" in self.task.measures
 
 
 def read_sources(paths: Sequence[str]) -> Sources:
@@ -89,8 +93,7 @@ def _read(path: str) -> Sources:
 def _read_table(path: str) -> Sources:
     stages, warnings, simulated = read_table(path)
     server = Server(adapter="openai", model=Path(path).stem, simulated=simulated)
-    task = tasks.find("llm")
-    return Sources(names=[path], server=server, task=task, stages=stages, warnings=warnings)
+    return Sources(names=[path], server=server, task=chat.TASK, stages=stages, warnings=warnings)
 
 
 def _read_run(path: str) -> Sources:
@@ -99,7 +102,10 @@ def _read_run(path: str) -> Sources:
     run = replace(reader.run(), flags=summary.flags)
     _refuse_unfit(path, run, summary)
     sound = {stage.index: stage for stage in summary.counted_stages if _sound(stage)}
-    found = Sources(names=[path], server=run.server, task=tasks.find(run.kind), run=run)
+    task = next(
+        (t for t in BUILT_IN if t.name == run.kind), Task(name=run.kind, calls=route.TASK.calls)
+    )
+    found = Sources(names=[path], server=run.server, task=task, run=run)
     if left_out := len(summary.counted_stages) - len(sound):
         found.warnings.append(f"{path}: {left_out} invalid or failing stages were not fitted.")
     began = {e.stage.index: e for e in reader.events() if isinstance(e, StageBegan)}
@@ -118,6 +124,7 @@ def _read_run(path: str) -> Sources:
 
 
 def _refuse_unfit(path: str, run: Run, summary: Summary) -> None:
+    one_server(summary, "A prediction")
     if run.predicted:
         raise SetupError(f"{path} is itself a prediction. Give a run that was measured.")
     if summary.terms.tested_replicas > 1:
@@ -170,8 +177,7 @@ def _measured(
     if stage.rate or figures.achieved_concurrency < 0.9 * (stage.concurrency or 0):
         # Users who think are replayed by the times of their requests, as an open loop is.
         stage = replace(stage, concurrency=None, rate=figures.achieved_rate)
-    users = figures.concurrency
-    load = f"{users} user{'s' * (users > 1)}" if users else f"{figures.rate:.4g}/s"
+    load = STEADY.load_name(figures)
     lengths = f", {figures.input_length} in" if figures.input_length else ""
     return Measured(
         name=f"{summary.name}, stage {figures.index + 1}: {load}{lengths}",

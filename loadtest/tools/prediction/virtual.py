@@ -1,27 +1,22 @@
 """A whole run against a modelled server, through the real stage loop, plan and analysis."""
 
 import random
-import tempfile
-from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 
 from loadtest.config.options import DEFAULTS
-from loadtest.config.settings import Settings, parse_settings
+from loadtest.config.settings import Settings
 from loadtest.engine.planning.plan import Plan
 from loadtest.engine.stages import StageLoop
 from loadtest.figures.schema import Summary
 from loadtest.runs import folder
 from loadtest.runs.records import FORMAT, Run, Server, Stage
-from loadtest.tools.prediction.clock import Clock
-from loadtest.tools.prediction.server import ServerModel
-from loadtest.tools.prediction.traffic import Traffic, synthetic
+from loadtest.tasks import chat
 from loadtest.tools.prediction.workers import VirtualWatch, VirtualWorkers, World
 from loadtest.verdict.summary import conclude
-from loadtest.workload.replay import prepare_replay
-from loadtest.workload.trace import read_trace
+from loadtest.workload.patterns import Pattern
 
 # Enough visits to meet the longer ones of a spread of lengths.
 _TRIAL_VISITS = 5
@@ -34,49 +29,16 @@ class VirtualRun:
     seconds: float  # that it would have taken in real time
 
 
-def run_virtual(
-    server: ServerModel,
-    flags: Mapping[str, object],
-    *,
-    seed: int = 0,
-    pattern: str = "steady",
-    traffic: Traffic | None = None,
-    out: Path | None = None,
-) -> VirtualRun:
-    """`flags` are those of `loadtest run`, without dashes, as in {"rate": "2,4", "slo": "..."}.
-
-    `turns` makes each visit a conversation, and `trace` makes it a replay. `out` is an empty folder
-    to keep the records in.
-    """
-    texts = {name.replace("_", "-"): _as_text(value) for name, value in flags.items()}
-    settings = parse_settings({"host": "modelled", **texts})
-    replay = None
-    if settings.trace:
-        replay, _ = prepare_replay(
-            read_trace(settings.trace), settings.speed_up, settings.stage_time, None
-        )
-    world = World(
-        clock=Clock(),
-        server=server,
-        traffic=traffic or synthetic(settings),
-        settings=settings,
-        seed=seed,
-        replay=replay,
-    )
-    with tempfile.TemporaryDirectory() as scratch:
-        path = out or Path(scratch)
-        run = describe(settings, path, seed, "replay" if replay else pattern)
-        return play(world, run, path)
-
-
-def describe(settings: Settings, path: Path, seed: int, pattern: str) -> Run:
+def describe(settings: Settings, path: Path, seed: int, pattern: Pattern) -> Run:
     return Run(
         format=FORMAT,
         name=path.name,
         started_at=datetime.now().astimezone().isoformat(timespec="seconds"),
-        scenario=_scenario(settings, pattern),
-        kind="llm",
-        pattern=pattern,  # type: ignore[arg-type]
+        scenario="chat",
+        kind=chat.TASK.name,
+        measures=list(chat.TASK.measures.values()),
+        unit_cost="per_million_tokens",
+        pattern=pattern.name,
         flags=dict(settings.flags),
         resolved={**DEFAULTS, **settings.flags},
         seed=seed,
@@ -89,7 +51,7 @@ def describe(settings: Settings, path: Path, seed: int, pattern: str) -> Run:
 
 def play(world: World, run: Run, path: Path) -> VirtualRun:
     """Applies the load, and writes the records into `path`."""
-    plan = plan_for(world, run)
+    plan = plan_for(world)
     run.visit_s = plan.visit_s
     folder.write_json(path / folder.RUN, run)
     with closing(folder.Appender(path)) as appender:
@@ -114,28 +76,15 @@ def _try_visits(world: World) -> tuple[float, float]:
     return max(sum(requests_s) / len(requests_s), 0.001), max(visits_s)
 
 
-def plan_for(world: World, run: Run) -> Plan:
+def plan_for(world: World) -> Plan:
     (request_s, visit_s), replay = _try_visits(world), world.replay
     return Plan(
         # With an address, since a bundled server's stages are shorter than a real one's.
-        settings=replace(world.settings, host="modelled"),
-        pattern=run.pattern,
+        settings=world.settings.changed({"host": "modelled"}),
+        pattern=world.pattern,
         synthetic=world.formula and not replay,
         generates=world.formula and world.streams and not replay,
         request_s=request_s,
         visit_s=max(visit_s, request_s),
-        trace_rows=replay.count if replay else 0,
-        trace_s=replay.seconds if replay else 0,
+        replay=replay,
     )
-
-
-def _scenario(settings: Settings, pattern: str) -> str:
-    if pattern != "steady":
-        return pattern
-    return "conversation" if "turns" in settings.flags else "chat"
-
-
-def _as_text(value: object) -> str:
-    if isinstance(value, list | tuple):
-        return ",".join(map(str, value))
-    return str(value).lower() if isinstance(value, bool) else str(value)

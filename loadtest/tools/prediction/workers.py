@@ -14,13 +14,13 @@ from typing import Literal
 import msgspec
 
 from loadtest.config.settings import Settings
-from loadtest.engine import pacing
 from loadtest.engine.workers import Batch
 from loadtest.runs.records import Health, Request, Stage, Visit
 from loadtest.runs.sample import Sample
 from loadtest.tools.prediction.clock import Clock
 from loadtest.tools.prediction.server import Call, ServerModel
 from loadtest.tools.prediction.traffic import Traffic, Turn
+from loadtest.workload.patterns import STEADY, Pattern, Share, Start
 from loadtest.workload.replay import Replay, TraceRow
 
 # Time leaps this far between batches. Shorter leaps end a stage more promptly, and cost more.
@@ -42,6 +42,7 @@ class World:
     traffic: Traffic
     settings: Settings
     seed: int
+    pattern: Pattern = STEADY
     replay: Replay | None = None
     formula: bool = True  # whether `traffic` takes its lengths from the stage
     streams: bool = True  # whether replies come as tokens
@@ -100,7 +101,7 @@ class VirtualWatch:
         self._world = world
         self._next_s = 0.0
 
-    def answered(self) -> None:
+    def answered(self, targets: Sequence[str | None]) -> None:
         pass
 
     def lost(self) -> str | None:
@@ -133,9 +134,6 @@ class _Visitor:
     gaps_weight: int = 1  # how many streams its request in flight stands for
 
 
-_Latest = dict[int, _Visitor | None]  # each camera's last frame
-
-
 class Load:
     """One stage's visits, from its warm-up to its drain."""
 
@@ -153,16 +151,10 @@ class Load:
         self._started = self._recorded = self._tokens = 0
         self._user_seconds = 0.0
         self.cancel_at_s = math.inf  # once it is set, nothing more is sent
-        self._closed_loop = bool(stage.concurrency) and not world.settings.fps
-        if stage.concurrency and not self._closed_loop:
-            self._await_frame(pacing.frames(stage, world.settings, world.seed), {})
-        elif stage.concurrency:
-            for at_s in pacing.user_starts(stage, visit_s):
-                self._clock.at(self._began_s + at_s, self._begin_visit, None)
-        elif starts_s is not None:
-            self._await_arrival((at_s, None) for at_s in starts_s)
-        else:
-            self._await_arrival(pacing.arrivals(stage, world.settings, world.seed, world.replay))
+        self._pattern = world.pattern.of(stage)
+        self._latest: dict[int | None, _Visitor | None] = {}  # each camera's last frame
+        share = Share(stage, world.settings, world.seed, visit_s, world.replay)
+        self._await(self._pattern.starts(share) if starts_s is None else map(Start, starts_s))
 
     def batch(self) -> Batch:
         self.keep_deadlines()
@@ -193,38 +185,25 @@ class Load:
     def _elapsed_s(self) -> float:
         return self._clock.now - self._began_s
 
-    def _await_arrival(self, arrivals: Iterator[tuple[float, TraceRow | None]]) -> None:
-        if arrival := next(arrivals, None):
-            self._clock.at(self._began_s + arrival[0], self._arrive, arrival[1], arrivals)
+    def _await(self, starts: Iterator[Start]) -> None:
+        if start := next(starts, None):
+            self._clock.at(self._began_s + start.at_s, self._arrive, start, starts)
 
-    def _arrive(
-        self, row: TraceRow | None, arrivals: Iterator[tuple[float, TraceRow | None]]
-    ) -> None:
-        if self.cancel_at_s == math.inf:
-            self._begin_visit(row)
-            self._await_arrival(arrivals)
-
-    def _await_frame(self, frames: Iterator[tuple[float, int]], latest: _Latest) -> None:
-        at_s, camera = next(frames)
-        self._clock.at(self._began_s + at_s, self._take_frame, camera, frames, latest)
-
-    def _take_frame(
-        self, camera: int, frames: Iterator[tuple[float, int]], latest: _Latest
-    ) -> None:
+    def _arrive(self, start: Start, starts: Iterator[Start]) -> None:
         if self.cancel_at_s < math.inf:
             return
-        if latest.get(camera) in self._visitors:
+        if start.sender is not None and self._latest.get(start.sender) in self._visitors:
             at_s, number = round(self._elapsed_s(), 6), next(self._numbers)
             self._visits.append(Visit(self._stage.index, at_s, "dropped", 0, number=number))
         else:
-            latest[camera] = self._begin_visit(None)
-        self._await_frame(frames, latest)
+            self._latest[start.sender] = self._begin_visit(start.row)
+        self._await(starts)
 
     def _begin_visit(self, row: TraceRow | None) -> _Visitor | None:
         if self.cancel_at_s < math.inf:
             return None
         stage, at_s = self._stage, round(self._elapsed_s(), 6)
-        labels = pacing.phase_labels(stage, at_s)
+        labels = self._pattern.labels(stage, at_s)
         record = Visit(stage.index, at_s, "ok", 0, number=next(self._numbers), labels=labels)
         visitor = _Visitor(record, self._world.traffic(stage, self._rng, row))
         self._visitors[visitor] = None
@@ -236,7 +215,7 @@ class Load:
             return  # the stage ended while it was thinking
         if visitor.record.requests == len(visitor.turns) or visitor.record.outcome != "ok":
             self._end_visit(visitor)
-            if self._closed_loop:
+            if self._pattern.takes_turns:
                 self._begin_visit(None)
         elif self.cancel_at_s < math.inf:
             visitor.record.outcome = "cancelled"
@@ -296,7 +275,7 @@ class Load:
             round(e2e_ms, 3),
             step=visit.requests,
             visit=visit.number,
-            scheduled=not (visit.requests or self._closed_loop),
+            scheduled=not (visit.requests or self._pattern.takes_turns),
             labels=visit.labels | labels if visit.labels else labels,
         )
         visit.requests += 1

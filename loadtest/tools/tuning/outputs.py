@@ -8,6 +8,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from loadtest.config.credentials import read_credentials
+from loadtest.config.measures import declared
 from loadtest.config.settings import parse_settings
 from loadtest.report import text
 from loadtest.report.page import render
@@ -143,7 +144,7 @@ def _marks(tune: Tune, costs: Costs) -> dict[int, Point]:
 def _scatter(tune: Tune, marks: dict[int, Point]) -> Chart:
     return Chart(
         "Cost beside candidate 1, against latency",
-        f"{wording.LATENCIES[tune.latency]} p95 at its heaviest sound load, ms",
+        f"{declared(tune.latency, 'latency').title} p95 at its heaviest sound load, ms",
         [Series("", list(marks.values()))],
         may_be_logarithmic=True,
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from loadtest.config.measures import BUILT_IN, MS_IN
 from loadtest.config.settings import Settings
 from loadtest.engine.planning.boundary import find_boundary
 from loadtest.engine.planning.signs import dead_end, looks_met
@@ -10,15 +11,16 @@ from loadtest.tools.tuning.records import Estimate, Trial
 from loadtest.verdict.capacity import by_input_length, load_of, with_result
 from loadtest.verdict.fleet import shown_by
 from loadtest.verdict.limits import share_used
+from loadtest.verdict.pipeline import one_server
 
 # The estimate's range holds the truth four times in five, so two that do not overlap do differ.
 _QUANTILES = (0.1, 0.5, 0.9)
-_TIMED = ("ttft", "tpot", "itl", "e2e", "visit")
 
 
 def latency_figure(settings: Settings) -> str:
     """The latency that candidates are charted by: the p95 of the SLO's first timed limit."""
-    return next((limit.metric for limit in settings.slo if limit.metric in _TIMED), "e2e")
+    timed = (limit for limit in settings.slo if limit.unit == "ms" or limit.metric.endswith("_ms"))
+    return next((limit.metric for limit in timed), "e2e")
 
 
 def is_worth_reading(summary: Summary, hurried: bool) -> bool:
@@ -29,6 +31,7 @@ def is_worth_reading(summary: Summary, hurried: bool) -> bool:
 def read_summary(trial: Trial, summary: Summary, settings: Settings) -> None:
     """Fills in the trial of a run that is worth reading. `settings` are that run's."""
     assert summary.verdict
+    one_server(summary, "A tune")
     verdict, stages = summary.verdict, summary.counted_stages
     met = [stage for stage in stages if looks_met(stage)]
     shown = summary.signed_stage or max(met, key=load_of, default=stages[-1] if stages else None)
@@ -45,8 +48,9 @@ def read_summary(trial: Trial, summary: Summary, settings: Settings) -> None:
     trial.scouting_s = round(min(proved_from, default=stages[-1].window_start_s), 1)
     trial.visits_a_request = 1 / ((trial.unit == "requests" and shown.requests_per_visit) or 1)
     trial.accuracy = shown.accuracy.share if shown.accuracy else None
-    if latency := getattr(shown, f"{latency_figure(settings)}_ms"):
-        trial.latency_ms = latency.p95
+    timed = {m.name.lower(): m for m in summary.measures}.get(name := latency_figure(settings))
+    if latency := shown.spread_of(timed := timed or BUILT_IN[name]):
+        trial.latency_ms = latency.p95 * MS_IN[timed.unit]
     if obstacle := dead_end(stages):
         trial.reason = f"{obstacle.reason} {obstacle.cure}"
         return

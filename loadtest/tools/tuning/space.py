@@ -11,7 +11,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from loadtest.config.options import CONNECTION, LAUNCH_FLAGS, OPTIONS, SERVER, WORKLOAD
+from loadtest.config.options import GROUPS, LAUNCH_FLAGS, OPTIONS
 from loadtest.config.settings import Flags, Settings, parse_settings
 from loadtest.config.urls import origin
 from loadtest.config.withholding import is_secret_name, withheld_flags
@@ -23,8 +23,10 @@ from servers.errors import SetupError
 
 # Choosing the next trial weighs every candidate, which takes a moment at this many.
 MOST_CANDIDATES = 20_000
-TRAFFIC_FLAGS = frozenset(option.name for option in WORKLOAD)
-_SERVER_FLAGS = frozenset({"host", *(option.name for option in (*SERVER, *CONNECTION))})
+TRAFFIC_FLAGS = frozenset(option.name for option in GROUPS["workload"])
+_SERVER_FLAGS = frozenset(
+    {"host", *(option.name for option in (*GROUPS["server"], *GROUPS["connection"]))}
+)
 _LAUNCH_ONLY = ("launch", *LAUNCH_FLAGS)
 _FILE_KEYS = _SERVER_FLAGS | {"name", "price-per-hour", "tested-replicas"}
 _NUMBER = re.compile(r"\d+(\.\d+)?")

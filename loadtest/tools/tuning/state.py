@@ -13,7 +13,7 @@ from loadtest.config.credentials import read_credentials
 from loadtest.config.settings import Flags, parse_settings
 from loadtest.config.urls import HIDDEN
 from loadtest.config.withholding import public_flags, require_again, withheld_flags
-from loadtest.runs import folder
+from loadtest.runs import folder, upgrade
 from loadtest.runs.digests import of_withheld
 from loadtest.runs.provenance import versions
 from loadtest.tools.tuning.reading import latency_figure
@@ -78,9 +78,7 @@ def unfinished_tune(path: Path) -> Tune:
         raise SetupError(f"{path} is from a newer loadtest. Upgrade to resume it.")
     if tune.complete:
         raise SetupError(f"The tune in {path} is finished, so there is nothing to resume.")
-    # Version 0.1 cut answers short, and signed a closed loop for a rate.
-    differs = request.flags.keys() & {"dataset", "concurrency"} or request.scenario.endswith(".py")
-    if request.version == "0.1.0" and differs:
+    if upgrade.tuned_otherwise(request.version, request.flags, request.scenario):
         raise SetupError(
             f"The tune in {path} was begun by loadtest 0.1.0, which measured this traffic in "
             "another way. Its page and its runs still open; start a new tune."

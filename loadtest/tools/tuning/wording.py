@@ -6,6 +6,7 @@ winner's, as "about 1.3×", so that nobody can copy it into a budget.
 
 from collections.abc import Iterator
 
+from loadtest.config.measures import declared
 from loadtest.figures.schema import PEAK_FLAG
 from loadtest.report import text
 from loadtest.report.table import Column, Fact, Table, measured
@@ -14,7 +15,6 @@ from loadtest.tools.tuning.loop import last_words
 from loadtest.tools.tuning.records import Trial, Tune
 from loadtest.tools.tuning.space import TRAFFIC_FLAGS, Candidate
 
-LATENCIES = {"ttft": "TTFT", "tpot": "TPOT", "itl": "ITL", "e2e": "End to end", "visit": "Visit"}
 _CAPACITIES = {"visits": "visits/s", "users": "users"}
 
 
@@ -111,7 +111,10 @@ def candidates_table(tune: Tune, costs: Costs) -> Table:
         Column("cost", [_relative(trial, tune, costs) for trial in rows]),
         Column(_CAPACITIES.get(rows[0].unit, "capacity/s"), [text.rate(t.capacity) for t in rows]),
         Column("a month", [text.money(trial.monthly_cost, currency) for trial in rows]),
-        Column(f"{LATENCIES[tune.latency]} p95 ms", [text.number(t.latency_ms) for t in rows]),
+        Column(
+            f"{declared(tune.latency, 'latency').title} p95 ms",
+            [text.number(t.latency_ms) for t in rows],
+        ),
         Column("accuracy", [text.percent(trial.accuracy) for trial in rows]),
     ]
     note = (

@@ -1,0 +1,43 @@
+"""The limits that a run is held to: the SLO's, fitted to its measures, and those it implies."""
+
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from loadtest.config.measures import BUILT_IN, SHARES, Measure
+from loadtest.config.settings import Settings
+from loadtest.config.slo import IMPLIED_ERRORS, Limit, with_implied
+from loadtest.runs.records import Run
+from loadtest.workload.patterns import PATTERNS
+from servers.errors import SetupError
+
+
+def limits_of(run: Run, settings: Settings) -> tuple[Limit, ...]:
+    """Each target has the limit on errors too, or another's many requests would hide its own."""
+    slo = with_implied(bound(settings.slo, run.measures), *PATTERNS[run.pattern].implied)
+    errors = next((x for x in slo if x.metric == "errors" and not x.group), IMPLIED_ERRORS)
+    of_targets = (
+        replace(
+            errors, text=errors.text.replace("<", f"[host={n}]<"), group=("host", n), implied=True
+        )
+        for n in run.targets
+    )
+    return with_implied(slo, *of_targets)
+
+
+def bound(slo: Iterable[Limit], measures: Iterable[Measure]) -> tuple[Limit, ...]:
+    """Raises SetupError for a limit on what these do not measure."""
+    known = {m.name.lower(): m for m in (*map(BUILT_IN.__getitem__, (*SHARES, "visit")), *measures)}
+
+    def fitted(limit: Limit) -> Limit:
+        if not (measure := known.get(limit.metric)):
+            names = ", ".join(name for name in known if name not in SHARES)
+            raise SetupError(
+                f"--slo: this run's replies have no {limit.metric}. It measures {names}."
+            )
+        try:
+            return limit.bound(measure)
+        except ValueError as error:
+            raise SetupError(f"--slo {limit.text}: {error}.") from None
+
+    return tuple(map(fitted, slo))

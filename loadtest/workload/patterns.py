@@ -1,0 +1,241 @@
+"""The shapes that a load can have. Each owns all that differs for it, and no other code asks which.
+
+A run has one pattern. Its stages of a closed loop have that of `USERS`: see `Pattern.of`.
+"""
+
+import heapq
+import itertools
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from msgspec.structs import replace
+
+from loadtest.config.settings import Settings
+from loadtest.config.slo import IMPLIED_DROPS, Limit
+from loadtest.runs.records import Burst, PatternName, Stage
+from loadtest.workload.arrivals import arrival_times
+from loadtest.workload.replay import Replay, TraceRow
+from servers.errors import SetupError
+
+OPENING_S_A_USER = 0.001  # connections cannot all be opened in one instant
+_USUAL_USERS = (1, 4, 16)
+# Cameras' clocks differ by up to this much either way, so that a stage sees them both in and out of
+# step. With equal clocks, a lucky start would hide every collision.
+_CLOCK_ERROR = 0.01
+_PHASES = ("1 before", "2 burst", "3 after")
+
+
+class Load(Protocol):
+    """A stage, as it is planned or as it was measured."""
+
+    @property
+    def rate(self) -> float | None: ...
+
+    @property
+    def concurrency(self) -> int | None: ...
+
+
+class Start(NamedTuple):
+    """A visit that is due, in seconds from its stage's start."""
+
+    at_s: float
+    row: TraceRow | None = None
+    sender: int | None = None  # it is dropped while that sender's last visit is unanswered
+    repeats: bool = False  # its user makes one visit after another
+
+
+@dataclass(frozen=True)
+class Share:
+    """One worker's part of a stage, in real time or in virtual."""
+
+    stage: Stage
+    settings: Settings
+    seed: int
+    visit_s: float = 0  # on the idle server
+    replay: Replay | None = None
+    worker: int = 0
+    workers: int = 1
+
+
+class Pattern:
+    """Steady arrivals, and what holds for any other pattern that does not say otherwise."""
+
+    name: PatternName = "steady"
+    flags: tuple[str, ...] = ("sweep", "find-capacity", "concurrency", "rate")  # that set its load
+    own_flags: tuple[str, ...] = ()  # that have no effect on any other
+    implied: tuple[Limit, ...] = ()
+    who = "user"  # what --concurrency counts
+    steady = True  # its stages are points on one curve of latency against load
+    takes_turns = False  # each visit waits for the last, so it proves users, and no rate
+    has_frames = False  # a visit can be dropped
+    as_a_whole = False  # it passes or fails as a shape, whose `rate` is only its base or its mean
+    over_time = False  # how it changes as it goes is the point of running it
+    fits_drift = False
+    work_varies = False  # later requests may be heavier than earlier ones
+    horizon_s = 3600  # how far ahead a drift is followed
+    # Advice, where that of a need does not suit it.
+    lighter: str | None = None
+    longer: str | None = None
+    try_more: str | None = None
+
+    def of(self, stage: Load) -> "Pattern":
+        return USERS if stage.concurrency else self
+
+    def is_open(self, settings: Settings) -> bool:
+        """Whether its visits come whatever the server does."""
+        return self.draws_arrivals(settings)
+
+    def draws_arrivals(self, settings: Settings) -> bool:
+        unasked = not (self.steady or settings.concurrency)
+        return bool(settings.rate or settings.find_capacity or settings.sweep or unasked)
+
+    def problems(self, settings: Settings, loads: Sequence[str]) -> Iterator[str]:
+        """`loads` are the flags given that set a load."""
+        return iter(())
+
+    def stages(self, settings: Settings, usual: Stage, replay: Replay | None) -> list[Stage]:
+        """Those that are known beforehand. `usual` has the times of one."""
+        if self.draws_arrivals(settings):
+            return [replace(usual, rate=rate) for rate in settings.rate or (1.0,)]
+        return [replace(usual, concurrency=n) for n in settings.concurrency or _USUAL_USERS]
+
+    def starts(self, share: Share) -> Iterator[Start]:
+        settings = share.settings
+        variation = {"constant": 0, "poisson": 1}.get(settings.arrivals, settings.burstiness)
+        times_s = arrival_times(share.stage, variation, share.seed)
+        return map(Start, itertools.islice(times_s, share.worker, None, share.workers))
+
+    def labels(self, stage: Stage, at_s: float) -> dict[str, str]:
+        """For a visit that arrives then."""
+        return {}
+
+    def load_name(self, stage: Load, per: str = "/s") -> str:
+        if stage.rate:
+            return f"{stage.rate:,.4g}{per}" if stage.rate < 1e4 else f"{stage.rate:,.0f}{per}"
+        return f"{stage.concurrency:,} {self.who}{'s' * (stage.concurrency != 1)}"
+
+
+class _Users(Pattern):
+    takes_turns = True
+
+    def starts(self, share: Share) -> Iterator[Start]:
+        """Staggered over one visit's time, or they would march in step."""
+        stage, users = share.stage, share.stage.concurrency or 0
+        spread_s = stage.ramp_s or min(max(share.visit_s, users * OPENING_S_A_USER), stage.warmup_s)
+        for user in range(share.worker, users, share.workers):
+            yield Start(spread_s * user / users, repeats=True)
+
+
+class _Soak(Pattern):
+    name = "soak"
+    flags = ("concurrency", "rate")
+    steady, over_time, fits_drift = False, True, True
+    horizon_s = 24 * 3600  # it is run to learn about days
+
+    def problems(self, settings: Settings, loads: Sequence[str]) -> Iterator[str]:
+        if set(loads) - set(self.flags):
+            yield "A soak holds one load. Give --rate or --concurrency."
+
+
+class _Shape(Pattern):
+    steady, as_a_whole, over_time = False, True, True
+    lighter = (
+        "A lighter pattern should help, as would more replicas: lower --spike-rate or --speed-up, "
+        "or use --find-capacity to learn what one replica carries."
+    )
+    longer = "Use a longer trace, or for a spike a longer --stage-time and --spike-time."
+    try_more = "test a pattern with that peak"
+
+
+class _Spike(_Shape):
+    name = "spike"
+    flags, own_flags = ("rate", "spike-rate"), ("spike-rate", "spike-time")
+
+    def problems(self, settings: Settings, loads: Sequence[str]) -> Iterator[str]:
+        if set(loads) - {"rate"}:
+            yield "A spike takes its base load from --rate, and its burst from --spike-rate."
+
+    def stages(self, settings: Settings, usual: Stage, replay: Replay | None) -> list[Stage]:
+        """The burst is a quarter of the way in, which leaves most of the stage for the recovery."""
+        seconds = settings.spike_time or usual.seconds / 6
+        if seconds > usual.seconds / 2:
+            raise SetupError(
+                "--spike-time may be at most half of --stage-time, which covers the time before, "
+                "during and after the burst. Lengthen --stage-time."
+            )
+        rates = settings.rate or (1.0,)
+        bursts = (Burst(usual.seconds / 4, seconds, settings.spike_rate or 5 * r) for r in rates)
+        return [replace(usual, rate=r, burst=b) for r, b in zip(rates, bursts, strict=True)]
+
+    def labels(self, stage: Stage, at_s: float) -> dict[str, str]:
+        if not stage.burst:
+            return {}
+        since_s = at_s - stage.warmup_s - stage.burst.start_s
+        return {"phase": _PHASES[(since_s >= 0) + (since_s >= stage.burst.seconds)]}
+
+
+class _Replay(_Shape):
+    name = "replay"
+    flags, own_flags = ("trace", "speed-up"), ("trace",)
+    work_varies = True
+
+    def is_open(self, settings: Settings) -> bool:
+        return True
+
+    def draws_arrivals(self, settings: Settings) -> bool:
+        return False
+
+    def problems(self, settings: Settings, loads: Sequence[str]) -> Iterator[str]:
+        if not settings.trace:
+            yield "The replay scenario needs --trace PATH."
+
+    def stages(self, settings: Settings, usual: Stage, replay: Replay | None) -> list[Stage]:
+        assert replay
+        return [Stage(rate=replay.count / replay.seconds, seconds=replay.seconds, warmup_s=0)]
+
+    def starts(self, share: Share) -> Iterator[Start]:
+        assert share.replay
+        return (Start(row.at_s, row) for row in share.replay.share(share.worker, share.workers))
+
+
+class _Cameras(Pattern):
+    name = "cameras"
+    flags, own_flags = ("concurrency", "fps"), ("fps", "frame-stride")
+    implied = (IMPLIED_DROPS,)
+    who, steady, has_frames = "camera", False, True
+    lighter = "Use fewer cameras, a lower --fps or a larger --frame-stride."
+    try_more = "try other numbers of cameras with --concurrency"
+
+    def of(self, stage: Load) -> Pattern:
+        return self
+
+    def is_open(self, settings: Settings) -> bool:
+        return True
+
+    def draws_arrivals(self, settings: Settings) -> bool:
+        return False
+
+    def problems(self, settings: Settings, loads: Sequence[str]) -> Iterator[str]:
+        if set(loads) - {"concurrency"}:
+            yield "Cameras keep their own clocks. Give their number with --concurrency, and --fps."
+        if not settings.fps:
+            yield "Cameras need --fps, the frames that each one takes a second."
+
+    def starts(self, share: Share) -> Iterator[Start]:
+        count = share.stage.concurrency or 0
+        rate = (share.settings.fps or 0) / share.settings.frame_stride
+        rng = random.Random(f"{share.seed} {share.stage.index} cameras")
+
+        def clock(camera: int, phase: float) -> Iterator[Start]:
+            own = rate * (1 + _CLOCK_ERROR * (2 * camera + 1 - count) / count)  # the errors cancel
+            return (Start((lap + phase) / own, sender=camera) for lap in itertools.count())
+
+        clocks = [clock(camera, rng.random()) for camera in range(count)]
+        return heapq.merge(*clocks[share.worker :: share.workers])
+
+
+STEADY, USERS, REPLAY, CAMERAS = Pattern(), _Users(), _Replay(), _Cameras()
+# By the name that a scenario gives, and a run folder keeps.
+PATTERNS: dict[str, Pattern] = {p.name: p for p in (STEADY, _Spike(), _Soak(), REPLAY, CAMERAS)}
