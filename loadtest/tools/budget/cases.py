@@ -2,31 +2,35 @@
 
 from typing import Any
 
-from loadtest.tools.budget.keys import Keys
-from loadtest.tools.budget.plan import CASE_KEYS, RATE_KEYS, RUN_GROUPS, TYPED_KEYS
+from loadtest.tools.budget.checking import checked, key_name, named_entries
+from loadtest.tools.budget.plan import RATE_KEYS, RUN_GROUPS, work_tables
 from servers.errors import SetupError
 
 _Table = dict[str, Any]
+_TYPED_KEYS = ("capacity_rps", "input_tokens", "output_tokens")
 # Two ways to say one thing, of which a table may hold only one.
-_RIVALS = {"run": TYPED_KEYS, "hourly_rates": RATE_KEYS}
+_RIVALS = {"run": _TYPED_KEYS, "hourly_rates": RATE_KEYS}
 
 
 def split_cases(document: _Table) -> dict[str, _Table]:
     """Without cases there is one, with no name."""
-    top = Keys(document, "", ("currency", *CASE_KEYS, "cases"))
-    cases = top.table("cases", None)
-    for keys in (top, *(cases.table(name, CASE_KEYS) for name in cases)):
-        _refuse_rivals(keys)
+    cases = named_entries(document, "cases")
     base = {key: value for key, value in document.items() if key != "cases"}
-    return {name: _overlaid(base, document["cases"][name]) for name in cases} or {"": base}
+    _refuse_rivals(base, "")
+    for name, changes in cases.items():
+        key = key_name("cases", name)
+        if fixed := checked(changes, _Table, key).keys() & {"currency", "cases"}:
+            raise SetupError(f"{key}.{min(fixed)} cannot differ by case. Move it out of [{key}].")
+        _refuse_rivals(changes, key)
+    return {name: _overlaid(base, changes) for name, changes in cases.items()} or {"": base}
 
 
-def _refuse_rivals(top: Keys) -> None:
-    for group in (top.table(name, None) for name in RUN_GROUPS):
-        for keys in (group.table(name, None) for name in group if group.is_table(name)):
+def _refuse_rivals(document: _Table, within: str) -> None:
+    for group in RUN_GROUPS:
+        for _, key, table in work_tables(document, group, within):
             for one, others in _RIVALS.items():
-                if one in keys and (clash := next((key for key in others if key in keys), None)):
-                    raise SetupError(f"{keys.name(one)} already gives {clash}. Keep one of them.")
+                if one in table and (clash := next((k for k in others if k in table), None)):
+                    raise SetupError(f"{key}.{one} already gives {clash}. Keep one of them.")
 
 
 def _overlaid(base: _Table, changes: _Table, path: tuple[str, ...] = ()) -> _Table:
@@ -48,6 +52,6 @@ def _displaced(service: _Table, changes: _Table) -> list[str]:
     dropped = [key for one, others in _RIVALS.items() if one in changes for key in others]
     if changes.keys() & RATE_KEYS:
         dropped.append("hourly_rates")
-    if changes.keys() >= set(TYPED_KEYS) and "from_run" not in service | changes:
+    if changes.keys() >= set(_TYPED_KEYS) and "from_run" not in service | changes:
         dropped.append("run")
     return dropped

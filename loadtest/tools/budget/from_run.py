@@ -10,8 +10,8 @@ from typing import Any
 
 from loadtest.cost.prices import hourly_cost
 from loadtest.figures.schema import Pricing, Summary
-from loadtest.tools.budget.keys import Keys, switch
-from loadtest.tools.budget.plan import RATE_KEYS, RUN_GROUPS, run_folder
+from loadtest.tools.budget.keys import Keys, run_folder, switch
+from loadtest.tools.budget.plan import RATE_KEYS, RUN_GROUPS
 from loadtest.tools.budget.runs import Runs
 from servers.errors import SetupError
 

@@ -1,164 +1,193 @@
 """One case of a plan file, as checked records. Prices are converted here, once."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from loadtest.config import units
+from msgspec import Meta, Struct, field, structs
+
 from loadtest.config.options import OPTIONS
-from loadtest.cost.prices import hourly_cost
-from loadtest.tools.budget.keys import Keys, count, divisor, share, switch
+from loadtest.tools.budget import values
+from loadtest.tools.budget.checking import Parsers, checked, key_name, named_entries
+from loadtest.tools.budget.values import Amount, Count, Divisor, Efficiency, Price, Share
 from servers.errors import SetupError
 
-WAYS = {
-    "on_demand": ("price_per_hour",),
-    "reserved": ("price_per_hour",),
-    "spot": ("price_per_hour", "interruptions"),
-    "owned": ("price", "life_years", "power_watts", "price_per_kwh", "hosting_per_month"),
-    "api": (
-        *("per_million_input_tokens", "per_million_cached_input_tokens"),
-        *("per_million_output_tokens", "per_thousand_images", "per_thousand_requests"),
-    ),
-}
+WAYS = ("on_demand", "reserved", "spot", "owned", "api")  # the first with a price is the default
 RUN_GROUPS = ("serving", "jobs")  # the tables whose entries name a run
-CASE_KEYS = (
-    *("exchange_rate", "tax", "contingency", "monthly_limit"),
-    *(*RUN_GROUPS, "monthly", "training"),
-)
-TYPED_KEYS = ("capacity_rps", "input_tokens", "output_tokens")
 RATE_KEYS = ("peak_rate", "average_rate")
-_WORK = ("run", "from_run", *TYPED_KEYS, "cache_hit_rate", "cold_start", "pay")
-_SERVICE = (
-    *(*_WORK, *RATE_KEYS, "hourly_rates", "headroom", "spares"),
-    *("scaling", "doubling_time", *WAYS),
-)
-_JOB_WAYS = ("on_demand", "spot", "api")  # the others are paid for by the month
-_JOB = (*_WORK, "images", "requests", "replicas", *_JOB_WAYS)
-_TRAINING = (
-    *("parameters", "tokens", "gpu_tflops", "mfu", "price_per_gpu_hour"),
-    *("gpus", "scaling_efficiency", "runs"),
-)
+# More is a slip, such as a rate given by the day.
+MOST_REPLICAS = 10_000
+_Raw = dict[str, Any]
+_Several = Annotated[int, Meta(ge=1, le=10**9)]  # the bound of any whole number in a flag
 
 
-@dataclass(frozen=True, kw_only=True)
-class Work:
+class _Table(Struct, forbid_unknown_fields=True):
+    """Its fields are the keys that a table of the plan may have."""
+
+
+class _Hourly(_Table):
+    price_per_hour: Price
+
+
+class _Spot(_Hourly):
+    interruptions: Share
+
+
+class _Owned(_Table):
+    price: Price
+    life_years: Divisor
+    power_watts: Amount
+    price_per_kwh: Price
+    hosting_per_month: Price
+
+
+class _Api(_Table):
+    """Which of its prices it needs depends on the requests."""
+
+    per_million_input_tokens: Price | None = None
+    per_million_cached_input_tokens: Price | None = None
+    per_million_output_tokens: Price | None = None
+    per_thousand_images: Price | None = None
+    per_thousand_requests: Price | None = None
+    # Only an API's bill depends on the share that is cached, so it may stand beside those prices.
+    cache_hit_rate: Share | None = None
+
+
+class Work(_Table, dict=True):
     """What a service and a job both have. A figure that is None is left to the run."""
 
-    key: str  # its place in the plan, for messages
-    run: Path | None
-    capacity_rps: float | None
-    input_tokens: float | None
-    output_tokens: float | None
-    cache_hit_rate: float | None
-    cold_start_s: float | None
-    ways: dict[str, dict[str, float]]  # the keys of WAYS
-    pay: str
+    run: Path | None = None
+    from_run: bool = False
+    capacity_rps: Divisor | None = None
+    input_tokens: Divisor | None = None
+    output_tokens: Amount | None = None
+    cache_hit_rate: Share | None = None
+    cold_start_s: values.Seconds | None = field(default=None, name="cold_start")
+    pay: str | None = None
+    on_demand: _Hourly | None = None
+    spot: _Spot | None = None
+    api: _Api | None = None
+
+    @property
+    def ways(self) -> dict[str, dict[str, float]]:
+        """The terms of each way to pay that the plan gives."""
+        return {
+            way: {key: value for key, value in structs.asdict(terms).items() if value is not None}
+            for way in WAYS
+            if (terms := getattr(self, way, None))
+        }
+
+    def settle(self, key: str) -> None:
+        """Checks the keys that depend on each other, and fills in what follows from them."""
+        self.key = key  # its place in the plan, for messages
+        if not (self.run or self.capacity_rps):
+            raise SetupError(f'{key}.run is missing. Name a run folder: run = "runs/NAME".')
+        if not self.ways:
+            raise SetupError(
+                f"{key} has no price. Add on_demand.price_per_hour, or another way to pay: "
+                f"{', '.join(way for way in WAYS[1:] if hasattr(self, way))}."
+            )
+        self.pay = (self.pay or next(iter(self.ways))).strip().lower()
+        if self.pay not in self.ways:
+            raise SetupError(f"{key}.pay takes one of {', '.join(self.ways)}, which have a price.")
+        if self.api and self.api.cache_hit_rate is not None:
+            self.cache_hit_rate, self.api.cache_hit_rate = self.api.cache_hit_rate, None
 
 
-@dataclass(frozen=True, kw_only=True)
 class Service(Work):
-    peak_rate: float
-    average_rate: float
-    hourly_rates: list[float] | None
-    headroom: float
-    spares: int
-    scaling: bool
-    doubling_s: float | None
+    reserved: _Hourly | None = None  # these two are paid for by the month, so no job has them
+    owned: _Owned | None = None
+    peak_rate: Divisor = Divisor(0)  # 0 if left out
+    average_rate: Divisor = Divisor(0)
+    hourly_rates: Annotated[Sequence[Amount], Meta(min_length=24, max_length=24)] = ()
+    headroom: values.Headroom = values.Headroom(0)
+    spares: Annotated[int, Meta(ge=0, le=MOST_REPLICAS)] = 0
+    scaling: bool = False
+    doubling_s: values.SomeSeconds | None = field(default=None, name="doubling_time")
+
+    def settle(self, key: str) -> None:
+        super().settle(key)
+        if rates := self.hourly_rates:
+            self.peak_rate, self.average_rate = Divisor(max(rates)), Divisor(sum(rates) / 24)
+            if self.peak_rate < values.LEAST_DIVISOR:
+                raise SetupError(f"{key}.hourly_rates holds no traffic. Give requests/s.")
+        elif missing := [name for name in RATE_KEYS if not getattr(self, name)]:
+            raise SetupError(f"{key}.{missing[0]} is missing. Add it.")
+        elif self.average_rate > self.peak_rate:
+            raise SetupError(f"{key}.average_rate is above peak_rate. Swap them?")
 
 
-@dataclass(frozen=True, kw_only=True)
 class Job(Work):
-    # One of these two.
-    images: float | None
-    requests: float | None
-    replicas: int
+    images: Count | None = None
+    requests: Count | None = None
+    replicas: Annotated[int, Meta(ge=1, le=MOST_REPLICAS)] = 1
+
+    def settle(self, key: str) -> None:
+        if bool(self.images) == bool(self.requests):
+            raise SetupError(f'{key} needs either images or requests, as in images = "1M".')
+        super().settle(key)
 
 
-@dataclass(frozen=True)
-class Item:
-    price: float
-    quantity: float = 1
+class Item(_Table):
+    price: Price
+    quantity: Amount = Amount(1)
     taxed: bool = True
 
 
-@dataclass(frozen=True, kw_only=True)
-class Training:
-    parameters: float
-    tokens: float
-    gpu_tflops: float
-    mfu: float
-    price_per_gpu_hour: float
-    gpus: int
-    scaling_efficiency: float
-    runs: int
+class Training(_Table):
+    parameters: Count
+    tokens: Count
+    gpu_tflops: Divisor
+    mfu: Efficiency
+    price_per_gpu_hour: Price
+    gpus: _Several = 1
+    scaling_efficiency: Efficiency = Efficiency(1)
+    runs: _Several = 1
 
 
-@dataclass(frozen=True, kw_only=True)
-class Plan:
+class _Currency(str):
+    parse = staticmethod(OPTIONS["currency"].parse)
+
+
+class _Money(Struct):
+    """The keys that are read first, since every price depends on them."""
+
+    currency: _Currency | None = None
+    exchange_rate: Divisor | None = None
+
+
+class Plan(_Money, forbid_unknown_fields=True):
     """Every price is in `currency`, before tax."""
 
-    currency: str | None
-    exchange_rate: float | None
-    tax: float
-    contingency: float
-    monthly_limit: float | None
-    serving: dict[str, Service]
-    jobs: dict[str, Job]
-    monthly: dict[str, Item]
-    training: Training | None
+    tax: Share = Share(0)
+    contingency: Share = Share(0)
+    monthly_limit: values.Limit | None = None
+    serving: dict[str, Service] = {}
+    jobs: dict[str, Job] = {}
+    monthly: dict[str, Item] = {}
+    training: Training | None = None
+    cases: None = None  # split off by now, and listed so that a misspelling is pointed to it
 
 
-@dataclass(frozen=True)
-class _Prices:
-    currency: str | None
-    exchange_rate: float | None
-    two_currencies: bool = False  # a bare number could be in either
-
-    def __call__(self, text: str) -> float:
-        """A bare number is converted; "500 INR" is in the budget's own currency already."""
-        own = self.currency and text.upper().endswith(self.currency)
-        try:
-            amount = units.number(text[:-3] if own else text)
-        except ValueError as expected:
-            also = f', or "500 {self.currency}"' if self.currency else ""
-            raise ValueError(f"{expected}{also}") from None
-        if amount and self.two_currencies and not own:
-            raise ValueError(
-                f'its currency, as in "{text} {self.currency}", since the run was priced in '
-                "another. Or give exchange_rate, which converts every bare price"
-            )
-        return amount if own else hourly_cost(amount, self.exchange_rate, tax=0)
-
-
-def read_plan(document: dict[str, Any], folder: Path, two_currencies: bool = False) -> Plan:
+def read_plan(document: _Raw, folder: Path, two_currencies: bool = False) -> Plan:
     """One case. Run folders are found from `folder`, the plan's own."""
-    top = Keys(document, "", None)
-    currency = top.get("currency", OPTIONS["currency"].parse)
-    price = _Prices(currency, top.get("exchange_rate", divisor), two_currencies)
-    if price.exchange_rate and not currency:
+    money = checked(document, _Money, "")
+    if money.exchange_rate and not money.currency:
         raise SetupError("exchange_rate needs currency, the currency it converts prices to.")
-    serving, jobs, monthly = (top.table(name, None) for name in (*RUN_GROUPS, "monthly"))
-    for group, own_keys, example in ((serving, _SERVICE, "chat"), (jobs, _JOB, "archive")):
-        if name := next((n for n in group if n in own_keys and not group.is_table(n)), None):
-            raise SetupError(
-                f"{group.name(name)} needs a table with a name. Put it under [{group.path}.NAME], "
-                f"as in [{group.path}.{example}]."
-            )
-    for name in monthly:
-        if name in ("currency", *CASE_KEYS) and name != "jobs":  # `jobs` may well name a cost
-            raise SetupError(f"{monthly.name(name)} would be a cost. Move it above every [table].")
-    plan = Plan(
-        currency=currency,
-        exchange_rate=price.exchange_rate,
-        tax=top.get("tax", share()) or 0,
-        contingency=top.get("contingency", share()) or 0,
-        monthly_limit=top.get("monthly_limit", _Prices(currency, None)),
-        serving={name: _service(serving.table(name, _SERVICE), price, folder) for name in serving},
-        jobs={name: _job(jobs.table(name, _JOB), price, folder) for name in jobs},
-        monthly={name: _item(monthly, name, price) for name in monthly},
-        training=_training(top.table("training", _TRAINING), price) if "training" in top else None,
-    )
+    parsers: Parsers = {
+        Price: values.Exchange(money.currency, money.exchange_rate, two_currencies).parse,
+        values.Limit: values.Exchange(money.currency).parse,
+        Path: lambda run: run_path(run, folder),
+    }
+    # These are checked entry by entry, because msgspec leaves a dict's keys out of its messages.
+    plan = checked(document | {"serving": {}, "jobs": {}, "monthly": {}}, Plan, "", parsers)
+    kinds: dict[str, type[Work]] = {"serving": Service, "jobs": Job}
+    for group, kind in kinds.items():
+        for name, key, table in work_tables(document, group):
+            work = getattr(plan, group)[name] = checked(table, kind, key, parsers)
+            work.settle(key)
+    for name, entry in named_entries(document, "monthly").items():
+        plan.monthly[name] = _item(name, entry, parsers)
     if not (plan.serving or plan.monthly):
         if not (plan.training or plan.jobs):
             raise SetupError(
@@ -170,96 +199,23 @@ def read_plan(document: dict[str, Any], folder: Path, two_currencies: bool = Fal
     return plan
 
 
-def run_folder(keys: Keys, folder: Path) -> Path | None:
-    if (run := keys.get("run", str)) is None:
-        return None
+def work_tables(document: _Raw, group: str, within: str = "") -> Iterator[tuple[str, str, _Raw]]:
+    """Each service or each job, unchecked: its name, its place in the plan, and its table."""
+    for name, table in named_entries(document, group, within).items():
+        key = key_name(key_name(within, group), name)
+        if not isinstance(table, dict):
+            raise SetupError(f"{key} needs a table with a name. Put it under [{group}.NAME].")
+        yield name, key, table
+
+
+def run_path(run: str, folder: Path) -> Path:
     return folder / (Path.home() / run[2:] if run[:2] == "~/" else run)
 
 
-def _service(keys: Keys, price: _Prices, folder: Path) -> Service:
-    work = _work(keys, tuple(WAYS), price, folder)
-    hourly = keys.each("hourly_rates", units.number, 24) if "hourly_rates" in keys else None
-    if hourly:
-        peak, average = max(hourly), sum(hourly) / 24
-        if peak < 1e-6:
-            raise SetupError(f"{keys.name('hourly_rates')} holds no traffic. Give requests/s.")
-    else:
-        peak, average = keys.need("peak_rate", divisor), keys.need("average_rate", divisor)
-        if average > peak:
-            raise SetupError(f"{keys.name('average_rate')} is above peak_rate. Swap them?")
-    return Service(
-        **vars(work),
-        peak_rate=peak,
-        average_rate=average,
-        hourly_rates=hourly,
-        headroom=keys.get("headroom", share(high=0.99)) or 0,
-        spares=keys.get("spares", units.whole(0, 10_000)) or 0,
-        scaling=bool(keys.get("scaling", switch)),
-        doubling_s=keys.get("doubling_time", units.some_seconds),
-    )
-
-
-def _job(keys: Keys, price: _Prices, folder: Path) -> Job:
-    if ("images" in keys) == ("requests" in keys):
-        raise SetupError(f'{keys.path} needs either images or requests, as in images = "1M".')
-    return Job(
-        **vars(_work(keys, _JOB_WAYS, price, folder)),
-        images=keys.get("images", count),
-        requests=keys.get("requests", count),
-        replicas=keys.get("replicas", units.whole(1, 10_000)) or 1,
-    )
-
-
-def _work(keys: Keys, offered: Sequence[str], price: _Prices, folder: Path) -> Work:
-    if "run" not in keys and "capacity_rps" not in keys:
-        raise SetupError(f'{keys.name("run")} is missing. Name a run folder: run = "runs/NAME".')
-    ways = {way: _way(way, keys, price) for way in offered if way in keys}
-    if not ways:
-        raise SetupError(
-            f"{keys.path} has no price. Add on_demand.price_per_hour, or another way to pay: "
-            f"{', '.join(offered[1:])}."
-        )
-    # Only an API's bill depends on the share that is cached, so it may stand beside those prices.
-    api = keys.table("api", None)
-    return Work(
-        key=keys.path,
-        run=run_folder(keys, folder),
-        capacity_rps=keys.get("capacity_rps", divisor),
-        input_tokens=keys.get("input_tokens", divisor),
-        output_tokens=keys.get("output_tokens", units.number),
-        cache_hit_rate=(api if "cache_hit_rate" in api else keys).get("cache_hit_rate", share()),
-        cold_start_s=keys.get("cold_start", units.seconds),
-        ways=ways,
-        pay=keys.get("pay", units.one_of(*ways)) or next(iter(ways)),
-    )
-
-
-def _way(way: str, work: Keys, price: _Prices) -> dict[str, float]:
-    """Only an API's keys are optional: which of them it needs depends on the requests."""
-    if way == "api":
-        keys = work.table(way, (*WAYS[way], "cache_hit_rate"))
-        return {key: keys.need(key, price) for key in WAYS[way] if key in keys}
-    keys = work.table(way, WAYS[way])
-    parsers = {"interruptions": share(), "life_years": divisor, "power_watts": units.number}
-    return {key: keys.need(key, parsers.get(key, price)) for key in WAYS[way]}
-
-
-def _item(monthly: Keys, name: str, price: _Prices) -> Item:
-    if not monthly.is_table(name):
-        return Item(monthly.need(name, price))
-    keys = monthly.table(name, ("price", "quantity", "taxed"))
-    quantity = keys.need("quantity", units.number) if "quantity" in keys else 1
-    return Item(keys.need("price", price), quantity, keys.get("taxed", switch) is not False)
-
-
-def _training(keys: Keys, price: _Prices) -> Training:
-    return Training(
-        parameters=keys.need("parameters", count),
-        tokens=keys.need("tokens", count),
-        gpu_tflops=keys.need("gpu_tflops", divisor),
-        mfu=keys.need("mfu", share(low=0.001)),
-        price_per_gpu_hour=keys.need("price_per_gpu_hour", price),
-        gpus=keys.get("gpus", units.whole(1)) or 1,
-        scaling_efficiency=keys.get("scaling_efficiency", share(low=0.001)) or 1,
-        runs=keys.get("runs", units.whole(1)) or 1,
-    )
+def _item(name: str, entry: object, parsers: Parsers) -> Item:
+    key = key_name("monthly", name)
+    if name in Plan.__struct_fields__ and name not in ("jobs", "cases"):  # these may name a cost
+        raise SetupError(f"{key} would be a cost. Move it above every [table].")
+    if isinstance(entry, dict):
+        return checked(entry, Item, key, parsers)
+    return Item(checked(entry, Price, key, parsers))

@@ -12,7 +12,8 @@ from loadtest.tools.budget.tables import Cell, all_sheets, notes, sheets_by_topi
 
 
 def as_json(budget: Budget) -> str:
-    return msgspec.json.format(msgspec.json.encode(budget)).decode() + "\n"
+    # msgspec does not know the plan's own kinds of number, which are floats.
+    return msgspec.json.format(msgspec.json.encode(budget, enc_hook=float)).decode() + "\n"
 
 
 def as_markdown(budget: Budget) -> str:

@@ -11,13 +11,11 @@ from loadtest.config.options import DEFAULTS
 from loadtest.cost.prices import HOURS_A_MONTH
 from loadtest.tools.budget import fleet, prices
 from loadtest.tools.budget.figures import Fleet, Serving, Sizing, Way
-from loadtest.tools.budget.plan import Service
+from loadtest.tools.budget.plan import MOST_REPLICAS, Service
 from loadtest.tools.budget.replica import Replica
 from servers.errors import SetupError
 
 _SECONDS_A_MONTH = HOURS_A_MONTH * 3600
-# More is a slip, such as a rate given by the day.
-_MOST_REPLICAS = 10_000
 
 _Ranges = list[tuple[float, float]]
 
@@ -37,9 +35,9 @@ class _Offer:
 def cost_service(service: Service, replica: Replica, tax: float) -> Serving:
     sizing, average = _sizing(service, replica), service.average_rate
     fixed, scaling = fleet.fixed_replicas(sizing), fleet.scaling_replicas(sizing)
-    if fixed - service.spares > _MOST_REPLICAS:
+    if fixed - service.spares > MOST_REPLICAS:
         raise SetupError(
-            f"{service.key} needs {fixed:,} replicas, and the limit is {_MOST_REPLICAS:,}. "
+            f"{service.key} needs {fixed:,} replicas, and the limit is {MOST_REPLICAS:,}. "
             "Check that its rates are in requests a second."
         )
     offers = list(_offers(service, replica))
@@ -85,7 +83,7 @@ def _sizing(service: Service, replica: Replica) -> Sizing:
         capacity_rps=min(replica.peak_rps, replica.capacity_rps * peakiness),
         peak_rate=service.peak_rate,
         average_rate=service.average_rate,
-        hourly_rates=service.hourly_rates,
+        hourly_rates=list(service.hourly_rates) or None,
         headroom=service.headroom,
         spares=service.spares,
         cold_start_s=replica.cold_start_s,

@@ -41,7 +41,8 @@ def make_budget(document: dict[str, Any], path: Path) -> Budget:
         case = f", case {shown(name)}" if name else ""
         raise SetupError(plain(f"{path}{case}: {error}")) from None
     first = msgspec.structs.asdict(next(iter(cases.values())))
-    return Budget(**first, currency=plan.currency, cases={} if "" in cases else cases)
+    currency = plan.currency and str(plan.currency)
+    return Budget(**first, currency=currency, cases={} if "" in cases else cases)
 
 
 def _case(plan: Plan, runs: Runs) -> Case:
