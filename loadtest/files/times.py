@@ -30,7 +30,7 @@ _MOMENT = re.compile(
     r"(.{0,40}?)[T:_,\s]*(?<!\d)(\d\d?):(\d\d)(?::([0-6]\d(?:[.,]\d+)?))?(?!:)(\D.*)?"
 )
 _DAY_OR_MONTH_FIRST = re.compile(
-    r"(?:(?:mon|tue|wed|thu|fri|sat|sun)\w*\W*)?(\d\d?)(\W+)\d\d?\W+\d+\.?", re.I
+    r"(?:(?:mon|tue|wed|thu|fri|sat|sun)\w*\W*)?(\d\d?)(\W+)(\d\d?)\W+\d+\.?", re.I
 )
 
 
@@ -139,26 +139,29 @@ def _minute(day: str, hour: int, minute: str, rest: str) -> _Readings:
     # dateutil would read GMT+0530 as POSIX does, five and a half hours west.
     rest = re.sub(r"(?i)(?:UTC|GMT)(?=[+-])", " ", rest).upper()
     numeric = _DAY_OR_MONTH_FIRST.fullmatch(day)
-    readings: list[float | None] = []
-    kind = DATE if day else CLOCK
-    for day_first in (True, False):
-        try:
-            moment = parser.parse(
-                f"{day} {hour}:{minute}{rest}",
-                default=_EPOCH,
-                dayfirst=bool(numeric) and day_first,
-                tzinfos=_offset,
-            )
-        except (ValueError, OverflowError):
-            return kind, None, None
-        if day and moment.tzinfo:
-            kind = ZONED_DATE
-        # dateutil swaps day and month where it must, and no country puts the month before a dot.
-        first = moment.day if day_first else moment.month
-        fits = not numeric or (first == int(numeric[1]) and (day_first or "." not in numeric[2]))
-        whole = not day or moment.year != _EPOCH.year or "70" in day
-        readings.append(_seconds(moment) + days * _DAY_S if fits and whole else None)
-    return kind, readings[0], readings[1]
+    try:
+        moment = parser.parse(
+            f"{day} {hour}:{minute}{rest}", default=_EPOCH, dayfirst=bool(numeric), tzinfos=_offset
+        )
+    except (ValueError, OverflowError):
+        return DATE, None, None
+    kind = CLOCK if not day else ZONED_DATE if moment.tzinfo else DATE
+    if day and moment.year == _EPOCH.year and "70" not in day:  # it has no year
+        return kind, None, None
+    if not numeric:
+        seconds = _seconds(moment) + days * _DAY_S
+        return kind, seconds, seconds
+    first, mark, second = int(numeric[1]), numeric[2], int(numeric[3])
+    # No country puts the month before a dot.
+    return kind, _on(moment, first, second), None if "." in mark else _on(moment, second, first)
+
+
+def _on(moment: datetime, day: int, month: int) -> float | None:
+    """None if there is no such day. dateutil would swap the two and say nothing."""
+    try:
+        return _seconds(moment.replace(day=day, month=month))
+    except ValueError:
+        return None
 
 
 def _offset(name: str | None, seconds: int | None) -> int | None:
