@@ -1,4 +1,4 @@
-"""Streams the records of JSON Lines, or of a JSON array of any size, with their line numbers."""
+"""JSON in a cell, and as a stream of records with their line numbers: lines, or a long array."""
 
 import json
 import re
@@ -40,6 +40,16 @@ def json_lines(file: TextFile) -> Iterator[tuple[int, Any]]:
 
 def json_document(file: TextFile) -> Iterator[tuple[int, Any]]:
     return _values(file.path, file.chunks(), 1)
+
+
+def from_json(value: object) -> Any:
+    """Text that holds JSON, as a table's cell must, gives its value; anything else stays."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return msgspec.json.decode(value)
+    except (ValueError, RecursionError):
+        return value
 
 
 def _may_be_deep(text: str) -> bool:

@@ -11,22 +11,22 @@ from itertools import compress, islice
 import msgspec
 import numpy as np
 
-from loadtest.files import Records, cells, read_records
+from loadtest.files import cells, read_records
 from loadtest.files.problems import at_line, lines_named, listed
-from loadtest.files.records import TABLES, Record, no_rows
+from loadtest.files.records import TABLES, Record, Records, no_rows
 from loadtest.runs.records import RowCounts
 from loadtest.workload.dataset_row import COLUMN_KEYS, NEEDS, RowReader
 from loadtest.workload.renewal import Shared, SharedStart
 from loadtest.workload.rows import (
     PackedRows,
     Question,
+    Row,
     encode_row,
     image_urls,
     pack_rows,
     shortest_form,
     user_says,
 )
-from loadtest.workload.rows import Row as Row
 from servers.errors import SetupError
 
 # What is left of Hindi once Excel has saved it as plain "CSV".
@@ -61,10 +61,6 @@ class Dataset(msgspec.Struct, frozen=True):
     parts: dict[str, int]
     shared: Shared
     answers_sample: str  # from all over the recorded answers, to learn how they count in tokens
-
-    @property
-    def rows(self) -> list[Row]:
-        return list(self.packed)
 
     @property
     def counts(self) -> RowCounts:

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from loadtest.files.cells import number_readings
+from loadtest.files.json_values import from_json
 from loadtest.files.table import column_key
-from loadtest.workload.messages import from_json
 
 Reader = Callable[[Any], Any]
 """Gives the value to send, from JSON's or from a cell's text. Raises ValueError if it has none."""

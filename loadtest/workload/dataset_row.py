@@ -14,12 +14,13 @@ from typing import Any, Literal
 
 import msgspec
 
-from loadtest.files import Records, cells
+from loadtest.files import cells
+from loadtest.files.json_values import from_json
 from loadtest.files.problems import listed, shown
-from loadtest.files.records import BARE, Record
+from loadtest.files.records import BARE, Record, Records
 from loadtest.files.table import column_key
 from loadtest.workload.dataset_fields import EVERYDAY_WORDS, FIELDS
-from loadtest.workload.messages import ASKING_ROLES, IMAGE_KEYS, TurnReader, from_json
+from loadtest.workload.messages import ASKING_ROLES, IMAGE_KEYS, TurnReader
 from loadtest.workload.prompts import text_of
 from loadtest.workload.rows import Message, Question, Row, user_says
 

@@ -9,8 +9,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
+from loadtest.files.json_values import from_json
 from loadtest.files.problems import shown
 from loadtest.workload.rows import Message
 
@@ -48,7 +47,7 @@ class TurnReader:
         self._folder, self._image_bytes = folder, 0
 
     def messages(self, turns: list[Any]) -> list[Message]:
-        if are_plain(turns):
+        if _are_plain(turns):
             return turns
         messages = [self._message(turn) for turn in turns]
         _pair_calls(messages)
@@ -151,21 +150,11 @@ class TurnReader:
             )
 
 
-def from_json(value: object) -> Any:
-    """Text that holds JSON, as a table's cell must, gives its value; anything else stays."""
-    if not isinstance(value, str):
-        return value
-    try:
-        return msgspec.json.decode(value)
-    except (ValueError, RecursionError):
-        return value
-
-
 def _as_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
-def are_plain(turns: object) -> bool:
+def _are_plain(turns: object) -> bool:
     """Whether this is a list of messages with a usual role, a text and nothing else."""
     if type(turns) is not list:
         return False

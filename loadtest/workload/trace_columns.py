@@ -4,11 +4,9 @@ from collections.abc import Collection, Iterator, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-import msgspec
-
-from loadtest.files import Records
+from loadtest.files.json_values import from_json
 from loadtest.files.problems import at_line, listed, shown
-from loadtest.files.records import Record
+from loadtest.files.records import Record, Records
 from loadtest.files.table import column_key
 
 UNITS_S = {
@@ -126,8 +124,5 @@ def _fields(value: object) -> Record:
 def _object(value: object) -> dict[str, Any]:
     """A JSON object, which a table's cell or a log's field may hold as text."""
     if isinstance(value, str) and value.startswith("{"):
-        try:
-            return msgspec.json.decode(value, type=dict[str, Any])
-        except (ValueError, RecursionError):
-            return {}
+        value = from_json(value)
     return value if isinstance(value, dict) else {}

@@ -13,6 +13,7 @@ from loadtest.tools.budget.values import Amount, Count, Divisor, Efficiency, Pri
 from servers.errors import SetupError
 
 WAYS = ("on_demand", "reserved", "spot", "owned", "api")  # the first with a price is the default
+SCALING_WAYS = ("on_demand", "spot")  # the others are paid for, used or not
 RUN_GROUPS = ("serving", "jobs")  # the tables whose entries name a run
 RATE_KEYS = ("peak_rate", "average_rate")
 # More is a slip, such as a rate given by the day.

@@ -11,7 +11,7 @@ from loadtest.config.options import DEFAULTS
 from loadtest.cost.prices import HOURS_A_MONTH
 from loadtest.tools.budget import fleet, prices
 from loadtest.tools.budget.figures import Fleet, Serving, Sizing, Way
-from loadtest.tools.budget.plan import MOST_REPLICAS, Service
+from loadtest.tools.budget.plan import MOST_REPLICAS, SCALING_WAYS, Service
 from loadtest.tools.budget.replica import Replica
 from servers.errors import SetupError
 
@@ -42,7 +42,7 @@ def cost_service(service: Service, replica: Replica, tax: float) -> Serving:
         )
     offers = list(_offers(service, replica))
     left_out = "fixed" if service.scaling else "scaling"
-    compared = [o for o in offers if o.way not in ("on_demand", "spot") or o.fleet != left_out]
+    compared = [o for o in offers if o.way not in SCALING_WAYS or o.fleet != left_out]
     stretches = list(fleet.growth(sizing))
     ranges = _cheapest(compared, stretches)
 
@@ -98,7 +98,7 @@ def _offers(service: Service, replica: Replica) -> Iterator[_Offer]:
             yield _Offer(way, None, prices.api_request(service, replica))
             continue
         yield _Offer(way, "fixed", prices.replica_hour(way, terms))
-        if way in ("on_demand", "spot"):  # the others are paid for, used or not
+        if way in SCALING_WAYS:
             yield _Offer(way, "scaling", prices.replica_hour(way, terms))
 
 

@@ -18,6 +18,7 @@ from loadtest.tools.budget.figures import (
     TrainingEstimate,
     Way,
 )
+from loadtest.tools.budget.plan import SCALING_WAYS
 
 T = TypeVar("T")
 _NAMES = {"on_demand": "on-demand", "api": "hosted API"}
@@ -228,7 +229,7 @@ def _ranges(ranges: list[tuple[float, float]] | None, up_to: float) -> str:
 
 def way_name(way: Way | JobWay) -> str:
     name = _NAMES.get(way.way, way.way)
-    if isinstance(way, Way) and way.way in ("on_demand", "spot"):
+    if isinstance(way, Way) and way.way in SCALING_WAYS:
         return f"{name}, {way.fleet}"
     return name
 
