@@ -5,7 +5,7 @@ import io
 import sys
 from pathlib import Path
 
-from loadtest.files import read_toml
+from loadtest.files.toml import read_toml
 from loadtest.tools.budget import render
 from loadtest.tools.budget.totals import make_budget
 from loadtest.verdict.summary import EXIT_MISSED, EXIT_OK

@@ -241,7 +241,7 @@ def test_a_case_changes_only_what_it_names(budget):
         (CHAT + "[cases.a]\nserving.chat.hourly_rates = [1]", "case 'a': serving.chat.hourly_"),
         (CHAT + "spot.price_per_hour = 1", "serving.chat.spot.interruptions is missing"),
         (CHAT + "reserved.price = 1", "reserved.price is not a known key. The keys here are: pri"),
-        (CHAT + "reserved = 1", "[serving.chat.reserved] with price_per_hour"),
+        (CHAT + "reserved = 1", "serving.chat.reserved takes a table. The keys here are: price_"),
         (CHAT + "spares = 1.5", "serving.chat.spares takes a whole number"),
         (CHAT + 'scaling = "often"', "serving.chat.scaling takes true or false"),
         (CHAT + "[case.a]", "case is not a known key. Did you mean cases?"),

@@ -91,9 +91,9 @@ def test_a_predicted_run_is_flagged_in_every_form(budget, tmp_path, form):
         ({"hourly_rates": [30] + [1] * 23}, 4),
     ],
 )
-def test_a_spikes_peak_counts_only_for_peaks_as_brief(tmp_path, forecast, capacity):
+def test_a_spikes_peak_counts_only_for_peaks_as_brief(forecast, capacity):
     chat = {"run": "run", "on_demand": {"price_per_hour": 1}, **forecast}
-    service = read_plan({"serving": {"chat": chat}}, tmp_path).serving["chat"]
+    service = read_plan({"serving": {"chat": chat}}).serving["chat"]
     replica = Replica(capacity_rps=4, peak_rps=12, basis=Basis(), source="")
     assert cost_service(service, replica, tax=0).capacity_rps == capacity
 
@@ -109,6 +109,11 @@ def test_a_plan_that_asks_gets_the_sign_offs_own_bill(budget, tmp_path):
     assert result["currency"] == "INR"
     assert result["monthly"]["total"] == summarise(tmp_path / "run").verdict.monthly_cost
     assert "peak_rate = 37" in result["assumptions"][0]
+
+
+def test_a_runs_flags_are_taken_however_they_were_spelt(budget, tmp_path):
+    write_run(tmp_path / "run", SIGNED | {"average-rate": ".5", "exchange-rate": "83."})
+    assert budget(ASKING)["serving"]["chat"]["average_rate"] == 0.5
 
 
 @pytest.mark.parametrize(

@@ -1,39 +1,35 @@
 """A plan's cases, each laid over the rest of the plan to make a whole plan of its own."""
 
-from typing import Any
-
-from loadtest.tools.budget.checking import checked, key_name, named_entries
-from loadtest.tools.budget.plan import RATE_KEYS, RUN_GROUPS, work_tables
+from loadtest.tools.budget.checking import checked
+from loadtest.tools.budget.plan import RATE_KEYS, RUN_GROUPS, Raw, named_entries, work_tables
 from servers.errors import SetupError
 
-_Table = dict[str, Any]
 _TYPED_KEYS = ("capacity_rps", "input_tokens", "output_tokens")
 # Two ways to say one thing, of which a table may hold only one.
 _RIVALS = {"run": _TYPED_KEYS, "hourly_rates": RATE_KEYS}
 
 
-def split_cases(document: _Table) -> dict[str, _Table]:
+def split_cases(document: Raw) -> dict[str, Raw]:
     """Without cases there is one, with no name."""
-    cases = named_entries(document, "cases")
     base = {key: value for key, value in document.items() if key != "cases"}
     _refuse_rivals(base, "")
-    for name, changes in cases.items():
-        key = key_name("cases", name)
-        if fixed := checked(changes, _Table, key).keys() & {"currency", "cases"}:
+    cases = {}
+    for name, key, changes in named_entries(document, "cases"):
+        if fixed := checked(changes, Raw, key).keys() & {"currency", "cases"}:
             raise SetupError(f"{key}.{min(fixed)} cannot differ by case. Move it out of [{key}].")
         _refuse_rivals(changes, key)
-    return {name: _overlaid(base, changes) for name, changes in cases.items()} or {"": base}
+        cases[name] = _overlaid(base, changes)
+    return cases or {"": base}
 
 
-def _refuse_rivals(document: _Table, within: str) -> None:
-    for group in RUN_GROUPS:
-        for _, key, table in work_tables(document, group, within):
-            for one, others in _RIVALS.items():
-                if one in table and (clash := next((k for k in others if k in table), None)):
-                    raise SetupError(f"{key}.{one} already gives {clash}. Keep one of them.")
+def _refuse_rivals(document: Raw, within: str) -> None:
+    for _, _, key, table in work_tables(document, within):
+        for one, others in _RIVALS.items():
+            if one in table and (clash := next((k for k in others if k in table), None)):
+                raise SetupError(f"{key}.{one} already gives {clash}. Keep one of them.")
 
 
-def _overlaid(base: _Table, changes: _Table, path: tuple[str, ...] = ()) -> _Table:
+def _overlaid(base: Raw, changes: Raw, path: tuple[str, ...] = ()) -> Raw:
     dropped = _displaced(base, changes) if len(path) == 2 and path[0] in RUN_GROUPS else []
     merged = {key: value for key, value in base.items() if key not in dropped}
     for key, value in changes.items():
@@ -47,7 +43,7 @@ def _overlaid(base: _Table, changes: _Table, path: tuple[str, ...] = ()) -> _Tab
     return merged
 
 
-def _displaced(service: _Table, changes: _Table) -> list[str]:
+def _displaced(service: Raw, changes: Raw) -> list[str]:
     """The service's keys that a case's own make void. A run stays while it has anything to give."""
     dropped = [key for one, others in _RIVALS.items() if one in changes for key in others]
     if changes.keys() & RATE_KEYS:

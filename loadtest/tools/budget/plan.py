@@ -1,24 +1,21 @@
 """One case of a plan file, as checked records. Prices are converted here, once."""
 
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field, structs
 
-from loadtest.config.options import OPTIONS
 from loadtest.tools.budget import values
-from loadtest.tools.budget.checking import Parsers, checked, key_name, named_entries
+from loadtest.tools.budget.checking import checked, key_name
 from loadtest.tools.budget.values import Amount, Count, Divisor, Efficiency, Price, Share
 from servers.errors import SetupError
 
 WAYS = ("on_demand", "reserved", "spot", "owned", "api")  # the first with a price is the default
 SCALING_WAYS = ("on_demand", "spot")  # the others are paid for, used or not
-RUN_GROUPS = ("serving", "jobs")  # the tables whose entries name a run
 RATE_KEYS = ("peak_rate", "average_rate")
 # More is a slip, such as a rate given by the day.
 MOST_REPLICAS = 10_000
-_Raw = dict[str, Any]
+Raw = dict[str, Any]  # a table as it is written
 _Several = Annotated[int, Meta(ge=1, le=10**9)]  # the bound of any whole number in a flag
 
 
@@ -57,7 +54,7 @@ class _Api(_Table):
 class Work(_Table, dict=True):
     """What a service and a job both have. A figure that is None is left to the run."""
 
-    run: Path | None = None
+    run: str | None = None
     from_run: bool = False
     capacity_rps: Divisor | None = None
     input_tokens: Divisor | None = None
@@ -98,9 +95,9 @@ class Work(_Table, dict=True):
 class Service(Work):
     reserved: _Hourly | None = None  # these two are paid for by the month, so no job has them
     owned: _Owned | None = None
-    peak_rate: Divisor = Divisor(0)  # 0 if left out
-    average_rate: Divisor = Divisor(0)
-    hourly_rates: Annotated[Sequence[Amount], Meta(min_length=24, max_length=24)] = ()
+    peak_rate: Divisor = 0  # 0 if left out
+    average_rate: Divisor = 0
+    hourly_rates: Annotated[list[Amount], Meta(min_length=24, max_length=24)] | None = None
     headroom: values.Headroom = values.Headroom(0)
     spares: Annotated[int, Meta(ge=0, le=MOST_REPLICAS)] = 0
     scaling: bool = False
@@ -109,7 +106,7 @@ class Service(Work):
     def settle(self, key: str) -> None:
         super().settle(key)
         if rates := self.hourly_rates:
-            self.peak_rate, self.average_rate = Divisor(max(rates)), Divisor(sum(rates) / 24)
+            self.peak_rate, self.average_rate = max(rates), sum(rates) / 24
             if self.peak_rate < values.LEAST_DIVISOR:
                 raise SetupError(f"{key}.hourly_rates holds no traffic. Give requests/s.")
         elif missing := [name for name in RATE_KEYS if not getattr(self, name)]:
@@ -129,9 +126,13 @@ class Job(Work):
         super().settle(key)
 
 
+# The tables whose entries name a run.
+RUN_GROUPS: dict[str, type[Work]] = {"serving": Service, "jobs": Job}
+
+
 class Item(_Table):
     price: Price
-    quantity: Amount = Amount(1)
+    quantity: Amount = 1
     taxed: bool = True
 
 
@@ -146,23 +147,14 @@ class Training(_Table):
     runs: _Several = 1
 
 
-class _Currency(str):
-    parse = staticmethod(OPTIONS["currency"].parse)
-
-
-class _Money(Struct):
-    """The keys that are read first, since every price depends on them."""
-
-    currency: _Currency | None = None
-    exchange_rate: Divisor | None = None
-
-
-class Plan(_Money, forbid_unknown_fields=True):
+class Plan(_Table):
     """Every price is in `currency`, before tax."""
 
+    currency: values.Currency | None = None
+    exchange_rate: Divisor | None = None
     tax: Share = Share(0)
     contingency: Share = Share(0)
-    monthly_limit: values.Limit | None = None
+    monthly_limit: Price | None = None  # never converted
     serving: dict[str, Service] = {}
     jobs: dict[str, Job] = {}
     monthly: dict[str, Item] = {}
@@ -170,25 +162,24 @@ class Plan(_Money, forbid_unknown_fields=True):
     cases: None = None  # split off by now, and listed so that a misspelling is pointed to it
 
 
-def read_plan(document: _Raw, folder: Path, two_currencies: bool = False) -> Plan:
-    """One case. Run folders are found from `folder`, the plan's own."""
-    money = checked(document, _Money, "")
+def read_plan(document: Raw, two_currencies: bool = False) -> Plan:
+    """One case. With `two_currencies`, a bare price could be in either, and is refused."""
+    # Every price depends on these two keys, so they are read first.
+    first = {key: document[key] for key in ("currency", "exchange_rate") if key in document}
+    money = checked(first, Plan, "")
     if money.exchange_rate and not money.currency:
         raise SetupError("exchange_rate needs currency, the currency it converts prices to.")
-    parsers: Parsers = {
-        Price: values.Exchange(money.currency, money.exchange_rate, two_currencies).parse,
-        values.Limit: values.Exchange(money.currency).parse,
-        Path: lambda run: run_path(run, folder),
-    }
-    # These are checked entry by entry, because msgspec leaves a dict's keys out of its messages.
-    plan = checked(document | {"serving": {}, "jobs": {}, "monthly": {}}, Plan, "", parsers)
-    kinds: dict[str, type[Work]] = {"serving": Service, "jobs": Job}
-    for group, kind in kinds.items():
-        for name, key, table in work_tables(document, group):
-            work = getattr(plan, group)[name] = checked(table, kind, key, parsers)
-            work.settle(key)
-    for name, entry in named_entries(document, "monthly").items():
-        plan.monthly[name] = _item(name, entry, parsers)
+    price = values.price_parser(money.currency, money.exchange_rate, two_currencies)
+    # Tables are checked one by one, because msgspec leaves a dict's keys out of its messages.
+    top: Raw = document | {"serving": {}, "jobs": {}, "monthly": {}, "training": None}
+    plan = checked(top, Plan, "", values.price_parser(money.currency, rate=None, unsure=False))
+    for group, name, key, table in work_tables(document):
+        work = getattr(plan, group)[name] = checked(table, RUN_GROUPS[group], key, price)
+        work.settle(key)
+    for name, key, entry in named_entries(document, "monthly"):
+        plan.monthly[name] = _item(name, key, entry, price)
+    if "training" in document:
+        plan.training = checked(document["training"], Training, "training", price)
     if not (plan.serving or plan.monthly):
         if not (plan.training or plan.jobs):
             raise SetupError(
@@ -200,23 +191,27 @@ def read_plan(document: _Raw, folder: Path, two_currencies: bool = False) -> Pla
     return plan
 
 
-def work_tables(document: _Raw, group: str, within: str = "") -> Iterator[tuple[str, str, _Raw]]:
-    """Each service or each job, unchecked: its name, its place in the plan, and its table."""
-    for name, table in named_entries(document, group, within).items():
-        key = key_name(key_name(within, group), name)
-        if not isinstance(table, dict):
-            raise SetupError(f"{key} needs a table with a name. Put it under [{group}.NAME].")
-        yield name, key, table
+def named_entries(document: Raw, group: str, within: str = "") -> Iterator[tuple[str, str, Any]]:
+    """What a table such as [serving] holds, unchecked: each name, its place, and its value."""
+    key = key_name(within, group)
+    for name, entry in checked(document.get(group, {}), Raw, key).items():
+        if not name.strip():
+            raise SetupError(f"{key} holds an empty name. Give it one.")
+        yield name, key_name(key, name), entry
 
 
-def run_path(run: str, folder: Path) -> Path:
-    return folder / (Path.home() / run[2:] if run[:2] == "~/" else run)
+def work_tables(document: Raw, within: str = "") -> Iterator[tuple[str, str, str, Raw]]:
+    """The `named_entries` of services and jobs, each after its group."""
+    for group in RUN_GROUPS:
+        for name, key, table in named_entries(document, group, within):
+            if not isinstance(table, dict):
+                raise SetupError(f"{key} needs a table with a name. Put it under [{group}.NAME].")
+            yield group, name, key, table
 
 
-def _item(name: str, entry: object, parsers: Parsers) -> Item:
-    key = key_name("monthly", name)
+def _item(name: str, key: str, entry: object, price: Callable[[str], float]) -> Item:
     if name in Plan.__struct_fields__ and name not in ("jobs", "cases"):  # these may name a cost
         raise SetupError(f"{key} would be a cost. Move it above every [table].")
     if isinstance(entry, dict):
-        return checked(entry, Item, key, parsers)
-    return Item(checked(entry, Price, key, parsers))
+        return checked(entry, Item, key, price)
+    return Item(checked(entry, Price, key, price))

@@ -1,10 +1,12 @@
-"""What each way to pay charges: for a replica's hour, or for a request sent to an API."""
+"""What a replica's hour or an API's request is charged, and how charges add up."""
 
 from collections.abc import Iterator
 from decimal import Decimal
+from typing import Any
 
 from loadtest.cost.prices import HOURS_A_MONTH, to_cents
-from loadtest.tools.budget.plan import Work
+from loadtest.tools.budget.figures import Line
+from loadtest.tools.budget.plan import Plan, Work
 from loadtest.tools.budget.replica import Replica
 from servers.errors import SetupError
 
@@ -15,6 +17,8 @@ _LARGEST_AMOUNT = 1e12
 # Under this share, cached input could not change an API's bill by more than prices are rounded.
 _FEW_CACHED = 0.05
 
+Charge = tuple[str, Decimal, bool]  # its name, its amount and whether it is taxed
+
 
 def cents(amount: float, key: str) -> Decimal:
     if amount > _LARGEST_AMOUNT:
@@ -24,6 +28,22 @@ def cents(amount: float, key: str) -> Decimal:
 
 def with_tax(before_tax: Decimal, tax: float) -> float:
     return float(before_tax + to_cents(float(before_tax) * tax))
+
+
+def statement(charges: list[Charge], plan: Plan) -> dict[str, Any]:
+    """Lines are rounded before they are added, so a reader's own sum agrees with the total."""
+    subtotal = sum((amount for _, amount, _ in charges), Decimal(0))
+    taxable = sum((amount for _, amount, taxed in charges if taxed), Decimal(0))
+    contingency = to_cents(float(subtotal) * plan.contingency)
+    taxable += to_cents(float(taxable) * plan.contingency)
+    tax = to_cents(float(taxable) * plan.tax)
+    return {
+        "lines": [Line(name, float(amount)) for name, amount, _ in charges],
+        "subtotal": float(subtotal),
+        "contingency": float(contingency),
+        "tax": float(tax),
+        "total": float(subtotal + contingency + tax),
+    }
 
 
 def replica_hour(way: str, terms: dict[str, float]) -> float:

@@ -42,17 +42,23 @@ class Replica:
 
 def find_replica(work: Work, runs: Runs) -> Replica:
     if work.run:
-        replica = _changed_by_case(_of_run(work, runs), work)
+        replica = _of_run(work.run, work, runs)
     else:
-        assert work.capacity_rps
-        replica = Replica(
+        images = 1 if isinstance(work, Job) and work.images else 0
+        replica = Replica(capacity_rps=0, peak_rps=0, images=images, basis=Basis(), source="")
+    typed = msgspec.structs.replace(replica.basis, typed=True)
+    # A case may type one figure over its run's. The rest stay the run's.
+    if work.capacity_rps:
+        replica = replace(
+            replica,
             capacity_rps=work.capacity_rps,
             peak_rps=work.capacity_rps,
-            images=1 if isinstance(work, Job) and work.images else 0,
-            basis=Basis(typed=True),
+            basis=typed,
             source="as typed in the plan",
-            warnings=(_TYPED,),
+            warnings=(_TYPED, *replica.warnings),
         )
+    elif warning := _other_lengths(replica, work):
+        replica = replace(replica, basis=typed, warnings=(warning, *replica.warnings))
     stated = {
         name: value
         for name in ("input_tokens", "output_tokens", "cache_hit_rate", "cold_start_s")
@@ -61,23 +67,25 @@ def find_replica(work: Work, runs: Runs) -> Replica:
     return replace(replica, **stated)
 
 
-def _of_run(work: Work, runs: Runs) -> Replica:
-    assert work.run
-    summary = runs.as_last_judged(work.run, work.key)
+def _of_run(run: str, work: Work, runs: Runs) -> Replica:
+    summary = runs.as_last_judged(run, work.key)
     if not summary.verdict and isinstance(work, Job):
-        summary = runs.as_last_judged(work.run, work.key, _JOB_SLO)
+        summary = runs.as_last_judged(run, work.key, slo=_JOB_SLO)
+    folder = runs.folder(run)
+    opening = f"{work.key}.run: {folder}"
     verdict, stage = summary.verdict, summary.signed_stage
     if not verdict:
         raise SetupError(
-            f"{work.key}.run: {work.run} has no SLO, and capacity is the load that meets "
-            f"one. Judge it first: loadtest report {work.run} --slo 'e2e_p95<2s,errors<1%'"
+            f"{opening} has no SLO, and capacity is the load that meets one. "
+            f"Judge it first: loadtest report {folder} --slo 'e2e_p95<2s,errors<1%'"
         )
     if not (verdict.capacity and stage and stage.requests_per_s):
         raise SetupError(
-            f"{work.key}.run: {work.run} shows no capacity, so nothing can be costed from it. "
+            f"{opening} shows no capacity, so nothing can be costed from it. "
             f"Its verdict is '{verdict.result}': {verdict.reason} {verdict.next_step}".strip()
         )
-    capacity_rps = _in_requests(work, summary, verdict, stage)
+    _refuse_other_units(work, verdict, stage, opening)
+    capacity_rps = verdict.capacity_rps or (stage.carried_rps or 0) / summary.terms.tested_replicas
     server, autoscaler = summary.server, verdict.autoscaler
     warnings = list(_doubts(summary, verdict, stage))
     if isinstance(work, Service):
@@ -92,16 +100,15 @@ def _of_run(work: Work, runs: Runs) -> Replica:
         requests_a_visit=stage.requests_per_visit or 1,
         cold_start_s=autoscaler.cold_start_s if autoscaler else None,
         doubling_s=autoscaler.doubling_s if autoscaler else None,
-        basis=Basis(run=str(work.run), simulated=server.simulated, predicted=summary.predicted),
+        basis=Basis(run=str(folder), simulated=server.simulated, predicted=summary.predicted),
         source=f"within {summary.flags['slo']} in the run {summary.name} of "
         f"{summary.started_at[:10]} ({server.model} on {server.adapter})",
         warnings=tuple(dict.fromkeys(warnings)),
     )
 
 
-def _in_requests(work: Work, summary: Summary, verdict: Verdict, stage: StageFigures) -> float:
+def _refuse_other_units(work: Work, verdict: Verdict, stage: StageFigures, opening: str) -> None:
     """A job keeps its replicas busy, as a closed loop does. A service's arrivals do not wait."""
-    opening = f"{work.key}.run: {work.run}"
     if stage.counts_visits or verdict.unit == "visits":
         raise SetupError(
             f"{opening} counts visits, and a plan counts requests. Size it with 'loadtest report "
@@ -114,30 +121,17 @@ def _in_requests(work: Work, summary: Summary, verdict: Verdict, stage: StageFig
         )
     if verdict.needs_routing and isinstance(work, Service):
         raise SetupError(f"{opening}: {NEEDS_ROUTING} {STATE_ROUTING}")
-    return verdict.capacity_rps or (stage.carried_rps or 0) / summary.terms.tested_replicas
 
 
-def _changed_by_case(replica: Replica, work: Work) -> Replica:
-    """A case may type one figure over its run's. The rest stay the run's."""
-    typed = msgspec.structs.replace(replica.basis, typed=True)
-    if work.capacity_rps:
-        return replace(
-            replica,
-            capacity_rps=work.capacity_rps,
-            peak_rps=work.capacity_rps,
-            basis=typed,
-            source="as typed in the plan",
-            warnings=(_TYPED, *replica.warnings),
-        )
+def _other_lengths(replica: Replica, work: Work) -> str | None:
     lengths = (work.input_tokens, replica.input_tokens), (work.output_tokens, replica.output_tokens)
     if all(new is None or abs(new - old) <= LENGTH_TOLERANCE * old for new, old in lengths):
-        return replica
-    warning = (
+        return None
+    return (
         f"NOT MEASURED at these lengths. Its capacity is for the run's {replica.input_tokens:,.0f} "
         f"input and {replica.output_tokens:,.0f} output tokens, so only an API's cost follows "
         "them. Name a run of these lengths, or one from 'loadtest predict'."
     )
-    return replace(replica, basis=typed, warnings=(warning, *replica.warnings))
 
 
 def _doubts(summary: Summary, verdict: Verdict, stage: StageFigures) -> Iterator[str]:

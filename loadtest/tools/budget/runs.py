@@ -1,5 +1,7 @@
 """The run folders that a plan names, each judged once however many cases use it."""
 
+import os
+from functools import cache
 from pathlib import Path
 
 from loadtest.figures.schema import Summary
@@ -8,14 +10,17 @@ from servers.errors import SetupError
 
 
 class Runs:
-    def __init__(self) -> None:
-        self._judged: dict[tuple[Path, str | None], Summary] = {}
+    def __init__(self, plans_folder: Path) -> None:
+        self._plans_folder = plans_folder
+        self._judged = cache(lambda run, **flags: as_last_judged(self.folder(run), flags or None))
 
-    def as_last_judged(self, folder: Path, key: str, slo: str | None = None) -> Summary:
-        """`key` is the table that names the folder. `slo` replaces the run's own."""
-        if (folder, slo) not in self._judged:
-            try:
-                self._judged[folder, slo] = as_last_judged(folder, {"slo": slo} if slo else None)
-            except SetupError as error:
-                raise SetupError(f"{key}.run: {error}") from None
-        return self._judged[folder, slo]
+    def folder(self, run: str) -> Path:
+        path = os.path.expanduser(run.strip())  # noqa: PTH111 - Path's may raise
+        return self._plans_folder / path
+
+    def as_last_judged(self, run: str, key: str, **flags: str) -> Summary:
+        """`key` is the table that names the run. `flags` replace the run's own."""
+        try:
+            return self._judged(run, **flags)
+        except SetupError as error:
+            raise SetupError(f"{key}.run: {error}") from None

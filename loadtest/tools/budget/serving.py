@@ -83,7 +83,7 @@ def _sizing(service: Service, replica: Replica) -> Sizing:
         capacity_rps=min(replica.peak_rps, replica.capacity_rps * peakiness),
         peak_rate=service.peak_rate,
         average_rate=service.average_rate,
-        hourly_rates=list(service.hourly_rates) or None,
+        hourly_rates=service.hourly_rates,
         headroom=service.headroom,
         spares=service.spares,
         cold_start_s=replica.cold_start_s,

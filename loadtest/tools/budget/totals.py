@@ -1,7 +1,6 @@
 """A whole budget: each case's lines, contingency, tax and limit."""
 
 from collections.abc import Iterable
-from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -12,26 +11,24 @@ from loadtest.files.problems import shown
 from loadtest.report.text import plain
 from loadtest.tools.budget import assumptions
 from loadtest.tools.budget.cases import split_cases
-from loadtest.tools.budget.figures import Budget, Case, JobQuote, Line, Monthly, TrainingEstimate
+from loadtest.tools.budget.figures import Budget, Case, Monthly, TrainingEstimate
 from loadtest.tools.budget.from_run import fill_from_runs
 from loadtest.tools.budget.job import quote_job
-from loadtest.tools.budget.plan import Job, Plan, Training, Work, read_plan
-from loadtest.tools.budget.prices import api_warnings, cents
+from loadtest.tools.budget.plan import Plan, Training, Work, read_plan
+from loadtest.tools.budget.prices import Charge, api_warnings, cents, statement
 from loadtest.tools.budget.replica import Replica, find_replica
 from loadtest.tools.budget.runs import Runs
 from loadtest.tools.budget.serving import cost_service
 from servers.errors import SetupError
 
-_Charge = tuple[str, Decimal, bool]  # its name, its amount and whether it is taxed
-
 
 def make_budget(document: dict[str, Any], path: Path) -> Budget:
-    cases, name, runs = {}, "", Runs()
+    cases, name, runs = {}, "", Runs(path.parent)
     currencies = set()
     try:
         for name, written in split_cases(document).items():
-            table, taken, two_currencies = fill_from_runs(written, path.parent, runs)
-            plan = read_plan(table, path.parent, two_currencies)
+            table, taken, two_currencies = fill_from_runs(written, runs)
+            plan = read_plan(table, two_currencies)
             currencies.add(plan.currency)
             if len(currencies) > 1:
                 raise SetupError("its currency differs from another case's. Give one at the top.")
@@ -41,7 +38,7 @@ def make_budget(document: dict[str, Any], path: Path) -> Budget:
         case = f", case {shown(name)}" if name else ""
         raise SetupError(plain(f"{path}{case}: {error}")) from None
     first = msgspec.structs.asdict(next(iter(cases.values())))
-    currency = plan.currency and str(plan.currency)
+    currency = plan.currency and str(plan.currency)  # plain text, for JSON
     return Budget(**first, currency=currency, cases={} if "" in cases else cases)
 
 
@@ -54,7 +51,7 @@ def _case(plan: Plan, runs: Runs) -> Case:
         case.warnings += [f"{name}: {text}" for text in warnings]
         case.assumptions += [f"{name}: {text}" for text in assumed]
 
-    charges: list[_Charge] = []
+    charges: list[Charge] = []
     for name, service in plan.serving.items():
         replica = find_replica(service, runs)
         serving = case.serving[name] = cost_service(service, replica, plan.tax)
@@ -70,7 +67,7 @@ def _case(plan: Plan, runs: Runs) -> Case:
         case.monthly = _monthly(charges, plan)
     for name, job in plan.jobs.items():
         replica = find_replica(job, runs)
-        case.jobs[name] = _job(job, replica, plan)
+        case.jobs[name] = quote_job(job, replica, plan)
         note(name, job, replica, assumptions.of_job(job, replica, plan.currency))
     if plan.training:
         case.training = _training(plan.training, plan)
@@ -78,30 +75,13 @@ def _case(plan: Plan, runs: Runs) -> Case:
     return case
 
 
-def _monthly(charges: list[_Charge], plan: Plan) -> Monthly:
-    statement, limit = _statement(charges, plan), plan.monthly_limit
+def _monthly(charges: list[Charge], plan: Plan) -> Monthly:
+    sums, limit = statement(charges, plan), plan.monthly_limit
     return Monthly(
-        **statement,
+        **sums,
         limit=limit,
-        over_limit=limit is not None and statement["total"] > limit,
-        yearly_total=float(12 * to_cents(statement["total"])),
-    )
-
-
-def _job(job: Job, replica: Replica, plan: Plan) -> JobQuote:
-    requests, hours, ways = quote_job(job, replica, plan.tax)
-    chosen = next(way for way in ways if way.chosen)
-    line = "API calls" if chosen.way == "api" else "Replica time"
-    return JobQuote(
-        **msgspec.structs.asdict(replica.basis),
-        **_statement([(line, to_cents(chosen.before_tax), True)], plan),
-        capacity_rps=replica.capacity_rps,
-        requests=requests,
-        images=job.images or requests * replica.images or None,
-        replicas=job.replicas,
-        hours=hours,
-        replica_hours=hours * job.replicas,
-        ways=ways,
+        over_limit=limit is not None and sums["total"] > limit,
+        yearly_total=float(12 * to_cents(sums["total"])),
     )
 
 
@@ -111,24 +91,8 @@ def _training(training: Training, plan: Plan) -> TrainingEstimate:
     gpu_hours = training.runs * flops / flops_a_second / 3600
     cost = cents(gpu_hours * training.price_per_gpu_hour, "training")
     return TrainingEstimate(
-        **_statement([("GPU time", cost, True)], plan),
+        **statement([("GPU time", cost, True)], plan),
         flops=flops,
         gpu_hours=gpu_hours,
         days=gpu_hours / training.gpus / 24,
     )
-
-
-def _statement(charges: list[_Charge], plan: Plan) -> dict[str, Any]:
-    """Lines are rounded before they are added, so a reader's own sum agrees with the total."""
-    subtotal = sum((amount for _, amount, _ in charges), Decimal(0))
-    taxable = sum((amount for _, amount, taxed in charges if taxed), Decimal(0))
-    contingency = to_cents(float(subtotal) * plan.contingency)
-    taxable += to_cents(float(taxable) * plan.contingency)
-    tax = to_cents(float(taxable) * plan.tax)
-    return {
-        "lines": [Line(name, float(amount)) for name, amount, _ in charges],
-        "subtotal": float(subtotal),
-        "contingency": float(contingency),
-        "tax": float(tax),
-        "total": float(subtotal + contingency + tax),
-    }

@@ -4,20 +4,28 @@ Each parser raises ValueError saying what it expected.
 """
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from decimal import Decimal
+from typing import Annotated
+
+from msgspec import Meta
 
 from loadtest.config import units
+from loadtest.config.options import OPTIONS
 from loadtest.cost.prices import hourly_cost
 
 _SUFFIXES = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
 # Dividing by less gives fleets and bills that are too large to work with.
 LEAST_DIVISOR = 1e-6
+_LARGEST = 1e12  # as in a flag
+
+Amount = Annotated[float, Meta(ge=0, le=_LARGEST)]
+Divisor = Annotated[float, Meta(ge=LEAST_DIVISOR, le=_LARGEST)]
 
 
-class Amount(float):
-    parse = staticmethod(units.number)
+class Currency(str):
+    parse = staticmethod(OPTIONS["currency"].parse)
 
 
 class Seconds(float):
@@ -26,14 +34,6 @@ class Seconds(float):
 
 class SomeSeconds(float):
     parse = staticmethod(units.some_seconds)
-
-
-class Divisor(float):
-    @staticmethod
-    def parse(text: str) -> float:
-        if (value := units.positive(text)) < LEAST_DIVISOR:
-            raise ValueError(f"a number of {LEAST_DIVISOR:f} or more")
-        return value
 
 
 class Count(float):
@@ -66,30 +66,24 @@ class Efficiency(Share):
 
 
 class Price(float):
-    """In the budget's currency. It takes the plan's `Exchange` to parse one."""
+    """In the budget's currency. It takes the plan's own `price_parser` to read one."""
 
 
-class Limit(float):
-    """As a price, but never converted."""
+def price_parser(currency: str | None, rate: float | None, unsure: bool) -> Callable[[str], float]:
+    """A bare number is converted at `rate`, or refused if we are `unsure` of its currency."""
 
-
-@dataclass(frozen=True)
-class Exchange:
-    currency: str | None
-    rate: float | None = None
-    two_currencies: bool = False  # a bare number could be in either
-
-    def parse(self, text: str) -> float:
-        """A bare number is converted; "500 INR" is in the budget's own currency already."""
-        own = self.currency and text.upper().endswith(self.currency)
+    def parse(text: str) -> float:
+        own = currency and text.upper().endswith(currency)  # as in "500 INR"
         try:
             amount = units.number(text[:-3] if own else text)
         except ValueError as expected:
-            also = f', or "500 {self.currency}"' if self.currency else ""
+            also = f', or "500 {currency}"' if currency else ""
             raise ValueError(f"{expected}{also}") from None
-        if amount and self.two_currencies and not own:
+        if amount and unsure and not own:
             raise ValueError(
-                f'its currency, as in "{text} {self.currency}", since the run was priced in '
+                f'its currency, as in "{text} {currency}", since the run was priced in '
                 "another. Or give exchange_rate, which converts every bare price"
             )
-        return amount if own else hourly_cost(amount, self.rate, tax=0)
+        return amount if own else hourly_cost(amount, rate, tax=0)
+
+    return parse
