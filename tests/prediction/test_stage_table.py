@@ -74,3 +74,10 @@ def test_an_invalid_stage_is_left_out_however_a_spreadsheet_spells_that(tmp_path
     path.write_text(path.read_text().replace(f",{no}", ",maybe"))
     with pytest.raises(SetupError, match="write true or false"):
         read_table(str(path))
+
+
+@pytest.mark.parametrize("column", ["predicted", "simulated"])
+def test_a_mark_that_is_neither_true_nor_false_names_its_line(tmp_path, column):
+    (path := tmp_path / "stages.csv").write_text(f"{','.join(HEADER)},{column}\n9,9,8,90,15,maybe")
+    with pytest.raises(SetupError, match=f"line 2: {column} is 'maybe'; write true or false"):
+        read_table(str(path))

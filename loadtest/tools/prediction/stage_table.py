@@ -45,11 +45,12 @@ def read_table(path: str) -> tuple[list[Measured], list[str], bool]:
     models: set[str] = set()
     for line, record in rows:
         row = _Row(record, records.separator, mark)
-        if row.says("predicted"):
-            raise SetupError(f"{path} holds predictions. Give figures that were measured.")
         if len(models := models | {row.text("model")}) > 1:
             raise at_line(path, line, "a second model begins here; give one model's stages")
         try:
+            if row.says("predicted"):
+                raise SetupError(f"{path} holds predictions. Give figures that were measured.")
+            simulated |= bool(row.says("simulated"))
             if (row.number("tested_replicas") or 1) > 1:
                 raise ValueError("this stage is of several replicas; give the stages of one")
             if row.sound():
@@ -58,7 +59,6 @@ def read_table(path: str) -> tuple[list[Measured], list[str], bool]:
                 unsound += 1
         except ValueError as error:
             raise at_line(path, line, str(error)) from None
-        simulated |= bool(row.says("simulated"))
     warnings = list(records.file.warnings)
     if unsound:
         warnings.append(f"{path}: {unsound:,} rows of unsound or failing stages were left out.")
