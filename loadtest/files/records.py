@@ -1,6 +1,5 @@
 """Tells a file's format from its content, and gives every format as the same stream of records."""
 
-import json
 import re
 from collections.abc import Collection, Iterator
 from itertools import chain, islice
@@ -10,7 +9,7 @@ import filetype
 import msgspec
 
 from loadtest.files import parquet
-from loadtest.files.json_values import DECODER, FILLER, json_document, json_lines
+from loadtest.files.json_values import DECODER, FILLER, from_json, json_document, json_lines
 from loadtest.files.problems import at_line, lines_named, listed, shown
 from loadtest.files.table import (
     FENCE,
@@ -68,9 +67,7 @@ def read_records(path: str, known: Collection[str], needs: str) -> Records:
 
 def _text_records(file: TextFile, known: Collection[str], needs: str) -> Records:
     path = file.path
-    start = next(file.chunks(), "")
-    filler = FILLER.match(start)
-    data = start[filler.end() :] if filler else start
+    data = FILLER.sub("", next(file.chunks(), ""), count=1)
     if json_format := _json_format(file, data):
         values = json_lines(file) if json_format == "JSON Lines" else json_document(file)
         names: dict[str, str] = {}
@@ -97,7 +94,7 @@ def _text_records(file: TextFile, known: Collection[str], needs: str) -> Records
 def _json_format(file: Source, data: str) -> str | None:
     first_line = data.partition("\n")[0]
     if data.startswith('"') and file.suffix in (".jsonl", ".ndjson"):
-        return "JSON Lines" if _is_json(first_line) else None
+        return "JSON Lines" if from_json(first_line) != first_line else None
     if not data or not _JSON_START.match(data):
         return None
     try:
@@ -108,14 +105,6 @@ def _json_format(file: Source, data: str) -> str | None:
     if rest and not rest.startswith(("{", "[", "//")):
         return None  # A prompt such as: ["b", "a"] needs sorting.
     return "JSON Lines" if data.startswith("{") and not rest else "JSON"
-
-
-def _is_json(text: str) -> bool:
-    try:
-        json.loads(text)
-    except ValueError:
-        return False
-    return True
 
 
 def _objects(

@@ -17,6 +17,7 @@ FENCE = re.compile(r"```\w*")
 ONE_COLUMN = "\uffff"
 _SEPARATORS = ",\t;|"
 _NAME = re.compile(r"(?:[^\s.?!।]+\.?(?:\s+|$)){0,4}")
+csv.field_size_limit(MAX_RECORD_CHARACTERS)  # its own limit is shorter than a long prompt
 
 Rows = Iterator[tuple[int, list[str]]]
 
@@ -85,7 +86,6 @@ def unknown_header(file: Source, head: list[str]) -> list[str] | None:
 
 
 def _split(lines: list[str], separator: str) -> list[list[str]]:
-    csv.field_size_limit(MAX_RECORD_CHARACTERS)
     rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     return [row for row in rows if "".join(row).strip()]
 
@@ -127,7 +127,6 @@ def split_rows(file: TextFile, header: Header) -> Rows:
         for latest in islice(file.lines(), header.line, None):
             yield latest + "\n"
 
-    csv.field_size_limit(MAX_RECORD_CHARACTERS)
     # Without `strict`, one stray quote would swallow the rows below it and say nothing.
     reader = csv.reader(source(), delimiter=separator, skipinitialspace=True, strict=True)
     line = header.line + 1

@@ -10,6 +10,7 @@ import io
 import math
 import zlib
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
 import charset_normalizer
@@ -30,6 +31,8 @@ _ENCODINGS = ["utf_8", "cp1252", "utf_16", "utf_32", "utf_16_le", "utf_16_be"]
 # Another script's code page, read as Windows-1252, scores above this on the library's scale.
 _MOST_CHAOS = 0.5
 _SAVE_AS_UTF8 = "save the file as UTF-8"
+# No text holds a NUL. Bytes that cannot be decoded become one, so one check finds either's line.
+codecs.register_error("as_nul", lambda error: ("\0", error.end))
 
 
 def first_bytes(path: str) -> bytes:
@@ -74,24 +77,16 @@ class TextFile(Source):
 
     def chunks(self) -> Iterator[str]:
         line = 1
-        decoder = codecs.getincrementaldecoder(self._encoding)()
+        decoder = codecs.getincrementaldecoder(self._encoding)(errors="as_nul")
         decode = io.IncrementalNewlineDecoder(decoder, translate=True).decode
-        try:
-            for block in self._blocks():
-                chunk = decode(block)
-                if "\0" in chunk:
-                    line += chunk.count("\n", 0, chunk.index("\0"))
-                    cause = f"holds a NUL character, which is not text; {_SAVE_AS_UTF8}"
-                    raise at_line(self.path, line, cause)
-                line += chunk.count("\n")
-                if chunk:
-                    yield chunk
-            if chunk := decode(b"", final=True):
-                yield chunk
-        except UnicodeDecodeError as error:
-            line += error.object[: error.start].decode(error.encoding, "ignore").count("\n")
-            cause = f"the text is in no encoding that can be read; {_SAVE_AS_UTF8}"
-            raise at_line(self.path, line, cause) from None
+        for block in chain(self._blocks(), [bytearray()]):
+            text, nul, _ = decode(block, final=not block).partition("\0")
+            line += text.count("\n")
+            if nul:
+                cause = f"the text has a NUL, or an encoding that cannot be read; {_SAVE_AS_UTF8}"
+                raise at_line(self.path, line, cause)
+            if text:
+                yield text
 
     def lines(self) -> Iterator[str]:
         """Each line without its end, and without the marks that joining files leaves behind."""

@@ -11,9 +11,9 @@ from itertools import compress, islice
 import msgspec
 import numpy as np
 
-from loadtest.files import cells, read_records
+from loadtest.files import cells
 from loadtest.files.problems import at_line, lines_named, listed
-from loadtest.files.records import TABLES, Record, Records, no_rows
+from loadtest.files.records import TABLES, Record, Records, no_rows, read_records
 from loadtest.runs.records import RowCounts
 from loadtest.workload.dataset_row import COLUMN_KEYS, NEEDS, RowReader
 from loadtest.workload.renewal import Shared, SharedStart

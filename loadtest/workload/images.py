@@ -11,9 +11,9 @@ from pathlib import Path, PureWindowsPath
 import msgspec
 
 import servers
-from loadtest.files import cells, read_records
+from loadtest.files import cells
 from loadtest.files.problems import at_line, listed
-from loadtest.files.records import BARE
+from loadtest.files.records import BARE, read_records
 from loadtest.workload import coco
 from servers.errors import SetupError
 from servers.vision import formats, pixels

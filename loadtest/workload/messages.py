@@ -154,10 +154,8 @@ def _as_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _are_plain(turns: object) -> bool:
-    """Whether this is a list of messages with a usual role, a text and nothing else."""
-    if type(turns) is not list:
-        return False
+def _are_plain(turns: list[Any]) -> bool:
+    """Whether each is a message with a usual role, a text and nothing else."""
     for turn in turns:
         if type(turn) is not dict or len(turn) != 2 or type(turn.get("content")) is not str:
             return False

@@ -8,10 +8,9 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from loadtest.files import read_records
 from loadtest.files.cells import count, says_total
 from loadtest.files.problems import at_line, lines_named, shown
-from loadtest.files.records import TABLES, Record, no_rows
+from loadtest.files.records import TABLES, Record, no_rows, read_records
 from loadtest.files.text import Source
 from loadtest.files.times import NUMBER, TimeColumn
 from loadtest.workload.trace_columns import (

@@ -2,7 +2,8 @@ import gzip
 
 import pytest
 
-from loadtest.files import read_text, read_toml
+from loadtest.files.text import read_text
+from loadtest.files.toml import read_toml
 from servers.errors import SetupError
 
 TEXT = "नमस्ते दुनिया\ncafé, 你好 👩‍🔧\n"

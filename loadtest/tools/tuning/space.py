@@ -12,11 +12,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from loadtest.config.options import CONNECTION, LAUNCH_FLAGS, OPTIONS, SERVER, WORKLOAD
-from loadtest.config.settings import Flags, Settings, parse_settings
+from loadtest.config.settings import Flags, parse_settings
 from loadtest.config.urls import origin
 from loadtest.config.withholding import is_secret_name, withheld_flags
-from loadtest.files import read_toml
 from loadtest.files.problems import shown
+from loadtest.files.toml import read_toml
 from servers import registry
 from servers.adapter import Adapter
 from servers.errors import SetupError
@@ -210,7 +210,9 @@ def _read_servers(path: str, flags: Flags) -> dict[str, Flags]:
                 raise SetupError(f"the name {shown(name)} is used twice. Give each its own.")
             replaced = _LAUNCH_ONLY if "host" in own else ("host",) if "launch" in own else ()
             servers[name] = _merged({n: t for n, t in flags.items() if n not in replaced}, own)
-            _check_server(parse_settings(servers[name]))
+            settings = parse_settings(servers[name])
+            if bool(settings.host) == bool(settings.launch):
+                raise SetupError("give it either a host, or a server to launch.")
         except SetupError as error:
             raise SetupError(f"{path}, candidate {number}: {error}") from None
     _check_keys(flags, servers, path)
@@ -255,8 +257,3 @@ def _merged(shared: Flags, own: Flags) -> Flags:
         if joiner := OPTIONS[name].joiner:
             flags[name] = joiner.join((shared[name], own[name]))
     return flags
-
-
-def _check_server(settings: Settings) -> None:
-    if bool(settings.host) == bool(settings.launch):
-        raise SetupError("give it either a host, or a server to launch.")
