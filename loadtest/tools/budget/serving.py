@@ -11,13 +11,11 @@ from loadtest.config.options import DEFAULTS
 from loadtest.cost.prices import HOURS_A_MONTH
 from loadtest.tools.budget import fleet, prices
 from loadtest.tools.budget.figures import Fleet, Serving, Sizing, Way
-from loadtest.tools.budget.plan import Service
+from loadtest.tools.budget.plan import MOST_REPLICAS, SCALING_WAYS, Service
 from loadtest.tools.budget.replica import Replica
 from servers.errors import SetupError
 
 _SECONDS_A_MONTH = HOURS_A_MONTH * 3600
-# More is a slip, such as a rate given by the day.
-_MOST_REPLICAS = 10_000
 
 _Ranges = list[tuple[float, float]]
 
@@ -37,14 +35,14 @@ class _Offer:
 def cost_service(service: Service, replica: Replica, tax: float) -> Serving:
     sizing, average = _sizing(service, replica), service.average_rate
     fixed, scaling = fleet.fixed_replicas(sizing), fleet.scaling_replicas(sizing)
-    if fixed - service.spares > _MOST_REPLICAS:
+    if fixed - service.spares > MOST_REPLICAS:
         raise SetupError(
-            f"{service.key} needs {fixed:,} replicas, and the limit is {_MOST_REPLICAS:,}. "
+            f"{service.key} needs {fixed:,} replicas, and the limit is {MOST_REPLICAS:,}. "
             "Check that its rates are in requests a second."
         )
     offers = list(_offers(service, replica))
     left_out = "fixed" if service.scaling else "scaling"
-    compared = [o for o in offers if o.way not in ("on_demand", "spot") or o.fleet != left_out]
+    compared = [o for o in offers if o.way not in SCALING_WAYS or o.fleet != left_out]
     stretches = list(fleet.growth(sizing))
     ranges = _cheapest(compared, stretches)
 
@@ -100,7 +98,7 @@ def _offers(service: Service, replica: Replica) -> Iterator[_Offer]:
             yield _Offer(way, None, prices.api_request(service, replica))
             continue
         yield _Offer(way, "fixed", prices.replica_hour(way, terms))
-        if way in ("on_demand", "spot"):  # the others are paid for, used or not
+        if way in SCALING_WAYS:
             yield _Offer(way, "scaling", prices.replica_hour(way, terms))
 
 
