@@ -11,7 +11,8 @@ from dashboards.promql import cost, last, now, of_valid_stages, quantile, rate, 
 
 _RESULTS = {1: ("Pass", "green"), 0: ("Inconclusive", "yellow"), -1: ("Fail", "red")}
 _STAGE = "{{stage}}: {{load}}"
-_UNITS = 'per=~"million_tokens|thousand_images|thousand_requests"'
+_WORK = '"work"'
+_UNITS = 'per=~"million_tokens|thousand_.+"'
 
 
 def files() -> dict[str, str]:
@@ -155,33 +156,68 @@ def service() -> Dashboard:
     spread = latency_heatmap(
         "End-to-end latency: spread", "Requests a second at each latency.", "e2e"
     )
-    mixed = "For a scenario that mixes tasks, such as chat, embeddings and routes."
-    by_task = [
-        graph(
-            "End-to-end p95 by task",
-            f"{mixed} Successful requests, on a log scale.",
-            "s",
-            Line("{{task}}", quantile("task_e2e", 95, by="run, task")),
-            width=12,
-            log=True,
-        ),
-        graph(
-            "Requests a second by task",
-            mixed,
-            "reqps",
-            Line("{{task}} {{outcome}}", rate("task_requests_total", by="run, task, outcome")),
-            width=12,
-        ),
-    ]
     rows = {
         "Run": [shared.origin(16), shared.stage(8)],
         "Latency at the client": [shared.end_to_end(), spread, shared.attainment()],
         "Load": [shared.requests(), shared.in_flight(), _cost_of_requests(8)],
-        "Task by task": by_task,
+        "Task by task": _one_by_one("task", "task", "For a scenario that mixes tasks."),
+        "Target by target": _one_by_one("target", "host", "For a run with several addresses."),
+        "Own measures": _own_measures(),
         "GPU and memory": shared.hardware(),
         "Load generator": shared.generator(),
     }
     return board("loadtest-service", "Load test: any service", ".+", rows)
+
+
+def _one_by_one(what: str, label: str, when: str) -> list[Panel]:
+    name, by = f"{{{{{label}}}}}", f"run, {label}"
+    return [
+        graph(
+            f"End-to-end p95 by {what}",
+            f"{when} Successful requests, on a log scale.",
+            "s",
+            Line(name, quantile(f"{what}_e2e", 95, by=by)),
+            width=12,
+            log=True,
+        ),
+        graph(
+            f"Requests a second by {what}",
+            when,
+            "reqps",
+            Line(name + " {{outcome}}", rate(f"{what}_requests_total", by=f"{by}, outcome")),
+            width=12,
+        ),
+    ]
+
+
+def _own_measures() -> list[Panel]:
+    whose, by = "that a plug-in or the scenario measures", "run, measure"
+    # A score may be negative, so its sum is no counter, and `rate` would take a fall for a restart.
+    sums, counts = (
+        f"sum by ({by}) (delta({now(name, 'kind!=' + _WORK)}[$__rate_interval]))"
+        for name in ("measure_sum", "measure_samples_total")
+    )
+    return [
+        graph(
+            "Own latencies, p95",
+            f"Each latency {whose}, on a log scale.",
+            "s",
+            Line("{{measure}}", quantile("measure", 95, by=by)),
+            log=True,
+        ),
+        graph(
+            "Own work a second",
+            f"Each unit of work {whose}.",
+            "short",
+            Line("{{measure}}", rate("measure_sum", "kind=" + _WORK, by=by)),
+        ),
+        graph(
+            "Own scores, mean",
+            f"Any other number {whose}.",
+            "short",
+            Line("{{measure}}", f"{sums} / ({counts} > 0)"),
+        ),
+    ]
 
 
 def _cost_of_requests(width: int) -> Panel:

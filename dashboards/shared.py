@@ -87,8 +87,8 @@ def queue(width: int = 8) -> Panel:
         "Server queue",
         "What the server says it is working on, and what waits. Lasting waits mean it is full.",
         "short",
-        Line("running", now("server_running")),
-        Line("waiting", now("server_waiting")),
+        Line("running {{host}}", now("server_running")),
+        Line("waiting {{host}}", now("server_waiting")),
         width=width,
     )
 
@@ -98,7 +98,7 @@ def kv_cache(width: int = 8) -> Panel:
         "KV cache",
         "The share in use. vLLM reserves its GPU memory at start, so this is its real memory load.",
         "percentunit",
-        Line("in use", now("server_kv_cache_ratio")),
+        Line("in use {{host}}", now("server_kv_cache_ratio")),
         width=width,
         top=1,
     )
@@ -110,7 +110,7 @@ def gpu_utilisation(width: int = 8) -> Panel:
         "The share of time in which a kernel ran: the mean over the server's GPUs, or the busiest "
         "one's where those are not known (--gpus). 100% does not mean full.",
         "percentunit",
-        Line("busy", now("gpu_utilisation_ratio")),
+        Line("busy {{host}}", now("gpu_utilisation_ratio")),
         width=width,
         top=1,
     )
@@ -126,16 +126,16 @@ def hardware() -> list[Panel]:
         "The server's GPU and resident memory. For a server on another machine, give "
         "--gpu-metrics-url.",
         "bytes",
-        Line("GPU used", now("gpu_memory_used_bytes")),
-        Line("resident", now("server_resident_memory_bytes")),
-        Line("GPU size", now("gpu_memory_size_bytes"), dashed="text"),
+        Line("GPU used {{host}}", now("gpu_memory_used_bytes")),
+        Line("resident {{host}}", now("server_resident_memory_bytes")),
+        Line("GPU size {{host}}", now("gpu_memory_size_bytes"), dashed="text"),
         width=6,
     )
     power = graph(
         "GPU power",
         "Drawn by all the server's GPUs.",
         "watt",
-        Line("power", now("gpu_power_watts")),
+        Line("power {{host}}", now("gpu_power_watts")),
         width=6,
     )
     cpu = graph(

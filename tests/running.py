@@ -151,8 +151,8 @@ def refserver(refserver_program, tmp_path):
 def simulator():
     with contextlib.ExitStack() as stack:
 
-        def start(args="", env=None, host="127.0.0.1"):
-            port = free_port()
+        def start(args="", env=None, host="127.0.0.1", port=None):
+            port = port or free_port()
             argv = [BIN / "loadtest", "serve", "simulator", "--host", host, "--port", port]
             environment = os.environ | (env or {})
             process = stack.enter_context(serving(argv + args.split(), port, host, env=environment))

@@ -89,7 +89,8 @@ def _fixed(run: Run, settings: Settings) -> _Values:
         )
     yield series("run_info", kind=run.kind, server=run.server.adapter), 1
     yield series("simulated"), run.server.simulated
-    yield series("tested_replicas"), settings.tested_replicas
+    if not run.targets:  # without it, dashboards do not charge a pipeline's bill to its tokens
+        yield series("tested_replicas"), settings.tested_replicas
     if settings.price_per_hour is not None:
         cost = hourly_cost(settings.price_per_hour, settings.exchange_rate, settings.tax)
         yield series("replica_cost_per_hour", currency=settings.currency or ""), cost

@@ -19,6 +19,5 @@ def install(folder, *, broken=False):
             "mistyped = acme_adapter:MODEL",
             "faulty = acme_adapter:FAULTY",
         ]
-    entries += ["[loadtest.tasks]", "speech = acme_task:TASK"]
     (info / "entry_points.txt").write_text("\n".join(["[loadtest.adapters]", *entries, ""]))
     return str(folder)

@@ -135,28 +135,6 @@ def test_our_flags_on_a_plain_locustfile_are_refused(scripted, tmp_path):
     assert result.code == 2 and "ServiceUser" in result.text
 
 
-def test_a_plug_in_adds_a_protocol_of_its_own(scripted, tmp_path):
-    def answer(reply, seen):
-        reply.whole("EMPTY" if len(reply.server.seen) % 4 == 0 else f"HEARD {len(seen.data)}")
-
-    source = """
-        from acme_task import TASK
-
-        class Speaker(ServiceUser):
-            sends = TASK
-
-            def visit(self):
-                heard = self.send(TASK, b"four")
-                assert not heard.ok or heard.text == "HEARD 4"
-    """
-    flags = f"--host {scripted(answer, models=None).url} --rate 20 {SHORT} --price-per-hour 3.6"
-    result = run_own(tmp_path, source, flags, env={"PYTHONPATH": plugin.install(tmp_path / "site")})
-    stage = result.stage
-    assert result.summary["kind"].startswith("speech") and stage["errors"] == {"silence": 10}
-    assert stage["input_tokens"]["mean"] == 4
-    assert stage["cost"]["per_thousand_requests"] == pytest.approx(1 / stage["requests_per_s"])
-    without_it = run("loadtest report run --price-per-hour 1", tmp_path, out=None)
-    assert "per 1,000 requests" in " ".join(without_it.text.split())
 
 
 def test_an_upload_is_a_multipart_form_priced_by_the_image(scripted, tmp_path):

@@ -1,0 +1,165 @@
+"""Runs that load several addresses."""
+
+import json
+import threading
+import time
+
+import pytest
+
+from tests.running import SHORT, Started, run
+from tests.runs.test_own_scenarios import run_own
+
+RAG = """
+    class Rag(LlmUser, EmbeddingUser, RerankUser):
+        def visit(self):
+            question = self.prompt()
+            self.embed(question, host="embedder")
+            self.rerank(question, ["one", "two"], host="ranker")
+            self.chat(question)
+"""
+KEYS = {"E": "key-of-the-embedder", "L": "key-of-the-llm"}
+
+
+@pytest.fixture
+def pipeline(scripted):
+    """The reranker is the quickest when idle, but it takes one request at a time, 20 a second."""
+    one_at_a_time = threading.Lock()
+
+    def embed(reply, seen):
+        time.sleep(0.08)
+        reply.whole({"data": [{"embedding": [0.1], "index": 0}], "usage": {"prompt_tokens": 9}})
+
+    def rerank(reply, seen):
+        with one_at_a_time:
+            time.sleep(0.05)
+        scores = [{"index": n, "relevance_score": 1} for n in range(len(seen.json["documents"]))]
+        reply.whole({"results": scores})
+
+    servers = scripted(embed, models=["e"]), scripted(rerank, models=["r"]), scripted()
+    embedder, ranker, llm = (server.url for server in servers)
+    flags = (
+        f"--host {llm} --api-key-env L --price-per-hour 10 --output-tokens 8 --input-tokens 40 "
+        f"--target 'embedder --host {embedder} --api-key-env E --price-per-hour 1' "
+        f"--target 'ranker --host {ranker} --price-per-hour 2' "
+    )
+    return servers, flags
+
+
+def test_three_addresses_are_signed_off_and_priced_in_one_command(pipeline, tmp_path):
+    (embedder, ranker, llm), flags = pipeline
+    flags += "--rate 8,32 --arrivals constant --stage-time 5s --warmup-time 1s --tax 18% "
+    result = run_own(tmp_path, RAG, flags + "--slo 'visit_p80<1s' --peak-visits 20", env=KEYS)
+    verdict = result.summary["verdict"]
+    targets = verdict["targets"]
+    assert result.code == 0 and verdict["capacity_visits_per_s"] == pytest.approx(8, rel=0.03)
+    assert [name for name in targets if targets[name]["limiting"]] == ["ranker"]
+    assert targets["ranker"]["replicas"] == 3 and targets["embedder"]["replicas"] in (1, 3)
+    hourly = 2 * 3 + targets["embedder"]["replicas"] + 10 * targets[llm.url]["replicas"]
+    assert verdict["monthly_cost"] == pytest.approx(hourly * 730 * 1.18)
+    cost = verdict["cost_at_capacity"]
+    assert cost["per_thousand_visits"] == pytest.approx(13 * 1.18 / 8 / 3.6, rel=0.03)
+    assert targets["ranker"]["cost_per_thousand_visits"] == pytest.approx(cost["per_thousand_visits"] * 2 / 13)
+    assert cost["per_million_tokens"] is None
+    by_host = result.stage["by"]["host"]
+    assert 50 < by_host["ranker"]["e2e_ms"]["p50"] < 80 < by_host["embedder"]["e2e_ms"]["p50"]
+
+    def keys(server):
+        return {seen.headers.get("authorization") for seen in server.seen}
+
+    assert [keys(embedder), keys(ranker), keys(llm)] == [{f"Bearer {KEYS['E']}"}, {None}, {f"Bearer {KEYS['L']}"}]
+    assert {seen.json["model"] for seen in ranker.seen} == {"r"}
+    assert not any(b"key-of" in file.read_bytes() for file in result.folder.iterdir())
+
+    run("loadtest report run --target 'ranker --price-per-hour 5'", tmp_path, out=None)
+    assert result.summary["verdict"]["monthly_cost"] == pytest.approx((hourly + 9) * 730 * 1.18)
+    for command in ("predict run", "report run --replicas 3", "report run --target 'ranker --model x'"):
+        assert run(f"loadtest {command}", tmp_path, out=None).code == 2
+
+
+def test_without_every_price_there_is_no_total(pipeline, tmp_path):
+    flags = pipeline[1].replace("--price-per-hour 2", "") + f"--concurrency 1 {SHORT}"
+    result = run_own(tmp_path, RAG, flags, env=KEYS)
+    assert result.stage["cost"]["per_thousand_visits"] is None
+    assert "ranker has no price" in result.text
+
+
+@pytest.mark.parametrize(
+    ("change", "more", "said"),
+    [
+        (("", ""), "--target 'spare --host http://127.0.0.1:9'", "--target spare would have no effect"),
+        (('"ranker"', '"rancker"'), "", "'rancker' has no address"),
+        (("chat(question)", "think()"), "", "--host would have no effect"),
+        (("", ""), "--target 'ranker --model other'", "Target ranker: The server has no model"),
+    ],
+)
+def test_an_address_that_is_unused_or_unknown_stops_the_run(pipeline, tmp_path, change, more, said):
+    source, flags = RAG.replace(*change), pipeline[1].replace("--output-tokens 8", "")
+    result = run_own(tmp_path, source, flags + more, env=KEYS)
+    assert result.code == 2 and said in " ".join(result.text.split())
+
+
+def two_classes(first, second):
+    return f"""
+        class First(ServiceUser):
+            host = "{first.url}"
+            weight = 9
+            defaults = {{"price-per-hour": 1, "header": "X-Key: a-key-typed-here"}}
+
+            def visit(self):
+                self.request("POST", "/a", json=[time.time()])
+
+        class Second(First):
+            host = "{second.url}"
+            weight = 1
+            defaults = {{"price-per-hour": 2}}
+    """
+
+
+def test_each_class_has_its_own_host_and_its_own_limit_on_errors(scripted, tmp_path):
+    def fails_one_in_four(reply, seen):
+        reply.whole({"n": 1}, 200 if len(reply.server.seen) % 4 else 500)
+
+    first, second = scripted(lambda reply, seen: reply.whole({"n": 1})), scripted(fails_one_in_four)
+    flags = "--rate 150 --stage-time 4s --warmup-time 0.5s --slo 'errors<8%' --processes 2"
+    result = run_own(tmp_path, two_classes(first, second), flags)
+    assert result.code == 3 and result.summary["verdict"]["targets"][second.url]["limiting"]
+    assert result.stage["failure_rate"] < 0.08 and result.summary["pricing"]["hourly_cost"] == 3
+    assert all("x-key" in s.headers for s in first.seen) and not any("x-key" in s.headers for s in second.seen)
+    assert not any(b"a-key-typed" in file.read_bytes() for file in result.folder.iterdir())
+
+
+def test_the_loss_of_one_target_ends_the_run_and_it_resumes(simulator, tmp_path):
+    steady, dying = simulator(), simulator()
+    (tmp_path / "mine.py").write_text(
+        "from loadtest.swarm import *\nclass Both(LlmUser):\n  def visit(self):\n"
+        "    self.chat(self.prompt())\n    self.chat(self.prompt(), host='judge')\n"
+    )
+    (tmp_path / "run.toml").write_text(f'host = "{steady.url}"\n[targets.judge]\nhost = "{dying.url}"\n')
+    flags = f"--config run.toml --output-tokens 4 --rate 4,5 {SHORT} --down-time 3s"
+    started = Started(f"loadtest run mine.py {flags}", tmp_path)
+    started.wait_for("Stage 2")
+    dying.process.kill()
+    result = started.finish()
+    assert result.code == 4 and "Target judge: The server was lost" in result.summary["problem"]
+    assert result.stage["by"]["host"]["judge"]["telemetry"]["peak_running"] is not None
+    simulator(port=dying.port)
+    assert run("loadtest resume run", tmp_path, out=None).code in (0, 4)
+    assert json.loads((tmp_path / "run/summary.json").read_text())["complete"]
+
+
+@pytest.mark.slow
+def test_chat_and_vision_classes_share_a_file(tmp_path):
+    source = """
+        class Talker(LlmUser):
+            def visit(self):
+                self.chat(self.prompt())
+
+        class Looker(VisionUser):
+            def visit(self):
+                self.infer()
+    """
+    result = run_own(tmp_path, source, "--rate 6 --stage-time 5s --warmup-time 1s --output-tokens 8")
+    by_host = result.stage["by"]["host"]
+    assert result.code == 0 and result.summary["server"]["simulated"], result.text
+    assert by_host["bundled"]["ttft_ms"] and by_host["onnx"]["memory"]["peak_rss_bytes"]
+    assert result.stage["accuracy"]["graded"] and not result.stage["requests"]["failed"]
