@@ -10,8 +10,8 @@ from loadtest.tasks import text
 from loadtest.tasks.models import LIST_PATH
 from loadtest.tasks.task import Call, Job, Task
 from loadtest.workload.prompts import Prompt, text_of, user_says
-from servers.protocols.openai import Usage
 from servers.protocols.openai_errors import error_message
+from servers.protocols.openai_usage import Usage
 
 _TRIAL_QUERY = Prompt(user_says("which"))
 

@@ -31,7 +31,7 @@ from loadtest.workload.prompts import (
 from loadtest.workload.replay import prepare_replay
 from loadtest.workload.trace import Trace
 from servers.errors import SetupError
-from servers.protocols.openai import Usage
+from servers.protocols.openai_usage import Usage
 
 FLAGS = frozenset({"input-tokens", "shared-prefix"})
 SHORT_WORDS, SHORT_ANSWER = 8, 4  # enough to show that a request works, and quick on any server

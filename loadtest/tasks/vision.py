@@ -27,7 +27,8 @@ from servers.protocols.http import Response
 from servers.vision.formats import content_digest
 
 if TYPE_CHECKING:
-    from loadtest.workload.vision import Http, Payload, VisionPlan
+    from loadtest.workload.oip_model import Http
+    from loadtest.workload.vision import Payload, VisionPlan
 
 _ONE_CALIBRATES_IN = 4  # of a dataset's images, for INT8. The rest are left to score it
 _IMAGES_FOR_ACCURACY = 50  # with fewer, even a perfect score's interval reaches below 93%

@@ -27,8 +27,6 @@ from servers.protocols import oip
 from servers.vision import boxes, classes, configs, formats, pixels
 from servers.vision.preprocess import Preprocess, Settings, parse
 
-__all__ = ["Answer", "Http", "Payload", "Payloads", "VisionPlan", "negotiate"]
-
 MEMORY_BYTES = 512 * 2**20  # what one worker may spend on prepared images
 BUSY_STATUSES = (429, 502, 503, 504)
 _CHANGED_VALUES = 48  # of a tensor, each in its lowest bit, to make it new to the server
@@ -49,10 +47,6 @@ class VisionPlan(msgspec.Struct, frozen=True, kw_only=True):
     asked_outputs: list[str] = []  # none means the server's usual ones
     reading: Reading = Reading()
     unscored: list[str] = []  # the images that the server's INT8 was calibrated on
-
-    @property
-    def client_preprocessing(self) -> bool:
-        return self.recipe is not None
 
 
 @dataclass(frozen=True)

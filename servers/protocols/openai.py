@@ -26,8 +26,6 @@ from servers.protocols.openai_errors import describe, error_in, error_message, l
 from servers.protocols.openai_usage import Usage
 from servers.protocols.reasoning import Content
 
-__all__ = ["ChatStream", "Embeddings", "Usage"]
-
 # An answer beyond either of these is taken for one that will never end.
 MOST_CHUNKS = 500_000
 MOST_TEXT = 32 << 20

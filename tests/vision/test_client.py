@@ -9,7 +9,8 @@ import pytest
 
 from loadtest.workload import labels, vision
 from loadtest.workload.images import Image
-from loadtest.workload.vision import Answer, Payloads
+from loadtest.workload.vision import Payloads
+from loadtest.workload.vision_replies import Answer
 from servers.errors import SetupError
 from servers.protocols import oip
 from servers.vision.classes import read_names
@@ -50,7 +51,7 @@ def test_each_image_gets_its_own_answer(colours, images, preprocess, binary):
     images[2] = Image(images[2].path, "RED")
     plan = negotiate(http, images, per_request=2, preprocess=preprocess)
     assert (plan.model, plan.binary) == ("colours", binary)
-    assert plan.client_preprocessing == bool(preprocess)
+    assert bool(plan.recipe) == bool(preprocess)
     payloads, rng = Payloads(plan, images), random.Random(0)
     assert len({bytes(payloads.next(rng).body) for _ in range(30)}) == 30  # each new to a cache
     assert answers(http, plan, images) == {
@@ -70,7 +71,7 @@ def test_other_servers_scores_are_judged_by_index(server, images):
     images = [Image(images[0].path, str(best)), Image(images[1].path, str(best + 1))]
     described = "input=input,size=32" if server == "kserve" else None
     plan = negotiate(recorded(server), images, model="resnet18", preprocess=described)
-    assert (plan.client_preprocessing, plan.binary) == (True, server != "mlserver")
+    assert (bool(plan.recipe), plan.binary) == (True, server != "mlserver")
     assert "this is assumed: size=" in plan.warnings[-1]
     found = answers(recorded(server), plan, images)
     assert [found[image.label].correct for image in images] == [True, False]

@@ -73,7 +73,7 @@ def test_the_bundled_photos_are_judged_right(server, preprocess):
     plan = negotiate(
         server, model=None, images=images, per_request=5, preprocess=preprocess, class_names=None
     )
-    assert plan.client_preprocessing == bool(preprocess) == len(plan.warnings)
+    assert bool(plan.recipe) == bool(preprocess) == len(plan.warnings)
     payloads = Payloads(plan, images)
     sent = payloads.next(random.Random(0))
     answers = payloads.read(sent, *server("POST", sent.path, sent.headers, sent.body)[1:])
