@@ -1,18 +1,18 @@
 """Finds adapters, by name or by asking a running server what it is."""
 
 import logging
-from collections.abc import Iterator
-from importlib import import_module
 from importlib.metadata import entry_points
 
+from servers import simulator
 from servers.adapter import Adapter, Get
+from servers.adapters import llamacpp, oip, onnx, openai, sglang, vllm
 from servers.errors import SetupError
 
 ENTRY_POINT = "loadtest.adapters"
 # In the order they are tried. The simulator imitates vLLM, so it comes before it.
 _BUILT_IN = (
-    "simulator",
-    *(f"adapters.{name}" for name in ("vllm", "llamacpp", "sglang", "openai", "onnx", "oip")),
+    *(server.ADAPTER for server in (simulator, vllm, llamacpp, sglang, openai, onnx)),
+    *oip.ADAPTERS,
 )
 _SPELLINGS = {"llamacpp": "llama.cpp"}
 
@@ -21,14 +21,15 @@ _log = logging.getLogger(__name__)
 
 def names() -> list[str]:
     """Every adapter that can be used, plug-ins included."""
-    return sorted({adapter.name for adapter in _adapters()})
+    adapters, _ = _adapters()
+    return sorted({adapter.name for adapter in adapters})
 
 
 def find(name: str) -> Adapter:
     """The adapter of that name. A plug-in may replace a built-in one."""
     wanted = _SPELLINGS.get(name.lower(), name.lower())
-    plug_ins, broken = _plug_ins()
-    for adapter in _adapters(plug_ins):
+    adapters, broken = _adapters()
+    for adapter in adapters:
         if adapter.name.lower() == wanted:
             return adapter
     raise SetupError(
@@ -41,29 +42,22 @@ def detect(get: Get, protocol: str) -> Adapter:
 
     That is the adapter named after the protocol, or a bare one for a protocol that has none.
     """
-    plug_ins, broken = _plug_ins()
+    adapters, broken = _adapters()
     for problem in broken:
         _log.warning(problem)
-    for adapter in _adapters(plug_ins):
+    for adapter in adapters:
         try:
             if adapter.protocol == protocol and adapter.recognise(get):
                 return adapter
         except Exception as error:  # One adapter's fault must not hide the others.
             _log.warning("The %s adapter failed to check the server: %r", adapter.name, error)
-    generic = (adapter for adapter in _adapters(plug_ins) if adapter.name == protocol)
+    generic = (adapter for adapter in adapters if adapter.name == protocol)
     return next(generic, Adapter(name=protocol, protocol=protocol, ready_path="/"))
 
 
-def _adapters(plug_ins: list[Adapter] | None = None) -> Iterator[Adapter]:
-    yield from _plug_ins()[0] if plug_ins is None else plug_ins
-    for name in _BUILT_IN:
-        module = import_module(f"servers.{name}")
-        yield from module.ADAPTERS if hasattr(module, "ADAPTERS") else [module.ADAPTER]
-
-
-def _plug_ins() -> tuple[list[Adapter], list[str]]:
-    """The plug-ins that load, and a sentence about each that does not."""
-    adapters, broken = [], []
+def _adapters() -> tuple[list[Adapter], list[str]]:
+    """Every adapter, plug-ins first, and a sentence about each plug-in that does not load."""
+    plug_ins, broken = [], []
     for entry in entry_points(group=ENTRY_POINT):
         try:
             adapter = entry.load()
@@ -72,5 +66,5 @@ def _plug_ins() -> tuple[list[Adapter], list[str]]:
         except (Exception, SystemExit) as error:
             broken.append(f"The plug-in {entry.name!r} did not load: {error!r}.")
         else:
-            adapters.append(adapter)
-    return adapters, broken
+            plug_ins.append(adapter)
+    return [*plug_ins, *_BUILT_IN], broken

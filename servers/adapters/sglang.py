@@ -9,7 +9,7 @@ from servers.launch.interpreter import interpreter_with
 def _command(launch: Launch) -> Command:
     if not launch.model:
         raise SetupError("--launch sglang needs --model: a Hugging Face repository or a folder.")
-    python = interpreter_with("sglang", launch.python, "pip install sglang")
+    python = interpreter_with("sglang", launch.python)
     serve = ["sglang.launch_server", "--model-path", launch.model]
     address = ["--host", "127.0.0.1", "--port", str(launch.port)]
     reports = ["--enable-metrics", "--enable-cache-report"]

@@ -33,8 +33,8 @@ class Interpreter:
     makers_build: bool
 
 
-def interpreter_with(package: str, python: str, install: str) -> Interpreter:
-    """Checks that `python` has `package`; `install` is the command that would add it."""
+def interpreter_with(package: str, python: str) -> Interpreter:
+    """Checks that `python` has `package`."""
     program = shutil.which(python)
     if program is None:
         raise SetupError(f"--server-python {python} is not a program. Give the path of a Python.")
@@ -52,7 +52,7 @@ def interpreter_with(package: str, python: str, install: str) -> Interpreter:
         ) from None
     if b"importable" not in found:
         raise SetupError(
-            f"{package} is not installed for {python}. Run `{install}`, "
+            f"{package} is not installed for {python}. Run `pip install {package}`, "
             "or name a Python that has it with --server-python."
         )
     return Interpreter(
