@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 
 from aiohttp import web
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import CollectorRegistry
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -15,7 +15,7 @@ from loadtest.telemetry.nvml import WHOLE_DEVICE, Nvml
 from loadtest.telemetry.pages import MONITOR_GPU, MONITOR_OURS, MONITOR_RSS, MONITOR_WHOLE_DEVICE
 from loadtest.telemetry.reading import Reading
 from servers.errors import SetupError
-from servers.listen import listen
+from servers.serving import listen, metrics_page, serve
 
 
 class _Readings(Collector):
@@ -59,14 +59,12 @@ def main(argv: list[str]) -> int:
         return 2
 
     async def metrics(_: web.Request) -> web.Response:
-        page = await asyncio.to_thread(generate_latest, registry)
-        kind = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
-        return web.Response(body=page, headers=kind)
+        return await asyncio.to_thread(metrics_page, registry)
 
     app = web.Application()
     app.router.add_get("/metrics", metrics)
     print(f"Serving {url}/metrics for --gpu-metrics-url", flush=True)
-    web.run_app(app, sock=listener, print=None, access_log=None, shutdown_timeout=1)
+    serve(app, listener, shutdown_timeout=1)
     return 0
 
 

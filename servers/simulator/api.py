@@ -6,15 +6,15 @@ import hmac
 import random
 import time
 import uuid
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
-from prometheus_client import generate_latest
 
+from servers.serving import metrics_page
 from servers.simulator import OWNER, answers, tokens
 from servers.simulator.cache import block_keys
 from servers.simulator.driver import Driver
@@ -88,7 +88,14 @@ class Api:
         app.router.add_post("/v1/embeddings", self._embeddings)
         app.router.add_post("/v1/rerank", self._rerank)
         app.router.add_post("/upload", self._upload)
+        app.cleanup_ctx.append(self._run_engine)
         return app
+
+    async def _run_engine(self, _: web.Application) -> AsyncIterator[None]:
+        async with asyncio.TaskGroup() as tasks:  # so that an engine that fails ends the server
+            engine = tasks.create_task(self.driver.run())
+            yield
+            engine.cancel()
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -111,8 +118,7 @@ class Api:
         return web.json_response({"version": "simulated"})
 
     async def _metrics(self, _: web.Request) -> web.Response:
-        kind = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
-        return web.Response(body=generate_latest(self.driver.registry), headers=kind)
+        return metrics_page(self.driver.registry)
 
     async def _models(self, _: web.Request) -> web.Response:
         card = {

@@ -1,19 +1,14 @@
 """`loadtest serve simulator`."""
 
 import argparse
-import asyncio
 import contextlib
 import math
 import os
 import resource
-import signal
-import socket
 import sys
 
-from aiohttp import web
-
 from servers.errors import SetupError
-from servers.listen import listen
+from servers.serving import listen, serve
 from servers.simulator.api import Api
 from servers.simulator.driver import Driver
 from servers.simulator.machine import Machine
@@ -45,7 +40,9 @@ def main(argv: list[str]) -> int:
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     print(f"Serving the simulated model {api.model} at {url}", flush=True)
-    asyncio.run(_serve(api, listener))
+    # Like vLLM, it aborts on a disconnect and closes a connection that is idle for 5 s.
+    app = api.application()
+    serve(app, listener, handler_cancellation=True, keepalive_timeout=5, shutdown_timeout=0.1)
     return 0
 
 
@@ -106,24 +103,3 @@ def _api(options: argparse.Namespace) -> Api:
         prefix_caching=not options.no_prefix_caching,
         api_key=api_key,
     )
-
-
-async def _serve(api: Api, listener: socket.socket) -> None:
-    # Like vLLM, it aborts on a disconnect and closes a connection that is idle for 5 s.
-    runner = web.AppRunner(
-        api.application(),
-        access_log=None,
-        handler_cancellation=True,
-        keepalive_timeout=5,
-        shutdown_timeout=0.1,
-    )
-    await runner.setup()
-    engine = asyncio.create_task(api.driver.run())
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, engine.cancel)
-    try:
-        await web.SockSite(runner, listener, backlog=4096).start()
-        with contextlib.suppress(asyncio.CancelledError):
-            await engine
-    finally:
-        await runner.cleanup()

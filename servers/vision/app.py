@@ -1,19 +1,17 @@
 """The HTTP routes."""
 
-from collections.abc import Awaitable, Callable
 from typing import Any
 
 import msgspec
 import onnxruntime
 from aiohttp import web
-from prometheus_client import generate_latest
+from aiohttp.typedefs import Handler
 
 from servers.adapters.onnx import SERVER_NAME
+from servers.serving import metrics_page
 from servers.vision import cache
 from servers.vision.formats import MAX_BODY_BYTES
 from servers.vision.service import Refusal, Service
-
-Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 
 def make_app(service: Service) -> web.Application:
@@ -41,8 +39,7 @@ def make_app(service: Service) -> web.Application:
         return web.Response(body=body, headers=headers)
 
     async def metrics(request: web.Request) -> web.Response:
-        page = generate_latest(service.metrics.registry)
-        return web.Response(body=page, headers={"content-type": "text/plain; version=0.0.4"})
+        return metrics_page(service.metrics.registry)
 
     about = {
         "name": SERVER_NAME,

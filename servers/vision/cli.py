@@ -7,9 +7,9 @@ import sys
 
 from servers.adapters.onnx import require_runtime
 from servers.errors import SetupError
+from servers.serving import BACKLOG, serve
 from servers.vision.options import Options, parse
 
-BACKLOG = 4096
 SHUTDOWN_S = 5.0
 
 
@@ -47,7 +47,6 @@ def _listen(options: Options) -> socket.socket:
 def _serve(options: Options) -> None:
     # Imported late: --help and the advice on a missing extra must work without the runtime.
     import onnxruntime
-    from aiohttp import web
 
     from servers.vision.app import make_app
     from servers.vision.model import load
@@ -64,14 +63,7 @@ def _serve(options: Options) -> None:
             f"at http://{options.host}:{options.port}",
             flush=True,
         )
-        web.run_app(
-            make_app(service),
-            sock=listener,
-            backlog=BACKLOG,
-            access_log=None,
-            print=None,
-            handler_cancellation=True,  # a client that gave up frees its place in the queue
-            shutdown_timeout=SHUTDOWN_S,
-        )
+        # With cancellation, a client that gave up frees its place in the queue.
+        serve(make_app(service), listener, handler_cancellation=True, shutdown_timeout=SHUTDOWN_S)
     finally:
         service.close()
