@@ -5,12 +5,14 @@ import contextlib
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from servers.simulator.engine import Engine, Request, Step
 from servers.simulator.machine import Machine
 
+_Metric = TypeVar("_Metric", Counter, Gauge, Histogram)
 _TTFT_BUCKETS = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5,
                  10, 20, 40, 80, 160, 640, 2560)  # fmt: skip
 _REQUEST_BUCKETS = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480,
@@ -36,28 +38,21 @@ class Driver:
         self.registry = registry = CollectorRegistry()
         self._labels = labels = {"engine": "0", "model_name": model}
 
-        def gauge(name: str) -> Gauge:
-            return Gauge(f"vllm:{name}", "Simulated.", labels, registry=registry).labels(**labels)
+        def metric(kind: type[_Metric], name: str, **more: Any) -> _Metric:
+            family = kind(f"vllm:{name}", "Simulated.", labels, registry=registry, **more)
+            return family.labels(**labels)
 
-        def counter(name: str) -> Counter:
-            return Counter(f"vllm:{name}", "Simulated.", labels, registry=registry).labels(**labels)
-
-        def histogram(name: str, buckets: tuple[float, ...]) -> Histogram:
-            return Histogram(
-                f"vllm:{name}", "Simulated.", labels, registry=registry, buckets=buckets
-            ).labels(**labels)
-
-        gauge("num_requests_running").set_function(lambda: len(engine.running))
-        gauge("num_requests_waiting").set_function(lambda: len(engine.waiting))
-        gauge("kv_cache_usage_perc").set_function(lambda: engine.cache.fraction_used)
-        self._preemptions = counter("num_preemptions")
-        self._prefix_queries = counter("prefix_cache_queries")
-        self._prefix_hits = counter("prefix_cache_hits")
-        self._input_tokens = counter("prompt_tokens")
-        self._output_tokens = counter("generation_tokens")
-        self._ttft = histogram("time_to_first_token_seconds", _TTFT_BUCKETS)
-        self._e2e = histogram("e2e_request_latency_seconds", _REQUEST_BUCKETS)
-        self._queue_time = histogram("request_queue_time_seconds", _REQUEST_BUCKETS)
+        metric(Gauge, "num_requests_running").set_function(lambda: len(engine.running))
+        metric(Gauge, "num_requests_waiting").set_function(lambda: len(engine.waiting))
+        metric(Gauge, "kv_cache_usage_perc").set_function(lambda: engine.cache.fraction_used)
+        self._preemptions = metric(Counter, "num_preemptions")
+        self._prefix_queries = metric(Counter, "prefix_cache_queries")
+        self._prefix_hits = metric(Counter, "prefix_cache_hits")
+        self._input_tokens = metric(Counter, "prompt_tokens")
+        self._output_tokens = metric(Counter, "generation_tokens")
+        self._ttft = metric(Histogram, "time_to_first_token_seconds", buckets=_TTFT_BUCKETS)
+        self._e2e = metric(Histogram, "e2e_request_latency_seconds", buckets=_REQUEST_BUCKETS)
+        self._queue_time = metric(Histogram, "request_queue_time_seconds", buckets=_REQUEST_BUCKETS)
         self._finished = Counter(
             "vllm:request_success", "Simulated.", [*labels, "finished_reason"], registry=registry
         )
