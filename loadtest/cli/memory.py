@@ -12,13 +12,13 @@ from loadtest.config import units
 from loadtest.config.lengths import parse_length
 from loadtest.config.options import OPTIONS
 from loadtest.tools.memory.architecture import Architecture
+from loadtest.tools.memory.checkpoint import read_model
 from loadtest.tools.memory.estimate import (
     GIB,
     Estimate,
     Serving,
     estimate,
     fewest_gpus,
-    read_model,
     request_bytes,
 )
 from loadtest.tools.memory.launches import gpu_sizes

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 
-BLOCK_TOKENS = 16
+BLOCK_TOKENS = 16  # vLLM hands its cache out in blocks of this size
 
 
 def blocks_for(tokens: int) -> int:

@@ -1,4 +1,4 @@
-"""A model's config and the sizes of its tensors, from a folder or from Hugging Face.
+"""A model's shape and the sizes of its tensors, from a folder or from Hugging Face.
 
 No weights are read or downloaded: a safetensors file opens with a table of its tensors.
 """
@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from loadtest.files import read_text
+from loadtest.tools.memory.architecture import Architecture, read_architecture
 from servers.errors import SetupError
 
 _T = TypeVar("_T")
@@ -49,12 +50,12 @@ class Index(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class Checkpoint:
-    config: dict[str, Any]
+class Model:
+    architecture: Architecture
     weights: dict[str, Tensor] | Index
 
 
-def read_checkpoint(model: str) -> Checkpoint:
+def read_model(model: str) -> Model:
     path = Path(model).expanduser()
     if path.name == "config.json" and path.is_file():
         path = path.parent
@@ -65,20 +66,22 @@ def read_checkpoint(model: str) -> Checkpoint:
     return _from_hub(model)
 
 
-def _from_folder(folder: Path) -> Checkpoint:
+def _from_folder(folder: Path) -> Model:
     if not (folder / "config.json").is_file():
         raise SetupError(f"{folder} has no config.json. {_CURE}")
     config = _read_json(folder / "config.json", dict[str, Any])
-    if (folder / _INDEX).is_file():
-        index = _read_json(folder / _INDEX, Index)
-        shards = [folder / name for name in set(index.weight_map.values())]
-        headers = [_header(shard) for shard in shards]
-        if headers and None not in headers:
-            return Checkpoint(config, _joined(headers))
-        if index.metadata.total_size <= 0:
-            raise SetupError(f"{folder / _INDEX} gives no total_size. Add the files that it lists.")
-        return Checkpoint(config, index)
-    return Checkpoint(config, _unindexed(folder))
+    weights = _indexed(folder) if (folder / _INDEX).is_file() else _unindexed(folder)
+    return Model(read_architecture(config), weights)
+
+
+def _indexed(folder: Path) -> dict[str, Tensor] | Index:
+    index = _read_json(folder / _INDEX, Index)
+    headers = [_header(folder / name) for name in set(index.weight_map.values())]
+    if headers and None not in headers:
+        return _joined(headers)
+    if index.metadata.total_size <= 0:
+        raise SetupError(f"{folder / _INDEX} gives no total_size. Add the files that it lists.")
+    return index
 
 
 def _unindexed(folder: Path) -> dict[str, Tensor]:
@@ -122,7 +125,7 @@ def _read_json(path: Path, shape: type[_T]) -> _T:
         raise SetupError(f"{path} cannot be read: {error}. Download it again.") from None
 
 
-def _from_hub(name: str) -> Checkpoint:
+def _from_hub(name: str) -> Model:
     import huggingface_hub as hub  # a quarter of a second, which a folder need not pay
 
     try:
@@ -140,4 +143,4 @@ def _from_hub(name: str) -> Checkpoint:
         for file in files
         for key, tensor in file.tensors.items()
     }
-    return Checkpoint(_read_json(Path(config), dict[str, Any]), tensors)
+    return Model(read_architecture(_read_json(Path(config), dict[str, Any])), tensors)

@@ -11,12 +11,12 @@ from dataclasses import dataclass, replace
 
 import msgspec
 
-from loadtest.tools.memory.architecture import Architecture, read_architecture
-from loadtest.tools.memory.checkpoint import Checkpoint, read_checkpoint
+from loadtest.tools.memory.architecture import Architecture
+from loadtest.tools.memory.checkpoint import Model
 from loadtest.tools.memory.weights import loaded_bytes, share_of_a_gpu
+from servers.simulator.cache import BLOCK_TOKENS, blocks_for
 
 GIB = 2**30
-BLOCK_TOKENS = 16  # the cache is handed out in blocks
 _CUDA_BYTES = 0.25 * GIB  # CUDA's own, outside PyTorch
 _NCCL_BYTES = 1.85 * GIB  # buffers between the GPUs, with tensor parallelism
 _STEP_BYTES = 0.11 * GIB  # a step's buffers, whatever the model
@@ -55,20 +55,9 @@ class Estimate(msgspec.Struct, frozen=True, kw_only=True):
     requests: int
 
 
-@dataclass(frozen=True)
-class Model:
-    architecture: Architecture
-    checkpoint: Checkpoint
-
-
-def read_model(name: str) -> Model:
-    checkpoint = read_checkpoint(name)
-    return Model(read_architecture(checkpoint.config), checkpoint)
-
-
 def estimate(model: Model, serving: Serving) -> Estimate:
     shape = model.architecture
-    total = loaded_bytes(model.checkpoint.weights, shape, serving.element, serving.fp8_weights)
+    total = loaded_bytes(model.weights, shape, serving.element, serving.fp8_weights)
     weights = share_of_a_gpu(total, shape, serving.gpus, serving.element)
     working = _working_bytes(shape, serving)
     pool = max(serving.gpu_bytes * serving.gpu_share - weights - working, 0)
@@ -99,14 +88,9 @@ def request_bytes(shape: Architecture, serving: Serving, tokens: int) -> int:
     """One request's cache on one GPU. A sliding layer keeps only its window."""
     full, sliding = _cached_layers(shape)
     # A window seldom starts at a block's edge, so it holds one block more.
-    kept = full * _in_blocks(tokens) + sliding * _in_blocks(
-        min(tokens, shape.window + BLOCK_TOKENS)
-    )
-    return kept * _layer_bytes(shape, serving)
-
-
-def _in_blocks(tokens: int) -> int:
-    return math.ceil(tokens / BLOCK_TOKENS) * BLOCK_TOKENS
+    in_window = min(tokens, shape.window + BLOCK_TOKENS)
+    blocks = full * blocks_for(tokens) + sliding * blocks_for(in_window)
+    return blocks * BLOCK_TOKENS * _layer_bytes(shape, serving)
 
 
 def _layer_bytes(shape: Architecture, serving: Serving) -> int:

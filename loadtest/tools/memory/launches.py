@@ -11,7 +11,8 @@ from collections.abc import Sequence
 
 import pynvml
 
-from loadtest.tools.memory.estimate import GIB, Model, Serving, estimate, read_model, request_bytes
+from loadtest.tools.memory.checkpoint import Model, read_model
+from loadtest.tools.memory.estimate import GIB, Serving, estimate, request_bytes
 from servers.adapter import Adapter
 from servers.errors import SetupError
 
