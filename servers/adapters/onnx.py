@@ -11,7 +11,7 @@ from pathlib import Path
 from servers.adapter import Adapter, Command, Facts, Get, Launch, Metric
 from servers.adapters.oip import READY_PATH, server_metadata
 from servers.errors import SetupError
-from servers.vision.options import usable_cores
+from servers.vision.options import EXTRAS, usable_cores
 
 SERVER_NAME = "loadtest-onnx"
 # The server's parameters that a report records, and their names there.
@@ -28,7 +28,7 @@ _FLAGS = ("provider", "precision", "max_batch", "threads")
 def require_runtime(provider: str | None) -> None:
     """Name the extra to install when this Python has no ONNX Runtime."""
     if not all(map(importlib.util.find_spec, ("onnxruntime", "onnx"))):
-        extra = {"cuda": "vision-gpu", "tensorrt": "tensorrt"}.get(provider or "", "vision")
+        extra = EXTRAS.get(provider or "", "vision")
         raise SetupError(
             f"The vision server needs the {extra} extra. "
             f'In the loadtest checkout, run: pip install ".[{extra}]"'

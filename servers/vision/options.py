@@ -13,6 +13,9 @@ from servers.errors import SetupError
 from servers.vision.preprocess import read_size
 from servers.vision.source import DEFAULT_MODEL
 
+# Each provider, and the extra that installs it.
+EXTRAS = {"cpu": "vision", "cuda": "vision-gpu", "tensorrt": "tensorrt"}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
@@ -79,7 +82,7 @@ def parse(argv: list[str]) -> Options:
     flag("model", "MODEL", "an ONNX file, a folder, or a Hugging Face repository")
     flag("host", "ADDRESS", "the address to listen on")
     flag("port", "N", "the port to listen on", type=_between(int, 1, 65535))
-    flag("provider", None, "what runs the model", choices=("cpu", "cuda", "tensorrt"))
+    flag("provider", None, "what runs the model", choices=tuple(EXTRAS))
     flag("precision", None, "what to convert the model to", choices=("fp32", "fp16", "int8"))
     flag("calibration", "PATH", "images for INT8: a folder, or a file with one path a line")
     flag("preprocess", "TEXT", "changes to the model's config, such as size=256,mean=0.5,std=0.5")

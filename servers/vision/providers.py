@@ -22,13 +22,13 @@ import pynvml
 from servers.errors import SetupError
 from servers.protocols.oip import Array
 from servers.vision import cache
+from servers.vision.options import EXTRAS
 
 NAMES = {
     "cpu": "CPUExecutionProvider",
     "cuda": "CUDAExecutionProvider",
     "tensorrt": "TensorrtExecutionProvider",
 }
-_EXTRAS = {"cuda": "vision-gpu", "tensorrt": "tensorrt"}
 _FIRST_WITH_TF32 = 8  # the compute capability of Ampere
 
 
@@ -49,7 +49,7 @@ def check_installed(provider: str) -> None:
         raise SetupError(
             f"--provider {provider} needs onnxruntime-gpu, and this ONNX Runtime is built without "
             f"it. Run: pip uninstall -y onnxruntime onnxruntime-gpu; "
-            f'pip install ".[{_EXTRAS[provider]}]". Or use --provider cpu.'
+            f'pip install ".[{EXTRAS[provider]}]". Or use --provider cpu.'
         )
 
 
@@ -159,7 +159,7 @@ def providers_with_work(session: Any) -> set[str]:
 def _not_active(provider: str, cause: str) -> SetupError:
     return SetupError(
         f"--provider {provider} is not active ({cause}). Check that nvidia-smi shows a GPU and a "
-        f'driver for CUDA 13, and install the libraries: pip install ".[{_EXTRAS[provider]}]". '
+        f'driver for CUDA 13, and install the libraries: pip install ".[{EXTRAS[provider]}]". '
         "Or use --provider cpu."
     )
 
