@@ -80,7 +80,6 @@ def _parser() -> argparse.ArgumentParser:
     count, caches = units.whole(1), units.one_of("auto", "fp8", "fp8_e4m3", "fp8_e5m2")
     dtypes = units.one_of("auto", "float16", "bfloat16", "float32")
     prompt, answer = OPTIONS["input-tokens"].default, OPTIONS["output-tokens"].default
-    # fmt: off
     add("--gpu-memory", "SIZE", _size, "One GPU's memory, such as 80GiB (else this machine's).")
     add("--gpu-share", "PERCENT", units.percent, "vLLM's --gpu-memory-utilization.", "90%")
     add("--tensor-parallel --tensor-parallel-size", "N", count, "GPUs for one replica.", "1")
@@ -92,7 +91,6 @@ def _parser() -> argparse.ArgumentParser:
     add("--quantization", "fp8", units.one_of("fp8"), "Quantise 16-bit weights while loading.")
     add("--max-num-seqs", "N", count, "vLLM's limit on requests in a step.")
     add("--max-num-batched-tokens", "N", count, "vLLM's limit on tokens in a step.")
-    # fmt: on
     parser.add_argument("--json", action="store_true", help="Print it as JSON.")
     return parser
 

@@ -28,9 +28,9 @@ class Call:
     cached_tokens: int | None = None
     error: str | None = None
 
-    def answer(self, first_token_s: float, gaps_us: list[int] | None = None) -> None:
+    def answer(self, first_token_s: float, gaps_us: list[int]) -> None:
         """One token at `first_token_s`, and one more after each gap."""
-        self.gaps_us = gaps_us or []
+        self.gaps_us = gaps_us
         self.output_tokens = len(self.gaps_us) + 1
         self.answer_in_bulk(first_token_s, first_token_s + sum(self.gaps_us) / 1e6)
 
