@@ -1,10 +1,12 @@
-"""What the servers that we ship have in common: a socket, a way to run, and a metrics page."""
+"""What the servers that we ship have in common: a socket, a way to run, and plain pages."""
 
 import errno
 import socket
 from typing import Any
 
+import msgspec
 from aiohttp import web
+from aiohttp.typedefs import Handler
 from prometheus_client import CollectorRegistry, generate_latest
 
 from servers.errors import SetupError
@@ -15,8 +17,6 @@ BACKLOG = 4096  # a stage may open thousands of connections at once
 def listen(host: str, port: int) -> tuple[socket.socket, str]:
     """A listening socket and its URL. Port 0 picks a free one."""
     family, name = (socket.AF_INET6, f"[{host}]") if ":" in host else (socket.AF_INET, host)
-    if not 0 <= port <= 65535:
-        raise SetupError(f"--port {port} is not a port. Give a number up to 65535.")
     try:
         listener = socket.create_server((host, port), family=family, backlog=BACKLOG)
     except OSError as error:
@@ -33,6 +33,16 @@ def serve(app: web.Application, listener: socket.socket, **options: Any) -> None
     web.run_app(app, sock=listener, backlog=BACKLOG, access_log=None, print=None, **options)
 
 
-def metrics_page(registry: CollectorRegistry) -> web.Response:
-    kind = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
-    return web.Response(body=generate_latest(registry), headers=kind)
+def fixed_page(document: object) -> Handler:
+    async def page(_: web.Request) -> web.Response:
+        return web.json_response(msgspec.to_builtins(document))
+
+    return page
+
+
+def metrics_page(registry: CollectorRegistry) -> Handler:
+    async def page(_: web.Request) -> web.Response:
+        kind = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
+        return web.Response(body=generate_latest(registry), headers=kind)
+
+    return page

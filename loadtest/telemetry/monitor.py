@@ -1,7 +1,5 @@
 """`loadtest serve monitor`: memory and GPU figures for a load test run from another machine."""
 
-import argparse
-import asyncio
 import sys
 from collections.abc import Iterator
 
@@ -15,6 +13,7 @@ from loadtest.telemetry.nvml import WHOLE_DEVICE, Nvml
 from loadtest.telemetry.pages import MONITOR_GPU, MONITOR_OURS, MONITOR_RSS, MONITOR_WHOLE_DEVICE
 from loadtest.telemetry.reading import Reading
 from servers.errors import SetupError
+from servers.flags import Flags
 from servers.serving import listen, metrics_page, serve
 
 
@@ -50,34 +49,16 @@ class _Readings(Collector):
 
 
 def main(argv: list[str]) -> int:
-    options = _parser().parse_args(argv)
-    try:
-        registry = _registry(options.pid)
-        listener, url = listen(options.host, options.port)
-    except SetupError as error:
-        print(error, file=sys.stderr)
-        return 2
-
-    async def metrics(_: web.Request) -> web.Response:
-        return await asyncio.to_thread(metrics_page, registry)
-
+    about = "Serve this machine's GPU and memory figures as Prometheus metrics."
+    parser = Flags("monitor", about, port=9401)
+    parser.add("pid", "N", "the server's process: adds its memory, and keeps to its GPUs", type=int)
+    options = parser.parse_args(argv)
     app = web.Application()
-    app.router.add_get("/metrics", metrics)
+    app.router.add_get("/metrics", metrics_page(_registry(options.pid)))
+    listener, url = listen(options.host, options.port)
     print(f"Serving {url}/metrics for --gpu-metrics-url", flush=True)
     serve(app, listener, shutdown_timeout=1)
     return 0
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="loadtest serve monitor",
-        description="Serve this machine's GPU and memory figures as Prometheus metrics.",
-    )
-    add = parser.add_argument
-    add("--pid", type=int, help="the server's process: adds its memory, and keeps to its GPUs")
-    add("--host", default="127.0.0.1", help="the address to listen on (default %(default)s)")
-    add("--port", type=int, default=9401, help="the port to listen on (default %(default)s)")
-    return parser
 
 
 def _registry(pid: int | None) -> CollectorRegistry:

@@ -14,7 +14,7 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from servers.serving import metrics_page
+from servers.serving import fixed_page, metrics_page
 from servers.simulator import OWNER, answers, tokens
 from servers.simulator.cache import block_keys
 from servers.simulator.driver import Driver
@@ -79,10 +79,12 @@ class Api:
 
     def application(self) -> web.Application:
         app = web.Application(middlewares=[self._guard], client_max_size=64 * 2**20)
-        app.router.add_get("/health", self._health)
-        app.router.add_get("/version", self._version)
-        app.router.add_get("/metrics", self._metrics)
-        app.router.add_get("/v1/models", self._models)
+        card = {"id": self.model, "object": "model", "owned_by": OWNER}
+        cards = [card | {"max_model_len": self.context_tokens}]
+        app.router.add_get("/health", fixed_page({}))
+        app.router.add_get("/version", fixed_page({"version": "simulated"}))
+        app.router.add_get("/metrics", metrics_page(self.driver.registry))
+        app.router.add_get("/v1/models", fixed_page({"object": "list", "data": cards}))
         app.router.add_post("/v1/chat/completions", self._chat)
         app.router.add_post("/v1/completions", self._completion)
         app.router.add_post("/v1/embeddings", self._embeddings)
@@ -110,24 +112,6 @@ class Api:
             kind, code = ("NotFoundError", 404) if unknown else ("BadRequestError", 400)
             reply = {"error": {"message": str(error), "type": kind, "code": code}}
             return web.json_response(reply, status=code)
-
-    async def _health(self, _: web.Request) -> web.Response:
-        return web.Response()
-
-    async def _version(self, _: web.Request) -> web.Response:
-        return web.json_response({"version": "simulated"})
-
-    async def _metrics(self, _: web.Request) -> web.Response:
-        return metrics_page(self.driver.registry)
-
-    async def _models(self, _: web.Request) -> web.Response:
-        card = {
-            "id": self.model,
-            "object": "model",
-            "owned_by": OWNER,
-            "max_model_len": self.context_tokens,
-        }
-        return web.json_response({"object": "list", "data": [card]})
 
     async def _chat(self, http: web.Request) -> web.StreamResponse:
         body = await self._read(http, _Chat)
@@ -220,7 +204,7 @@ class Api:
         limit = limit or self.context_tokens - len(prompt)
         natural = len(answer.pieces) or tokens.natural_length(prompt)
         length = limit if body.ignore_eos else min(limit, natural)
-        salted = [body.cache_salt + prompt[0], *prompt[1:]] if prompt else prompt
+        salted = [body.cache_salt + prompt[0], *prompt[1:]]
         request = Request(len(prompt), length, block_keys(salted) if self.prefix_caching else ())
         reply = _Reply(request, body, answer, self.model, "length" if length == limit else "stop")
         with self.driver.submit(request, reply.finish_reason) as progress:

@@ -2,12 +2,12 @@
 
 import argparse
 import contextlib
-import math
 import os
 import resource
 import sys
 
 from servers.errors import SetupError
+from servers.flags import Flags, between
 from servers.serving import listen, serve
 from servers.simulator.api import Api
 from servers.simulator.driver import Driver
@@ -29,8 +29,8 @@ _MACHINE_HELP = {
 
 
 def main(argv: list[str]) -> int:
-    options = _parser().parse_args(argv)
     try:
+        options = _parser().parse_args(argv)
         api = _api(options)
         listener, url = listen(options.host, options.port)
     except SetupError as error:
@@ -46,46 +46,19 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="loadtest serve simulator",
-        description="A simulated LLM server with known costs. It runs no model.",
-    )
-    add = parser.add_argument
-    add("--host", default="127.0.0.1", help="the address to listen on (default %(default)s)")
-    add("--port", type=int, default=8000, help="the port to listen on (default %(default)s)")
-    add("--model", default="simulated-llm", help="the name it serves (default %(default)s)")
-    add("--api-key-env", metavar="NAME", help="require the key held in this variable")
+def _parser() -> Flags:
+    parser = Flags("simulator", "A simulated LLM server with known costs. It runs no model.")
+    parser.add("model", "NAME", "the name it serves", "simulated-llm")
+    parser.add("api-key-env", "NAME", "require the key held in this variable")
+    count, milliseconds = between(int, 1), between(float, 0)
     for name, text in _MACHINE_HELP.items():
         default = getattr(Machine(), name)
-        add(
-            f"--{name.replace('_', '-')}",
-            type=_count if isinstance(default, int) else _milliseconds,
-            default=default,
-            metavar="N",
-            help=f"{text} (default {default})",
-        )
-    add(
-        "--context-tokens",
-        type=_count,
-        metavar="N",
-        help=f"the longest input plus output (default {_CONTEXT_TOKENS}, or a smaller KV cache)",
-    )
-    add("--no-prefix-caching", action="store_true", help="compute every prompt in full")
+        kind = count if isinstance(default, int) else milliseconds
+        parser.add(name.replace("_", "-"), "N", text, default, type=kind)
+    longest = f"the longest input plus output (default: {_CONTEXT_TOKENS}, or a smaller KV cache)"
+    parser.add("context-tokens", "N", longest, type=count)
+    parser.add_argument("--no-prefix-caching", action="store_true", help="compute every prompt")
     return parser
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
-    return int(text)
-
-
-def _milliseconds(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if 0 <= float(text) < math.inf:
-            return float(text)
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number of milliseconds")
 
 
 def _api(options: argparse.Namespace) -> Api:

@@ -13,10 +13,9 @@ from servers.simulator.engine import Engine, Request, Step
 from servers.simulator.machine import Machine
 
 _Metric = TypeVar("_Metric", Counter, Gauge, Histogram)
-_TTFT_BUCKETS = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5,
-                 10, 20, 40, 80, 160, 640, 2560)  # fmt: skip
-_REQUEST_BUCKETS = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480,
-                    960, 1920, 7680)  # fmt: skip
+# vLLM's buckets for TTFT, which are wide enough for a whole request's time too.
+_SECONDS = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5,
+            10, 20, 40, 80, 160, 640, 2560)  # fmt: skip
 
 
 @dataclass
@@ -50,9 +49,9 @@ class Driver:
         self._prefix_hits = metric(Counter, "prefix_cache_hits")
         self._input_tokens = metric(Counter, "prompt_tokens")
         self._output_tokens = metric(Counter, "generation_tokens")
-        self._ttft = metric(Histogram, "time_to_first_token_seconds", buckets=_TTFT_BUCKETS)
-        self._e2e = metric(Histogram, "e2e_request_latency_seconds", buckets=_REQUEST_BUCKETS)
-        self._queue_time = metric(Histogram, "request_queue_time_seconds", buckets=_REQUEST_BUCKETS)
+        self._ttft = metric(Histogram, "time_to_first_token_seconds", buckets=_SECONDS)
+        self._e2e = metric(Histogram, "e2e_request_latency_seconds", buckets=_SECONDS)
+        self._queue_time = metric(Histogram, "request_queue_time_seconds", buckets=_SECONDS)
         self._finished = Counter(
             "vllm:request_success", "Simulated.", [*labels, "finished_reason"], registry=registry
         )

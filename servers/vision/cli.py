@@ -2,12 +2,11 @@
 
 import os
 import signal
-import socket
 import sys
 
 from servers.adapters.onnx import require_runtime
 from servers.errors import SetupError
-from servers.serving import BACKLOG, serve
+from servers.serving import listen, serve
 from servers.vision.options import Options, parse
 
 SHUTDOWN_S = 5.0
@@ -23,7 +22,8 @@ def main(argv: list[str]) -> int:
     try:
         options = parse(argv)
         require_runtime(options.provider)
-        _listen(options).close()  # a taken port should not cost a model's loading time
+        # A taken port should not cost a model's loading time.
+        listen(options.host, options.port)[0].close()
         _serve(options)
     except SetupError as error:
         print(" ".join(str(error).split()), file=sys.stderr)
@@ -31,17 +31,6 @@ def main(argv: list[str]) -> int:
     except KeyboardInterrupt:
         pass
     return 0
-
-
-def _listen(options: Options) -> socket.socket:
-    family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
-    try:
-        return socket.create_server((options.host, options.port), family=family, backlog=BACKLOG)
-    except OSError as error:
-        raise SetupError(
-            f"Cannot listen on {options.host}:{options.port}: {error.strerror}. "
-            "Choose another --port or --host."
-        ) from None
 
 
 def _serve(options: Options) -> None:
@@ -56,13 +45,9 @@ def _serve(options: Options) -> None:
     model = load(options)
     service = Service(model, options)
     try:
-        listener = _listen(options)
+        listener, url = listen(options.host, options.port)
         print(f"Pre-processing: {model.recipe}", *model.notes, sep="\n")
-        print(
-            f"Serving {model.name} ({model.provider}, {model.precision}) "
-            f"at http://{options.host}:{options.port}",
-            flush=True,
-        )
+        print(f"Serving {model.name} ({model.provider}, {model.precision}) at {url}", flush=True)
         # With cancellation, a client that gave up frees its place in the queue.
         serve(make_app(service), listener, handler_cancellation=True, shutdown_timeout=SHUTDOWN_S)
     finally:

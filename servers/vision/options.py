@@ -4,12 +4,11 @@ import argparse
 import math
 import os
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-from servers.errors import SetupError
+from servers.flags import Flags, between
 from servers.vision.preprocess import read_size
 from servers.vision.source import DEFAULT_MODEL
 
@@ -46,20 +45,6 @@ def usable_cores() -> int:
     return min(cores, math.ceil(quota / period))
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise SetupError(f"{message}. `{self.prog} --help` lists the flags.")
-
-
-def _between(kind: Callable[[str], float], least: int, most: int) -> Callable[[str], float]:
-    def number(text: str) -> float:
-        if not least <= kind(text) <= most:
-            raise argparse.ArgumentTypeError(f"{text} is not between {least} and {most}")
-        return kind(text)
-
-    return number
-
-
 def _resolution(text: str) -> tuple[int, int]:
     try:
         return read_size(text)
@@ -68,30 +53,22 @@ def _resolution(text: str) -> tuple[int, int]:
 
 
 def parse(argv: list[str]) -> Options:
-    parser = _Parser(
-        prog="loadtest serve onnx",
-        description="Serve an ONNX image model over the Open Inference Protocol.",
-        allow_abbrev=False,
-    )
+    parser = Flags("onnx", "Serve an ONNX image model over the Open Inference Protocol.")
 
-    def flag(name: str, value: str | None, text: str, **more: Any) -> None:
-        default = getattr(Options, name.replace("-", "_"))
-        text += "" if default is None else f" (default: {default})"
-        parser.add_argument(f"--{name}", metavar=value, default=default, help=text, **more)
+    def flag(name: str, value: str, text: str, **more: Any) -> None:
+        parser.add(name, value, text, getattr(Options, name.replace("-", "_")), **more)
 
     flag("model", "MODEL", "an ONNX file, a folder, or a Hugging Face repository")
-    flag("host", "ADDRESS", "the address to listen on")
-    flag("port", "N", "the port to listen on", type=_between(int, 1, 65535))
-    flag("provider", None, "what runs the model", choices=tuple(EXTRAS))
-    flag("precision", None, "what to convert the model to", choices=("fp32", "fp16", "int8"))
+    flag("provider", "NAME", "what runs the model: %(choices)s", choices=tuple(EXTRAS))
+    flag("precision", "NAME", "convert the model to: %(choices)s", choices=("fp32", "fp16", "int8"))
     flag("calibration", "PATH", "images for INT8: a folder, or a file with one path a line")
     flag("preprocess", "TEXT", "changes to the model's config, such as size=256,mean=0.5,std=0.5")
     flag("resolution", "SIZE", "224, or height x width as in 480x640", type=_resolution)
     flag("class-names", "PATH", "a file with one class name a line")
-    flag("top-k", "N", "classes in an answer; 0 returns tensors", type=_between(int, 0, 100_000))
-    flag("min-score", "P", "the least score of a detector's box", type=_between(float, 0, 1))
-    flag("max-batch", "N", "the most images in a batch", type=_between(int, 1, 1024))
-    flag("max-wait-ms", "MS", "the longest wait to fill a batch", type=_between(float, 0, 60_000))
-    flag("max-queue", "N", "images held before answering 503", type=_between(int, 1, 100_000))
-    flag("threads", "N", "cores to use (default: all allowed)", type=_between(int, 1, 1024))
+    flag("top-k", "N", "classes in an answer; 0 returns tensors", type=between(int, 0, 100_000))
+    flag("min-score", "P", "the least score of a detector's box", type=between(float, 0, 1))
+    flag("max-batch", "N", "the most images in a batch", type=between(int, 1, 1024))
+    flag("max-wait-ms", "MS", "the longest wait to fill a batch", type=between(float, 0, 60_000))
+    flag("max-queue", "N", "images held before answering 503", type=between(int, 1, 100_000))
+    flag("threads", "N", "cores to use (default: all allowed)", type=between(int, 1, 1024))
     return Options(**vars(parser.parse_args(argv)))

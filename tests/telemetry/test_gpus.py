@@ -12,6 +12,7 @@ import pytest
 from loadtest.telemetry import monitor, nvml
 from loadtest.telemetry.combine import Combiner
 from loadtest.telemetry.memory import Tree
+from servers.errors import SetupError
 from tests.servers.tools import sample_where
 
 FAKE = Path(__file__).with_name("fake_nvml")
@@ -133,9 +134,9 @@ def test_the_monitor_serves_memory_on_a_machine_without_a_gpu(gpus):
 
 
 @pytest.mark.parametrize(("args", "text"), [([], "no NVIDIA GPU"), (["--pid=-5"], "No process")])
-def test_a_monitor_with_nothing_to_read_exits_2(gpus, capsys, args, text):
-    assert monitor.main(args) == 2
-    assert text in capsys.readouterr().err
+def test_a_monitor_with_nothing_to_read_is_refused(gpus, args, text):
+    with pytest.raises(SetupError, match=text):
+        monitor.main(args)
 
 
 @pytest.mark.parametrize(("mib", "agrees"), [(1024, True), (1100, False)])
