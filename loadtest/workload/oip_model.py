@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 import msgspec
 
-from servers.errors import SetupError
+from servers.errors import SetupError, or_else
 from servers.protocols.oip import TensorSpec, error_message
 from servers.vision import preprocess
 from servers.vision.preprocess import Preprocess, Settings
@@ -38,11 +38,8 @@ class _Names(msgspec.Struct):
 def call(
     http: Http, method: str, path: str, headers: Mapping[str, str], body: bytes
 ) -> tuple[int, Mapping[str, str], bytes]:
-    """One request, with a lost server or a refused key as SetupError."""
-    try:
-        status, reply_headers, reply = http(method, path, headers, body)
-    except OSError as error:
-        raise SetupError(f"{method} {path} failed: {error}. Check the server and --host.") from None
+    """One request, with a refused key as SetupError."""
+    status, reply_headers, reply = http(method, path, headers, body)
     # Gateways often forbid just the repository routes, which a run can do without.
     if status == 401 or (status == 403 and path.startswith("/v2/models/")):
         raise SetupError(
@@ -69,13 +66,9 @@ def find_model(http: Http, wanted: str | None) -> tuple[str, Metadata]:
         raise SetupError(
             f"The server has no ready model {name!r} (HTTP {status}: {error_message(body)}). {cure}"
         )
-    try:
+    cure = "Check that --host speaks the Open Inference Protocol."
+    with or_else(f"{model_path(name)} is not a model's metadata", cure):
         return name, msgspec.json.decode(body, type=Metadata)
-    except (ValueError, msgspec.DecodeError) as error:
-        raise SetupError(
-            f"{model_path(name)} is not a model's metadata ({error}). "
-            "Check that --host speaks the Open Inference Protocol."
-        ) from None
 
 
 def _served(http: Http) -> list[_Listed]:

@@ -116,8 +116,6 @@ def negotiate(
     """Find out what the server takes, and prove it with a request. Failures are SetupError."""
     flag = parse(preprocess)
     own_names = classes.read_names(class_names, read_text) if class_names else []
-    if per_request < 1 or not images:
-        raise SetupError("A request needs an image. Check --dataset and --images-per-request.")
     name, metadata = find_model(http, model)
     offered = [output.name for output in metadata.outputs or ()]
     if embedding and offered and embedding not in offered:

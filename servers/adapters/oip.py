@@ -1,14 +1,11 @@
 """Adapters for other servers that speak the Open Inference Protocol."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from graphlib import TopologicalSorter
 from typing import Any
 from urllib.parse import quote
 
 from servers.adapter import Adapter, Facts, Get, Metric
-
-READY_PATH = "/v2/health/ready"
 
 
 def server_metadata(get: Get) -> dict[str, Any]:
@@ -82,23 +79,6 @@ def _ensemble_metrics(steps: list[str], models: list[str]) -> dict[str, Metric]:
     }
 
 
-def _named(
-    name: str,
-    metrics: dict[str, Metric],
-    metrics_path: str | None = None,
-    describe: Callable[[Get, str], Facts] = _describe,
-) -> Adapter:
-    return Adapter(
-        name=name,
-        protocol="oip",
-        recognise=lambda get: server_metadata(get).get("name") == name,
-        describe=describe,
-        ready_path=READY_PATH,
-        metrics_path=metrics_path,
-        metrics=metrics,
-    )
-
-
 def _triton_seconds(phase: str) -> Metric:
     return Metric([f"nv_inference_{phase}_duration_us"], scale=1e-6)
 
@@ -113,27 +93,35 @@ _TRITON = {
     "inference_seconds": _triton_seconds("compute_infer"),
     "postprocess_seconds": _triton_seconds("compute_output"),
 }
+_KSERVE = {
+    "requests": Metric(["request_predict_seconds_count"]),
+    "decode_seconds": Metric(["request_preprocess_seconds_sum"]),
+    "inference_seconds": Metric(["request_predict_seconds_sum"]),
+    "postprocess_seconds": Metric(["request_postprocess_seconds_sum"]),
+}
+_GENERIC = Adapter(
+    name="oip",
+    protocol="oip",
+    recognise=lambda get: bool(server_metadata(get)),
+    describe=_describe,
+    ready_path="/v2/health/ready",
+)
+
+
+def adapter_for(name: str, calls_itself: str = "", **fields: Any) -> Adapter:
+    """For the server whose `/v2` gives this name, or else `calls_itself`."""
+
+    def recognise(get: Get) -> bool:
+        return server_metadata(get).get("name") == (calls_itself or name)
+
+    return replace(_GENERIC, name=name, recognise=recognise, **fields)
+
 
 # Triton and MLServer keep their metrics on another port, which only the user can name.
 # The generic adapter recognises all of them, so it comes last.
 ADAPTERS = (
-    _named("triton", _TRITON, describe=_describe_triton),
-    _named("mlserver", {"requests": Metric(["model_infer_request_success_total"])}),
-    _named(
-        "kserve",
-        {
-            "requests": Metric(["request_predict_seconds_count"]),
-            "decode_seconds": Metric(["request_preprocess_seconds_sum"]),
-            "inference_seconds": Metric(["request_predict_seconds_sum"]),
-            "postprocess_seconds": Metric(["request_postprocess_seconds_sum"]),
-        },
-        metrics_path="/metrics",
-    ),
-    Adapter(
-        name="oip",
-        protocol="oip",
-        recognise=lambda get: bool(server_metadata(get)),
-        describe=_describe,
-        ready_path=READY_PATH,
-    ),
+    adapter_for("triton", metrics=_TRITON, describe=_describe_triton),
+    adapter_for("mlserver", metrics={"requests": Metric(["model_infer_request_success_total"])}),
+    adapter_for("kserve", metrics=_KSERVE, metrics_path="/metrics"),
+    _GENERIC,
 )

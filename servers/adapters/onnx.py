@@ -8,8 +8,8 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from servers.adapter import Adapter, Command, Facts, Get, Launch, Metric
-from servers.adapters.oip import READY_PATH, server_metadata
+from servers.adapter import Command, Facts, Get, Launch, Metric
+from servers.adapters.oip import adapter_for, server_metadata
 from servers.errors import SetupError
 from servers.vision.options import EXTRAS, usable_cores
 
@@ -70,13 +70,11 @@ def _describe(get: Get, model: str) -> Facts:
     )
 
 
-ADAPTER = Adapter(
-    name="onnx",
-    protocol="oip",
-    recognise=lambda get: server_metadata(get).get("name") == SERVER_NAME,
+ADAPTER = adapter_for(
+    "onnx",
+    SERVER_NAME,
     describe=_describe,
     command=_command,
-    ready_path=READY_PATH,
     metrics_path="/metrics",
     tuning={
         "precision": ("fp32", "int8"),

@@ -6,8 +6,9 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from servers.errors import SetupError
+from servers.errors import SetupError, or_else
 
+_PROBE_S = 60  # it imports no server, but the environment may be on a slow disk
 _PROBE = """
 import sys
 sys.path[:] = filter(None, sys.path)
@@ -35,21 +36,10 @@ class Interpreter:
 
 def interpreter_with(package: str, python: str) -> Interpreter:
     """Checks that `python` has `package`."""
-    program = shutil.which(python)
-    if program is None:
-        raise SetupError(f"--server-python {python} is not a program. Give the path of a Python.")
-    try:
-        found = subprocess.run(
-            [program, "-c", _PROBE, package],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=60,
-            check=True,
-        ).stdout.split()
-    except (OSError, subprocess.SubprocessError):
-        raise SetupError(
-            f"--server-python {python} did not run as Python. Give the path of a Python."
-        ) from None
+    program, asked = shutil.which(python) or python, ["-c", _PROBE, package]
+    with or_else(f"--server-python {python} did not run", "Give the path of a Python."):
+        ran = subprocess.run([program, *asked], input=b"", capture_output=True, timeout=_PROBE_S)
+    found = ran.stdout.split()
     if b"importable" not in found:
         raise SetupError(
             f"{package} is not installed for {python}. Run `pip install {package}`, "

@@ -16,9 +16,10 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from servers.adapter import Adapter, Launch
-from servers.errors import SetupError
+from servers.errors import SetupError, or_else
 
 _STOP_S = 15.0  # Longer than the supervisor's own limits added up.
 _LINES_SHOWN = 8
@@ -49,40 +50,25 @@ class Running:
 def start(
     adapter: Adapter,
     *,
-    model: str | None = None,
-    python: str | None = None,
-    args: Sequence[str] = (),
-    provider: str | None = None,
-    precision: str | None = None,
-    calibration_images: Sequence[str] = (),
     log: Path,
-    secrets: Sequence[str] = (),
     timeout_s: float,
+    secrets: Sequence[str] = (),
     headers: Mapping[str, str] | None = None,
+    python: str | None = None,
+    **asked: Any,
 ) -> Running:
-    """Launches the adapter's server, appending its output to `log` without the `secrets`."""
+    """Launches the adapter's server, appending its output to `log` without the `secrets`.
+
+    `asked` are further fields of `Launch`.
+    """
     if adapter.command is None:
         raise SetupError(
             f"The {adapter.name} adapter cannot launch a server. Start it yourself and give --host."
         )
-    port = _port(args)
-    command = adapter.command(
-        Launch(
-            port=port,
-            python=python or sys.executable,
-            model=model,
-            args=args,
-            provider=provider,
-            precision=precision,
-            calibration_images=calibration_images,
-            timeout_s=timeout_s,
-        )
-    )
-    try:
-        with log.open("ab") as file:
-            log_start = file.tell()
-    except OSError as error:
-        raise SetupError(f"Cannot write the server's log {log}: {error.strerror}.") from None
+    port, python = _port(asked.get("args", ())), python or sys.executable
+    command = adapter.command(Launch(port=port, python=python, timeout_s=timeout_s, **asked))
+    with or_else("Cannot write the server's log", "Check --out.", OSError), log.open("ab") as file:
+        log_start = file.tell()
     job = {
         "argv": list(command.argv),
         "env": dict(command.env),
@@ -119,13 +105,10 @@ def _port(args: Sequence[str]) -> int:
     """A free port: the one in the user's own arguments, if they name one."""
     named = re.findall(r"(?:^|\0)--port[=\0](\d+)(?=\0|$)", "\0".join(args))
     wanted = int(named[-1]) if named else 0
-    try:
-        with socket.create_server(("127.0.0.1", wanted)) as probe:
-            return int(probe.getsockname()[1])
-    except (OSError, OverflowError):
-        raise SetupError(
-            f"Port {wanted} is in use or not allowed. Leave --port out of --server-args."
-        ) from None
+    with or_else(f"Port {wanted} is in use or not allowed", "Leave --port out of --server-args."):
+        probe = socket.create_server(("127.0.0.1", wanted))
+    with probe:
+        return int(probe.getsockname()[1])
 
 
 def _hand_over(supervisor: "subprocess.Popen[bytes]", job: object, program: str) -> int:

@@ -14,6 +14,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from servers.protocols import openai_errors
+
 Array = NDArray[Any]
 Outputs = dict[str, Array]
 
@@ -151,18 +153,7 @@ def decode_response(headers: Mapping[str, str], body: bytes) -> Outputs:
 
 def error_message(body: bytes) -> str:
     """One short line from an error reply, be it the protocol's JSON, FastAPI's or plain text."""
-    try:
-        found = msgspec.json.decode(body)
-    except (ValueError, msgspec.DecodeError, RecursionError):
-        found = None
-    while isinstance(found, dict | list) and found:
-        if isinstance(found, list):
-            found = found[0]
-        else:
-            found = next(filter(None, map(found.get, ("error", "detail", "message", "msg"))), None)
-    text = found if isinstance(found, str) else body[: 4 * MESSAGE_LIMIT].decode(errors="replace")
-    line = "".join(filter(str.isprintable, " ".join(text[: 4 * MESSAGE_LIMIT].split())))
-    return line[:MESSAGE_LIMIT] or "no message"
+    return openai_errors.error_message(body)[:MESSAGE_LIMIT] or "no message"
 
 
 def _entry(spec: TensorSpec, parts: Sequence[bytes], binary: bool) -> dict[str, Any]:

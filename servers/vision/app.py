@@ -44,8 +44,7 @@ def make_app(service: Service) -> web.Application:
             "preprocess": str(model.recipe).replace(",", ", "),  # so that a page can wrap it
             "max_batch": model.max_batch,
             "threads": model.threads,
-            **({"calibration": model.calibration} if model.calibration else {}),
-            **({"calibrated_on": " ".join(model.calibrated_on)} if model.calibration else {}),
+            **model.calibration,
             "cache_was_full": not cache.misses,
         },
     }

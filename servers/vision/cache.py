@@ -14,7 +14,7 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
-from servers.errors import SetupError
+from servers.errors import SetupError, or_else
 
 _MESSAGE_FILE = "message"
 
@@ -32,11 +32,8 @@ def fingerprint(files: Iterable[Path]) -> str:
     """A digest of the files' content."""
     digest = hashlib.sha256()
     for path in files:
-        try:
-            with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
-        except OSError as error:
-            raise SetupError(f"Cannot read {path}: {error.strerror}.") from None
+        with or_else(f"Cannot read {path}", "Check --model.", OSError), path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()
 
 
@@ -45,13 +42,9 @@ def made(target: Path, task: str, *arguments: object) -> Path:
     if target.is_dir():
         return target
     misses.append(target)
-    try:
+    with or_else("Cannot write the model cache", "Set XDG_CACHE_HOME to another folder.", OSError):
         target.parent.mkdir(parents=True, exist_ok=True)
         scratch = tempfile.TemporaryDirectory(prefix="partial-", dir=target.parent)
-    except OSError as error:
-        raise SetupError(
-            f"Cannot write the model cache: {error}. Set XDG_CACHE_HOME to a writable folder."
-        ) from None
     with scratch:
         result, message = Path(scratch.name, "result"), Path(scratch.name, _MESSAGE_FILE)
         result.mkdir()

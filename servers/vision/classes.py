@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from servers.errors import SetupError
+from servers.errors import SetupError, or_else
 from servers.protocols.oip import Array
 
 TOP_CLASS = "top_class"  # the output in which the bundled server gives its best classes
@@ -93,13 +93,9 @@ def _read_utf8(path: str) -> str:
 
 def read_names(path: str, read_text: Callable[[str], str] = _read_utf8) -> list[str]:
     """The file behind `--class-names`: one name a line in the model's order, or JSON."""
-    try:
+    with or_else(f"Cannot read --class-names {path}", "Mend it.", OSError, ValueError):
         text = read_text(path)
-        names: Sequence[str] = (
-            names_in(json.loads(text)) if path.endswith(".json") else text.rstrip().splitlines()
-        )
-    except (OSError, ValueError) as error:
-        raise SetupError(f"Cannot read --class-names {path}: {error}") from None
+        names = names_in(json.loads(text)) if path.endswith(".json") else text.rstrip().splitlines()
     if not names:
         raise SetupError(f"--class-names {path} has no names. Give one a line, in class order.")
     return [name.strip() for name in names]

@@ -9,10 +9,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from servers.errors import SetupError
+from servers.errors import SetupError, or_else
 from servers.vision import classes
 from servers.vision.boxes import Family
-from servers.vision.preprocess import FILTERS, Settings, parse
+from servers.vision.preprocess import FILTERS, Settings, parse, read_size
 
 _SIZE_KEYS = ("imgsz", "image_size", "img_size", "input_size")
 _UNNORMALISED = "mean=0,std=1"
@@ -43,13 +43,9 @@ def from_metadata(metadata: Mapping[str, str]) -> Settings:
         settings = {}  # its family knows better: RT-DETR is stretched
     written = next((metadata[key] for key in _SIZE_KEYS if key in metadata), "")
     if sides := [side for side in re.findall(r"\d+", written) if side not in ("1", "3")]:
-        try:
-            settings |= parse(f"size={'x'.join(sides)}")
-        except SetupError:
-            raise SetupError(
-                f"Cannot read the size in the model's metadata, {written[:40]!r}. "
-                "Export the model again."
-            ) from None
+        failure = f"Cannot read the size in the model's metadata, {written[:40]!r}"
+        with or_else(failure, "Export the model again.", ValueError):
+            settings["size"] = read_size("x".join(sides))
     return settings
 
 

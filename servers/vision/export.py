@@ -20,10 +20,9 @@ import onnxruntime
 import torch
 from msgspec.structs import replace
 
-from servers.errors import SetupError
+from servers.errors import SetupError, or_else
 from servers.protocols.oip import Array, Outputs
 from servers.vision import configs, pixels
-from servers.vision.graph import or_else
 from servers.vision.precision import MODEL_FILE, PHOTOS
 from servers.vision.preprocess import Preprocess
 from servers.vision.source import read_configs

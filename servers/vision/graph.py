@@ -5,7 +5,7 @@ import math
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, version_converter
 
-from servers.errors import SetupError
+from servers.errors import SetupError, or_else
 from servers.protocols.oip import DATATYPES, DTYPES, Array, TensorSpec
 from servers.vision.formats import BadImage
 from servers.vision.pixels import to_tensor
@@ -183,13 +183,3 @@ def _feeds(
         yield summary.feeds(np.broadcast_to(tensor, (*batch, *tensor.shape)).copy())
     if not used:
         raise SetupError("No calibration image can be read. Give JPEG, PNG or WebP files.")
-
-
-@contextmanager
-def or_else(failure: str, cure: str) -> Iterator[None]:
-    try:
-        yield
-    except SetupError:
-        raise
-    except Exception as error:  # protobuf, onnx and the runtime share no base class
-        raise SetupError(f"{failure} ({str(error)[:300]}). {cure}") from None

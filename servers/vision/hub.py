@@ -3,15 +3,15 @@
 import json
 import pkgutil
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from pathlib import Path, PurePosixPath
 
 import onnx
 from huggingface_hub import hf_hub_download, list_repo_files
 from safetensors.numpy import load_file
 
-from servers.errors import SetupError
+from servers.errors import SetupError, or_else
 from servers.vision import graph, resnet
 from servers.vision.source import CONFIGS, DEFAULT_MODEL, choose, exporter, read_configs
 
@@ -55,13 +55,9 @@ def fetch(folder: Path, repository: str, file: str | None) -> None:
     download(str(beside / name) for name in graph.weight_files(folder / file))
 
 
-@contextmanager
-def _downloading(repository: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # the kinds differ with the hub's version and its HTTP library
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise SetupError(
-            f"Cannot fetch {repository} from Hugging Face ({cause}). Check the name and the "
-            "network, set HF_TOKEN for a private repository, or give --model a local ONNX file."
-        ) from None
+def _downloading(repository: str) -> AbstractContextManager[None]:
+    return or_else(
+        f"Cannot fetch {repository} from Hugging Face",
+        "Check the name and the network, set HF_TOKEN for a private repository, or give --model a "
+        "local ONNX file.",
+    )

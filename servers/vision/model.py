@@ -5,14 +5,14 @@ precision and its session. What it had to assume goes into `Model.notes`, which 
 """
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from servers.errors import SetupError
+from servers.errors import SetupError, or_else
 from servers.protocols.oip import DATATYPES, DTYPES, Array, Outputs, TensorSpec
 from servers.vision import boxes, classes, configs, precision, preprocess, providers, source
 from servers.vision.options import Options, usable_cores
@@ -32,8 +32,7 @@ class Model:
     recipe: preprocess.Preprocess
     max_batch: int
     threads: int
-    calibration: str | None = None  # what INT8 was calibrated on, in words
-    calibrated_on: Sequence[str] = ()  # and those images' digests
+    calibration: Mapping[str, str]  # as in `precision.Chosen`
     notes: Sequence[str] = ()
     outputs: Sequence[TensorSpec] = ()
     scores: str | None = None  # the output with class scores, in a classifier
@@ -99,7 +98,6 @@ def load(options: Options) -> Model:
         max_batch=max_batch,
         threads=threads,
         calibration=chosen.calibration,
-        calibrated_on=chosen.calibrated_on,
         notes=notes,
         family=family if options.top_k else None,
     )
@@ -189,13 +187,11 @@ def _warm(model: Model) -> tuple[Model, Outputs]:
         model = replace(model, max_batch=1)
     # Largest first, so that the smaller batches reuse its memory.
     for size in [fixed] if fixed else range(model.max_batch if one_shape else 1, 0, -1):
-        try:
+        with or_else(
+            f"The model fails on a batch of {size} at {list(blank.shape)}",
+            "Check the size in --resolution or --preprocess, or lower --max-batch.",
+        ):
             outputs = model.run([blank] * size)
-        except Exception as error:  # the runtime's exceptions share no base class
-            raise SetupError(
-                f"The model fails on a batch of {size} at {list(blank.shape)}: {error} "
-                "Check the size in --resolution or --preprocess, or lower --max-batch."
-            ) from None
     if not all(isinstance(array, np.ndarray) and array.dtype != "O" for array in outputs.values()):
         raise SetupError("The model has outputs that are not numeric tensors. Export it without.")
     if fixed > 1 and not _row_an_image(outputs, fixed):

@@ -83,7 +83,7 @@ def _per_channel(text: str, above: float = -math.inf) -> tuple[float, ...]:
 def read_size(text: str) -> tuple[int, int]:
     height, width = map(int, text.lower().split("x") if "x" in text.lower() else (text, text))
     if not (0 < height <= LARGEST_SIDE and 0 < width <= LARGEST_SIDE):
-        raise ValueError
+        raise ValueError(f"a side is 1 to {LARGEST_SIDE} pixels")
     return height, width
 
 

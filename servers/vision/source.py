@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from servers.errors import SetupError
+from servers.errors import SetupError, or_else
 from servers.vision import cache
 
 DEFAULT_MODEL = "timm/resnet18.a1_in1k"
@@ -103,9 +103,7 @@ def choose(files: Sequence[str], model: str) -> str:
 
 def _read_config(folders: Sequence[Path], name: str) -> dict[str, Any]:
     for path in (folder / name for folder in folders if (folder / name).is_file()):
-        try:
+        with or_else(f"Cannot read {path}", "Mend it or move it away.", OSError, ValueError):
             config = json.loads(path.read_bytes())
-        except (OSError, ValueError) as error:
-            raise SetupError(f"Cannot read {path}: {error}. Mend it or move it away.") from None
         return config if isinstance(config, dict) else {}
     return {}

@@ -113,7 +113,7 @@ def test_a_missing_package_names_the_cure(name, tmp_path):
         ("vllm", {}, "needs --model"),
         ("sglang", {}, "needs --model"),
         ("llama.cpp", {}, "needs --model"),
-        ("vllm", {"model": "m", "python": "/no/python"}, "not a program"),
+        ("vllm", {"model": "m", "python": "/no/python"}, "did not run"),
         ("llama.cpp", {"model": "models/absent.gguf"}, "no model file"),
         ("llama.cpp", {"model": "owner/repository"}, "not on PATH"),
     ],

@@ -78,9 +78,6 @@ def test_other_servers_scores_are_judged_by_index(server, images):
 
 
 def test_what_stops_a_run_is_said_with_its_cure(colours, images):
-    def down(*request):
-        raise ConnectionRefusedError("refused")
-
     for http, given, message in [
         (colours, {"model": "nope"}, "no ready model 'nope'.* It serves: colours"),
         (colours, {"per_request": 300}, "256 images.*Lower --images-per-request"),
@@ -92,7 +89,7 @@ def test_what_stops_a_run_is_said_with_its_cure(colours, images):
         (pretend({}, TENSOR | {"shape": [4, 3, 8, 8]}), {}, "--images-per-request 4"),
         (lambda *request: (401, {}, b""), {}, "--api-key-env"),
         (lambda *request: (200, {}, b"<html>"), {"model": "m"}, "Open Inference Protocol"),
-        (down, {}, "--host"),
+        (lambda *request: (0, {}, b""), {"model": "m"}, "--host"),
     ]:
         with pytest.raises(SetupError, match=message):
             negotiate(http, images, **given)
