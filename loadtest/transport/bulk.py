@@ -22,6 +22,7 @@ import random
 import time
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 from loadtest.transport.sockets import Sockets, When
@@ -161,37 +162,24 @@ class BulkReads:
                 stream.sample_one_in(self.weight)
 
 
+@dataclass(eq=False, slots=True)
 class Stream:
     """One answer, from its first token to its end."""
 
-    __slots__ = (
-        "_bulk",
-        "_draw",
-        "_glances",
-        "_in_its_turn",
-        "_packets",
-        "_silent_until",
-        "_source",
-        "_token_bytes",
-        "_unread",
-        "_when",
-        "due",
-        "response",
-        "stall_s",
-        "weight",
-    )
-
-    def __init__(self, bulk: BulkReads, source: Source, response: Response, draw: float) -> None:
-        self._bulk, self._source, self.response, self._draw = bulk, source, response, draw
-        # Its chance to stay in the sample is one in the largest weight of its life.
-        self.weight = 1
-        self.stall_s = 0.0  # the longest pause that was timed after it left the sample
-        self.due = 0.0  # of its next turn; 0 while it is watched
-        self._when = When.READABLE
-        self._in_its_turn = False
-        self._token_bytes = self._silent_until = 0.0
-        self._unread = self._packets = 0
-        self._glances: deque[tuple[int, float]] | None = None
+    _bulk: BulkReads
+    _source: Source
+    response: Response
+    _draw: float
+    weight: int = 1  # its chance to stay in the sample is one in the largest weight of its life
+    stall_s: float = 0.0  # the longest pause that was timed after it left the sample
+    due: float = 0.0  # of its next turn; 0 while it is watched
+    _when: When = When.READABLE
+    _in_its_turn: bool = False
+    _token_bytes: float = 0.0
+    _silent_until: float = 0.0
+    _unread: int = 0
+    _packets: int = 0
+    _glances: deque[tuple[int, float]] | None = None
 
     def sample_one_in(self, weight: int) -> None:
         if weight > self.weight and self.response.can_wait and not self.response.in_bulk:

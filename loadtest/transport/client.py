@@ -14,6 +14,7 @@ from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
 from urllib.parse import quote, urlsplit
+from weakref import WeakSet
 
 import gevent
 from gevent.event import Event
@@ -25,7 +26,7 @@ from loadtest.transport.addresses import Addresses
 from loadtest.transport.clock import LoopClock
 from loadtest.transport.connection import Connection, Timing
 from loadtest.transport.message import SLICE_BYTES, Message, http_message, slices
-from servers.errors import SetupError
+from servers.errors import SetupError, or_else
 from servers.protocols.http import Response
 
 # Servers close a connection that is idle for 5 s, and a request that races the close is lost.
@@ -68,7 +69,7 @@ class Client:
         }
         self.addresses = Addresses(self._host, self._port)
         self._idle: deque[Connection] = deque()
-        self._connections: set[Connection] = set()
+        self._connections: WeakSet[Connection] = WeakSet()  # the loop holds the open ones
 
     def url_of(self, path: str) -> str:
         return f"{self._origin}{self._root}{path}{self._query}"
@@ -98,25 +99,6 @@ class Client:
             if not _is_token(name) or not str(value).isprintable():
                 raise ValueError(f"{name!r} cannot be sent: remove its spaces or line breaks.")
         return http_message(method.upper(), target, self._headers | _lower(headers), body)
-
-    def fetch(
-        self,
-        method: str,
-        path: str,
-        headers: Mapping[str, str] | None = None,
-        body: bytes = b"",
-        timeout_s: float | None = None,
-    ) -> Response:
-        """A whole reply, outside the measured load."""
-        response = Response()
-        try:
-            connection = self.pooled() or self.connect()
-        except NoConnection as error:
-            response.fail(error.kind, error.message)
-        else:
-            request = self.encode(method, path, headers or {}, body)
-            self.exchange(connection, request, response, Timing(), timeout_s)
-        return response
 
     def pooled(self) -> Connection | None:
         stale = time.monotonic() - _MOST_IDLE_S
@@ -178,7 +160,6 @@ class Client:
     def close(self) -> None:
         for connection in self._connections:
             connection.close()
-        self._connections.clear()
         self._idle.clear()
         self.offered = None
 
@@ -198,14 +179,9 @@ class Client:
                 self.addresses.refused((family, address))
             else:
                 self.addresses.answered((family, address))
-                self._remember(connection)
+                self._connections.add(connection)
                 return connection
         raise OSError(errno.EHOSTUNREACH, "the name has no address")
-
-    def _remember(self, connection: Connection) -> None:
-        self._connections.add(connection)
-        if len(self._connections) % 1024 == 0:
-            self._connections = {known for known in self._connections if known.open}
 
     def _write(
         self,
@@ -280,11 +256,7 @@ def _roots(path: str) -> tuple[str, str]:
 
 
 def _tls_context(ca_file: str | None) -> ssl.SSLContext:
-    try:
+    with or_else(f"Cannot use --ca-file {ca_file}", "It takes certificates as PEM.", OSError):
         context = ssl.create_default_context(cafile=ca_file)
-    except OSError as error:
-        raise SetupError(
-            f"Cannot use --ca-file {ca_file}: {error.strerror}. It takes certificates as PEM."
-        ) from None
     context.set_alpn_protocols(["http/1.1"])
     return context

@@ -58,7 +58,8 @@ class Connection:
     """Carries one reply at a time. `on_settled` and `on_free` are called from the event loop."""
 
     # Slots keep what the hot path touches in one place in memory.
-    __slots__ = ("__dict__", "_clock", "_response", "_socket", "_stream", "_tls", "descriptor")
+    __slots__ = ("__dict__", "__weakref__", "_clock", "_response", "_socket", "_stream", "_tls",
+                 "descriptor")  # fmt: skip
 
     def __init__(self, family: int, clock: LoopClock, on_free: Callable[["Connection"], None]):
         self._socket = _socket.socket(family, socket.SOCK_STREAM)

@@ -11,8 +11,9 @@ from loadtest.config.credentials import Credentials
 from loadtest.config.settings import Settings
 from loadtest.runs.records import SETUP_STAGE, Request
 from loadtest.tasks.task import Call
-from loadtest.transport.client import Client
+from loadtest.transport.client import Client, NoConnection
 from loadtest.transport.clock import LoopClock
+from loadtest.transport.connection import Timing
 from loadtest.transport.message import SLICE_BYTES, slices
 from loadtest.transport.sender import Sender, encode
 from servers.protocols.http import Response
@@ -72,8 +73,16 @@ class ServerLink:
         body: bytes = b"",
         timeout_s: float | None = None,
     ) -> Response:
+        client, response = self._client, Response()
+        request = client.encode(method, path, headers or {}, body)
         with self._exchange():
-            return self._client.fetch(method, path, headers, body, timeout_s)
+            try:
+                connection = client.pooled() or client.connect()
+            except NoConnection as error:
+                response.fail(error.kind, error.message)
+            else:
+                client.exchange(connection, request, response, Timing(), timeout_s)
+        return response
 
     def send(self, call: Call) -> Request:
         with self._exchange():
