@@ -170,5 +170,5 @@ def _notes(
             f"{shape.sliding_layers} of its {shape.layers} layers keep only the last "
             f"{shape.window:,} tokens. The count of requests allows for that; the tokens do not."
         )
-    if shape.sees_images:
+    if shape.vision_config is not None:
         yield "The image encoder's weights are counted, but its working memory is not."

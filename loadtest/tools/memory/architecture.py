@@ -5,13 +5,13 @@ place of a cache, or shares its cache between layers, so any other is refused by
 """
 
 import re
-from dataclasses import dataclass
 from typing import Annotated, Any
 
 import msgspec
+from msgspec import field
 
 from loadtest.files.problems import shown
-from servers.errors import SetupError
+from servers.errors import SetupError, or_else
 
 _Size = Annotated[int, msgspec.Meta(ge=1, le=10**8)]
 _GEMMA = {"head_dim": 256, "tie_word_embeddings": True}
@@ -44,47 +44,59 @@ FAMILIES: dict[str, dict[str, Any]] = {
 }
 
 
-class _Config(msgspec.Struct, kw_only=True):
-    num_hidden_layers: Annotated[int, msgspec.Meta(ge=1, le=10_000)]
-    hidden_size: _Size
-    num_attention_heads: _Size
-    vocab_size: _Size
-    intermediate_size: _Size | None = None
-    num_key_value_heads: _Size | None = None
-    head_dim: _Size | None = None
-    max_position_embeddings: _Size | None = None
-    tie_word_embeddings: bool = False
-    num_experts_per_tok: int = 0
+class Architecture(msgspec.Struct, kw_only=True):
+    """A field's `name` is its key in config.json."""
+
+    name: str
+    layers: Annotated[int, msgspec.Meta(ge=1, le=10_000)] = field(name="num_hidden_layers")
+    hidden: _Size = field(name="hidden_size")
+    heads: _Size = field(name="num_attention_heads")
+    vocabulary: _Size = field(name="vocab_size")
+    mlp: _Size = field(name="intermediate_size", default=0)
+    kv_heads: _Size = field(name="num_key_value_heads", default=0)
+    head_size: _Size = field(name="head_dim", default=0)
+    context: _Size | None = field(name="max_position_embeddings", default=None)
+    # The output layer is the embedding table, so it is loaded once.
+    tied: bool = field(name="tie_word_embeddings", default=False)
+    experts_a_token: int = field(name="num_experts_per_tok", default=0)
     kv_lora_rank: _Size | None = None
-    q_lora_rank: int = 0
+    query_latent: int = field(name="q_lora_rank", default=0)
     qk_rope_head_dim: int = 0
-    sliding_window: int = 0
+    window: int = field(name="sliding_window", default=0)
     use_sliding_window: bool = True
     sliding_window_pattern: _Size | None = None  # every Nth layer sees the whole context
     max_window_layers: int = 0  # so do this many layers at the start
-    layer_types: list[str] | None = None
+    layer_types: list[str] = []
+    vision_config: Any = None
+    dtype: Any = None
+    torch_dtype: Any = None  # its older name
+    quantization_config: Any = None
+    compression_config: Any = None  # likewise
 
+    def __post_init__(self) -> None:
+        """Transformers' defaults."""
+        self.mlp = self.mlp or 4 * self.hidden
+        self.kv_heads = self.kv_heads or self.heads
+        self.head_size = self.head_size or max(self.hidden // self.heads, 1)
 
-@dataclass(frozen=True, kw_only=True)
-class Architecture:
-    name: str
-    layers: int
-    hidden: int
-    mlp: int
-    vocabulary: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    latent: int | None  # with MLA, the values that a layer caches for a token, whatever the heads
-    query_latent: int
-    sliding_layers: int
-    window: int
-    context: int | None
-    tied: bool  # the output layer is the embedding table, so it is loaded once
-    experts: bool
-    sees_images: bool
-    stored_dtype: str | None
-    quantisation: str | None
+    @property
+    def quantised(self) -> bool:
+        return bool(self.quantization_config or self.compression_config)
+
+    @property
+    def latent(self) -> int | None:
+        """With MLA, the values that a layer caches for a token, whatever the heads."""
+        return self.kv_lora_rank and self.kv_lora_rank + self.qk_rope_head_dim
+
+    @property
+    def sliding_layers(self) -> int:
+        if self.window <= 0 or not self.use_sliding_window:
+            return 0
+        if self.layer_types:
+            return self.layer_types[: self.layers].count("sliding_attention")
+        if self.sliding_window_pattern:
+            return self.layers - self.layers // self.sliding_window_pattern
+        return max(self.layers - self.max_window_layers, 0)
 
     def splits_over(self, gpus: int) -> bool:
         """Tensor parallelism deals out whole heads, and copies KV heads when they are too few."""
@@ -96,34 +108,15 @@ def read_architecture(config: dict[str, Any]) -> Architecture:
     name, assumed = _family(config)
     inner = config.get("text_config")
     given = config | (inner if isinstance(inner, dict) else {})
-    try:
-        stated = {key: value for key, value in given.items() if value is not None}
-        shape = msgspec.convert(assumed | stated, _Config)
-    except msgspec.ValidationError as error:
-        raise SetupError(f"config.json does not describe a whole {name}: {error}.") from None
-    quantised = given.get("quantization_config") or given.get("compression_config")
-    return Architecture(
-        name=name,
-        layers=shape.num_hidden_layers,
-        hidden=shape.hidden_size,
-        mlp=shape.intermediate_size or 4 * shape.hidden_size,
-        vocabulary=shape.vocab_size,
-        heads=shape.num_attention_heads,
-        kv_heads=shape.num_key_value_heads or shape.num_attention_heads,
-        head_size=shape.head_dim or max(shape.hidden_size // shape.num_attention_heads, 1),
-        latent=shape.kv_lora_rank + shape.qk_rope_head_dim if shape.kv_lora_rank else None,
-        query_latent=shape.q_lora_rank,
-        sliding_layers=_sliding_layers(shape, name),
-        window=shape.sliding_window,
-        context=shape.max_position_embeddings,
-        tied=shape.tie_word_embeddings,
-        experts=shape.num_experts_per_tok > 0,
-        sees_images="vision_config" in config,
-        stored_dtype=given.get("dtype") or given.get("torch_dtype"),
-        quantisation=str(quantised.get("quant_method", "quantised"))
-        if isinstance(quantised, dict)
-        else None,
-    )
+    stated = {key: value for key, value in given.items() if value is not None}
+    with or_else(f"config.json does not describe a whole {name}", "Download it again."):
+        shape = msgspec.convert(assumed | stated | {"name": name}, Architecture)
+    if strange := set(shape.layer_types) - {"full_attention", "sliding_attention"}:
+        raise SetupError(
+            f"loadtest does not know this {name}'s layers of the type {shown(min(strange))}, and "
+            "will not guess their memory."
+        )
+    return shape
 
 
 def _family(config: dict[str, Any]) -> tuple[str, dict[str, Any]]:
@@ -137,19 +130,3 @@ def _family(config: dict[str, Any]) -> tuple[str, dict[str, Any]]:
             f"and read 'GPU KV cache size' in vLLM's log. It knows: {', '.join(sorted(FAMILIES))}."
         )
     return name, FAMILIES[key]
-
-
-def _sliding_layers(shape: _Config, name: str) -> int:
-    if strange := set(shape.layer_types or ()) - {"full_attention", "sliding_attention"}:
-        raise SetupError(
-            f"loadtest does not know this {name}'s layers of the type {shown(min(strange))}, and "
-            "will not guess their memory."
-        )
-    layers = shape.num_hidden_layers
-    if shape.sliding_window <= 0 or not shape.use_sliding_window:
-        return 0
-    if shape.layer_types:
-        return shape.layer_types[:layers].count("sliding_attention")
-    if shape.sliding_window_pattern:
-        return layers - layers // shape.sliding_window_pattern
-    return max(layers - shape.max_window_layers, 0)

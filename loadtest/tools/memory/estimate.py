@@ -121,5 +121,5 @@ def _working_bytes(shape: Architecture, serving: Serving) -> float:
     widest_layer = tokens * 3 * (shape.mlp / serving.gpus + shape.hidden) * serving.element
     hidden_states = tokens * shape.hidden * serving.element
     activations = _STEP_BYTES + hidden_states + max(sampling, widest_layer)
-    extras = _EXPERTS_BYTES * shape.experts + _NCCL_BYTES * (serving.gpus > 1)
+    extras = _EXPERTS_BYTES * (shape.experts_a_token > 0) + _NCCL_BYTES * (serving.gpus > 1)
     return activations + _CUDA_BYTES + extras

@@ -55,7 +55,7 @@ def cannot_fit(adapter: Adapter, model: str, args: Sequence[str]) -> str | None:
         gpus=split,
         element=4 if flags.dtype in ("float", "float32") else 2,
         fp8_weights=flags.quantization == "fp8",
-        fp8_cache=flags.kv_cache_dtype != "auto" or bool(shape.quantisation),  # its own may be FP8
+        fp8_cache=flags.kv_cache_dtype != "auto" or shape.quantised,  # its own may be FP8
     )
     length = flags.max_model_len or str(shape.context or 1)
     longest = int(length) if length.isdecimal() else 1  # "auto" takes whatever fits

@@ -7,25 +7,27 @@ and the extra layers for speculative decoding are in some files, and are not loa
 import re
 
 from loadtest.tools.memory.architecture import Architecture
-from loadtest.tools.memory.checkpoint import Index, Tensor
+from loadtest.tools.memory.checkpoint import Index, Tensors
 
 _FLOATS = ("F64", "F32", "F16", "BF16")
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")
 
 
 def loaded_bytes(
-    weights: dict[str, Tensor] | Index, model: Architecture, element: int, to_fp8: bool
+    weights: Tensors | Index, model: Architecture, element: int, to_fp8: bool
 ) -> float:
     """Over all GPUs. `element` is the bytes of a float; `to_fp8` quantises while loading."""
     if isinstance(weights, Index):
         total = _from_index(weights, model, element)
     else:
         total = sum(
-            tensor.elements * element if tensor.dtype in _FLOATS else tensor.bytes
+            tensor.parameter_count * element
+            if tensor.dtype in _FLOATS
+            else tensor.data_offsets[1] - tensor.data_offsets[0]
             for name, tensor in weights.items()
             if not _is_tied_copy(name, model) and _layer(name) < model.layers
         )
-    if to_fp8 and not model.quantisation:
+    if to_fp8 and not model.quantised:
         tables = _table(model, element) * (1 if model.tied else 2)  # these stay as they are
         return tables + max(total - tables, 0) / element
     return total
@@ -34,14 +36,14 @@ def loaded_bytes(
 def share_of_a_gpu(total: float, model: Architecture, gpus: int, element: int) -> float:
     """MLA's projections down to its latents are whole on every GPU."""
     latents = model.latent + model.query_latent if model.latent else 0
-    copied = model.layers * model.hidden * latents * (1 if model.quantisation else element)
+    copied = model.layers * model.hidden * latents * (1 if model.quantised else element)
     return total / gpus + copied * (1 - 1 / gpus)
 
 
 def _from_index(index: Index, model: Architecture, element: int) -> float:
     total = index.metadata.total_size
-    if not model.quantisation:
-        stored = 4 if model.stored_dtype == "float32" else 2
+    if not model.quantised:
+        stored = 4 if (model.dtype or model.torch_dtype) == "float32" else 2
         total = (index.metadata.total_parameters or total / stored) * element
     if any(_is_tied_copy(name, model) for name in index.weight_map):
         total -= _table(model, element)
