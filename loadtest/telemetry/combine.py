@@ -37,28 +37,20 @@ class Combiner:
 
     def _listed_gpus(self, sources: list[Reading]) -> dict[str, Gpu]:
         """The first source that has GPUs is kept for the run, since each counts memory its way."""
-        if self._gpu_source is None:
-            for index, source in enumerate(sources):
-                if source.failed and index == 0:  # The user's choice is not replaced by a guess.
-                    return {}
-                if source.gpus:
-                    self._gpu_source = index
-                    break
-            else:
-                return {}
-        source = sources[self._gpu_source]
-        return {} if source.failed else source.gpus
+        # The user's choice comes first, and is not replaced by a guess while it fails.
+        if self._gpu_source is None and not sources[0].failed:
+            self._gpu_source = next((at for at, source in enumerate(sources) if source.gpus), None)
+        if self._gpu_source is None or sources[self._gpu_source].failed:
+            return {}
+        return sources[self._gpu_source].gpus
 
 
 def _join(pages: Sequence[Reading]) -> Reading:
     if any(page.failed for page in pages):
         return Reading(failed=True)
-    joined = Reading()
+    sizes = [page.values["rss_bytes"] for page in pages if "rss_bytes" in page.values]
+    joined = Reading({"rss_bytes": sum(sizes)} if sizes else {})
     for page in pages:
-        if "rss_bytes" in page.values:
-            joined.values["rss_bytes"] = (
-                joined.values.get("rss_bytes", 0) + page.values["rss_bytes"]
-            )
         for uuid, gpu in page.gpus.items():
             joined.gpus.setdefault(uuid, gpu)  # Two pages may show the same GPU.
     return joined

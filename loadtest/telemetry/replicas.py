@@ -9,6 +9,7 @@ By the time a jump shows, an upward one may have been recorded already. So the s
 and `trusted` takes the server's readings out of the whole run.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from statistics import fmean
 
@@ -60,13 +61,10 @@ class Replicas:
     """Joins one reading of each page, given in the same order every time."""
 
     def __init__(self) -> None:
-        self._pages: dict[int, _Page] = {}
+        self._pages: dict[int, _Page] = defaultdict(_Page)
 
     def join(self, readings: Sequence[Reading]) -> Reading:
-        followed = [
-            self._pages.setdefault(index, _Page()).follow(reading)
-            for index, reading in enumerate(readings)
-        ]
+        followed = [self._pages[at].follow(reading) for at, reading in enumerate(readings)]
         if any(page.jumped for page in self._pages.values()):
             return Reading({JUMPED: 1}, problems=[_JUMPED_PROBLEM], failed=True)
         joined = Reading(failed=any(reading.failed for reading in readings))

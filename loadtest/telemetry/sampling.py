@@ -3,12 +3,11 @@
 import contextlib
 import dataclasses
 import os
-import queue
 import select
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 
 import msgspec
@@ -31,30 +30,22 @@ class _Source:
     """Reads in a thread, one reading at a time, so that a stuck source holds up no other."""
 
     def __init__(self, name: str, read: Callable[[], Reading]) -> None:
-        self._name = name
-        self._read = read
-        self._results: queue.SimpleQueue[Reading] = queue.SimpleQueue()
-        self._asked = False
+        self._name, self._read = name, read
+        self._thread = ThreadPoolExecutor(1)
+        self._asked: Future[Reading] | None = None
 
     def ask(self) -> None:
-        if not self._asked:
-            self._asked = True
-            threading.Thread(target=self._work, daemon=True).start()
+        self._asked = self._asked or self._thread.submit(self._read)
 
     def collect(self, deadline: float) -> Reading:
         """A reading that misses this sample goes into the next, so a far server is still seen."""
-        try:
-            reading = self._results.get(timeout=max(0, deadline - time.monotonic()))
-        except queue.Empty:
+        asked = self._asked
+        if not (asked and wait([asked], deadline - time.monotonic()).done):
             return Reading(problems=[f"{self._name} is slow to answer"], failed=True, late=True)
-        self._asked = False
-        return reading
-
-    def _work(self) -> None:
-        try:
-            self._results.put(self._read())
-        except Exception as error:  # Only its type is shown: its text might quote a key.
-            self._results.put(failure(f"{self._name} failed with {type(error).__name__}"))
+        self._asked = None
+        if error := asked.exception():  # Only its type is shown: its text might quote a key.
+            return failure(f"{self._name} failed with {type(error).__name__}")
+        return asked.result()
 
 
 def samples(sources: Sources) -> Iterator[Sample]:
@@ -69,16 +60,13 @@ def samples(sources: Sources) -> Iterator[Sample]:
         if not adapter.simulated and not sources.gpu_urls:
             nvml = _Source("NVML", Nvml(tree, sources.gpus).read)
     read = partial(read_server_page, adapter=adapter, model=sources.model)
-    server_pages = [
-        _Source(
-            page_name(url), partial(scrape, url, sources.headers_for(url), sources.ca_file, read)
-        )
-        for url in dict.fromkeys(sources.metrics_urls)
-    ]
-    gpu_pages = [
-        _Source(page_name(url), partial(scrape, url, {}, sources.ca_file, read_gpu_page))
-        for url in dict.fromkeys(sources.gpu_urls)
-    ]
+
+    def page(url: str, headers: dict[str, str], read: Callable[[str], Reading]) -> _Source:
+        return _Source(page_name(url), partial(scrape, url, headers, sources.ca_file, read))
+
+    urls, gpu_urls = dict.fromkeys(sources.metrics_urls), dict.fromkeys(sources.gpu_urls)
+    server_pages = [page(url, sources.headers_for(url), read) for url in urls]
+    gpu_pages = [page(url, {}, read_gpu_page) for url in gpu_urls]
     combiner = Combiner(sources.gpus)
     while True:
         at_s = time.monotonic()
@@ -89,8 +77,8 @@ def samples(sources: Sources) -> Iterator[Sample]:
             at_s,
             memory.collect(deadline) if memory else None,
             nvml.collect(deadline) if nvml else None,
-            [page.collect(deadline) for page in server_pages],
-            [page.collect(deadline) for page in gpu_pages],
+            [source.collect(deadline) for source in server_pages],
+            [source.collect(deadline) for source in gpu_pages],
         )
 
 

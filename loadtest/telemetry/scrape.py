@@ -6,8 +6,10 @@ import http.client
 import ssl
 import time
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from urllib.parse import unquote, urlsplit
 
+from loadtest.config.urls import full_url
 from loadtest.telemetry.reading import Reading, failure
 
 _TIMEOUT_S = 3.0
@@ -20,13 +22,7 @@ class _BadPage(Exception):
 
 def page_name(url: str) -> str:
     """Only the host and port, because any other part of a URL may hold a key."""
-    try:
-        parts = urlsplit(url)
-        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
-            return f"The metrics page at {parts.netloc.rpartition('@')[2]}"
-    except ValueError:
-        pass
-    return "A metrics page"
+    return f"The metrics page at {_address(url)}"
 
 
 def scrape(
@@ -55,29 +51,27 @@ def scrape(
 
 def _fetch(url: str, headers: Mapping[str, str], ca_file: str | None) -> str:
     parts = urlsplit(url)
-    connection: http.client.HTTPConnection
-    if parts.scheme == "https" and parts.hostname:
-        connection = http.client.HTTPSConnection(
-            parts.hostname, parts.port or 443, timeout=_TIMEOUT_S, context=_trust(ca_file)
-        )
-    elif parts.scheme == "http" and parts.hostname:
-        connection = http.client.HTTPConnection(
-            parts.hostname, parts.port or 80, timeout=_TIMEOUT_S
-        )
-    else:
+    if parts.scheme not in ("http", "https") or not parts.hostname:
         raise _BadPage("needs a URL that starts with http:// or https://")
+    connection = (
+        http.client.HTTPSConnection(_address(url), timeout=_TIMEOUT_S, context=_trust(ca_file))
+        if parts.scheme == "https"
+        else http.client.HTTPConnection(_address(url), timeout=_TIMEOUT_S)
+    )
     sent = {name.title(): value for name, value in headers.items()}
     if parts.username is not None:
         login = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
         sent["Authorization"] = f"Basic {base64.b64encode(login.encode()).decode()}"
     target = (parts.path or "/metrics") + (f"?{parts.query}" if parts.query else "")
     deadline = time.monotonic() + _TIMEOUT_S
-    try:
+    with closing(connection):
         connection.request("GET", target, headers=sent)
         with connection.getresponse() as response:
             return _body(response, deadline).decode(errors="replace")
-    finally:
-        connection.close()
+
+
+def _address(url: str) -> str:
+    return urlsplit(full_url(url)).netloc.rpartition("@")[2]
 
 
 def _body(response: http.client.HTTPResponse, deadline: float) -> bytearray:

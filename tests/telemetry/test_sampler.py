@@ -16,6 +16,7 @@ from loadtest.telemetry.memory import Tree, read_memory
 from loadtest.telemetry.pages import read_gpu_page
 from loadtest.telemetry.sampling import samples
 from loadtest.telemetry.scrape import scrape
+from servers.errors import SetupError
 from tests.servers.tools import sample_where, sources
 from tests.support import free_port
 
@@ -112,13 +113,18 @@ def test_a_bad_reply_is_a_gap(path, text):
         ("http://me:secret@127.0.0.1:{}/secret?key=secret", "secret"),
         ("http://127.0.0.1:{}/a secret", "secret"),
         ("http://127.0.0.1:{}", "secret\nline"),
-        ("http://127.0.0.1:secret/", "secret"),
         ("secret@127.0.0.1:{}", "secret"),
     ],
 )
 def test_a_problem_never_quotes_a_key(url, key):
     reading = scrape(url.format(free_port()), {"Authorization": key}, None, read_gpu_page)
     assert reading.failed and "secret" not in reading.problems[0]
+
+
+def test_a_malformed_address_is_refused_without_being_quoted():
+    with pytest.raises(SetupError, match="malformed") as caught:
+        scrape("http://127.0.0.1:secret/", {}, None, read_gpu_page)
+    assert "secret" not in str(caught.value)
 
 
 def test_tls_is_verified_against_the_users_ca(tmp_path):

@@ -96,7 +96,7 @@ def _checked(
     known: Costs,
 ) -> Model:
     def costs_without(left_out: Sequence[int]) -> Costs:
-        costs = dataclasses.replace(known, **solve(evidence.without(left_out)))  # type: ignore[arg-type]
+        costs = dataclasses.replace(known, **solve(evidence.without(left_out)))
         if method == "stages":
             used = [stage for number, stage in enumerate(stages) if number not in left_out]
             return dataclasses.replace(costs, jitter_ms=fit_figures.jitter_ms(costs, used))

@@ -9,6 +9,7 @@ its TTFT, which is an overhead, the rest of the step under way, and the step of 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 import numpy as np
 
@@ -52,7 +53,7 @@ def evidence_of(stages: Sequence[Measured]) -> tuple[Evidence, Limits]:
         parts.append(_tpot_row(stage, company, number, quickest_ms))
         if not company.queued:
             parts.append(_ttft_row(stage, company, number))
-        held = company.context + _mean(stage.inputs) + _mean(stage.outputs) / 2
+        held = company.context + fmean(stage.inputs) + fmean(stage.outputs) / 2
         seen.append(Occupancy(company.answers + 1, held, company.queued))
     return Evidence.joined(parts), limits_from(seen, _BATCH_TOKENS)
 
@@ -83,7 +84,7 @@ def jitter_ms(costs: Costs, stages: Sequence[Measured]) -> float:
 
 
 def _settled(stage: Measured) -> bool:
-    if not {"ttft_ms_p50", "tpot_ms_p50"} <= stage.figures.keys() or _mean(stage.outputs) < 2:
+    if not {"ttft_ms_p50", "tpot_ms_p50"} <= stage.figures.keys() or fmean(stage.outputs) < 2:
         return False
     seconds = stage.stage.seconds + _SETTLED_AFTER * stage.stage.warmup_s
     return stage.stage.concurrency == 1 or _SETTLED_AFTER * _streaming_s(stage) < seconds
@@ -108,7 +109,7 @@ def _company(stage: Measured, stages: Sequence[Measured]) -> _Company:
         answers, prompts = max(answers - _FEWER_ANSWERS, 0), max(rate * life_s - _FEWER_PROMPTS, 0)
     # A long answer is in the batch for longer, so the others are longer than the mean request.
     outputs = np.array(stage.outputs, float)
-    each = _mean(stage.inputs) + (outputs**2).mean() / outputs.mean() / 2
+    each = fmean(stage.inputs) + (outputs**2).mean() / outputs.mean() / 2
     lull_s = 0 if users else math.log(2) / rate
     return _Company(answers, answers * each, prompts / (outputs.mean() - 1), lull_s, queued)
 
@@ -117,7 +118,7 @@ def _tpot_row(stage: Measured, company: _Company, number: int, quickest_ms: floa
     computed, answers, prompts = _computed(stage), company.answers + 1, company.prompts_a_step
     share = min(prompts, 1)  # of the steps, that have a prompt
     with_prompts = beyond_free(answers + max(prompts, 1) * computed).mean(axis=0)
-    context = company.context + _mean(stage.inputs) + _mean(stage.outputs) / 2
+    context = company.context + fmean(stage.inputs) + fmean(stage.outputs) / 2
     work = work_of(
         share * with_prompts + (1 - share) * beyond_free(np.array([answers])),
         step_ms=1,
@@ -176,7 +177,7 @@ def _even(stage: Measured) -> bool:
 
 
 def _streaming_s(stage: Measured) -> float:
-    return (_mean(stage.outputs) - 1) * stage.figures["tpot_ms_p50"] / 1000
+    return (fmean(stage.outputs) - 1) * stage.figures["tpot_ms_p50"] / 1000
 
 
 def _computed(stage: Measured) -> Floats:
@@ -185,7 +186,3 @@ def _computed(stage: Measured) -> Floats:
 
 def _attention(stage: Measured) -> Floats:
     return np.asarray((np.square(stage.inputs) - np.square(stage.cached)) / 2, float)
-
-
-def _mean(lengths: Sequence[int]) -> float:
-    return sum(lengths) / len(lengths)

@@ -7,7 +7,7 @@ steps up also cancels the noise of a token that was sent a moment late.
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -49,13 +49,10 @@ def evidence_of(stages: Sequence[Measured]) -> FromSteps | None:
     rough = _evidence(found, Costs(max_batch_tokens=NO_LIMIT))
     if len(rough.ms) < _FEWEST_ROWS:
         return None
-    first = solve(rough)
-    costs = Costs(**first)  # type: ignore[arg-type]
-    if streams := any(steps.answers.any() for steps in found.values()):
-        budget = _budget(list(found.values()), costs)
-    else:
-        budget = NO_LIMIT
-    costs = Costs(**first, max_batch_tokens=budget)  # type: ignore[arg-type]
+    costs = Costs(**solve(rough))
+    streams = any(steps.answers.any() for steps in found.values())
+    budget = _budget(list(found.values()), costs) if streams else NO_LIMIT
+    costs = replace(costs, max_batch_tokens=budget)
     seen = [each for steps in found.values() for each in _occupancy(steps, costs, streams)]
     kv_cache_tokens = _kv_cache_tokens([(steps, stages[n]) for n, steps in found.items()])
     limits = limits_from(seen, budget, kv_cache_tokens)

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+from loadtest.telemetry.reading import Reading
+from loadtest.telemetry.replicas import Replicas
 from loadtest.tools.prediction.costs import Costs
 from loadtest.tools.prediction.replica import Replica
 from loadtest.tools.prediction.server import Call, ServerModel
@@ -26,11 +28,8 @@ class Fleet(ServerModel):
             replica.cancel(call)
 
     def readings(self) -> Mapping[str, float]:
-        each = [replica.readings() for replica in self._replicas]
-        totals = {name: sum(own[name] for own in each) for name in each[0]}
-        if "kv_cache_fraction" in totals:
-            totals["kv_cache_fraction"] = max(own["kv_cache_fraction"] for own in each)
-        return totals
+        """Joined as the pages of real replicas are."""
+        return Replicas().join([Reading(dict(one.readings())) for one in self._replicas]).values
 
     def _choose(self, call: Call) -> Replica:
         """Replicas that are equally good take turns, as in nginx."""

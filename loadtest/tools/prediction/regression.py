@@ -10,6 +10,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -72,7 +73,7 @@ def beyond_free(tokens: Floats) -> Floats:
     return np.asarray(np.maximum(tokens[..., None] - np.array(FREE_TOKENS), 0), float)
 
 
-def solve(evidence: Evidence) -> dict[str, float]:
+def solve(evidence: Evidence) -> dict[str, Any]:
     """Values for the fields of `Costs`."""
     work, ms = evidence.work / evidence.scale_ms[:, None], evidence.ms / evidence.scale_ms
     sizes = np.maximum(np.linalg.norm(work, axis=0), 1e-12)

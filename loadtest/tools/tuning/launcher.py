@@ -6,12 +6,12 @@ import time
 from pathlib import Path
 
 from loadtest.config.credentials import read_credentials
-from loadtest.config.options import OPTIONS
+from loadtest.config.options import OPTIONS, as_arguments
 from loadtest.config.settings import Flags, parse_settings
 from loadtest.runs import folder
 from loadtest.runs.records import RunEnded
 from loadtest.tools.memory.launches import cannot_fit
-from loadtest.tools.tuning.process import Ending, run_child
+from loadtest.tools.tuning.process import run_child
 from loadtest.tools.tuning.reading import is_worth_reading, read_summary
 from loadtest.tools.tuning.records import Trial, Tune
 from loadtest.tools.tuning.space import TRAFFIC_FLAGS, adapter_of
@@ -36,7 +36,7 @@ class RealLauncher:
         name = f"{len(list(self._path.glob('*.log'))) + 1:02}-{trial.role}"
         run, output = self._path / name, self._path / f"{name}.log"
         arguments = [self._request.scenario, *_words(flags), *self._request.locust_flags]
-        ending = run_child([*arguments, f"--out={run}"], output, limit_s, self._request.directory)
+        code = run_child([*arguments, f"--out={run}"], output, limit_s, self._request.directory)
 
         started = (run / folder.RUN).exists()
         server_log = run / folder.SERVER_LOG
@@ -48,13 +48,13 @@ class RealLauncher:
         events = folder.Reader(run).events() if started else []
         load_s = max((e.at_s for e in events if isinstance(e, RunEnded)), default=math.inf)
         # A slow start took some of its search's time. That is no hang.
-        hurried = ending.overran and trial.role == "trial" and load_s < settings.time_budget
+        hurried = code is None and trial.role == "trial" and load_s < settings.time_budget
         trial.seconds = round(time.monotonic() - began, 1)
         if summary and is_worth_reading(summary, hurried):
             read_summary(trial, summary, settings)
             trial.start_s = round(trial.seconds - load_s, 1)
             self._tune.simulated |= summary.server.simulated
-        elif ending.overran:
+        elif code is None:
             trial.reason = (
                 f"It hung, or was too slow: it was stopped after {limit_s:.0f} s. "
                 "If it is only slow to start, raise --time-budget."
@@ -62,7 +62,7 @@ class RealLauncher:
         else:
             trial.reason = summary.problem or "" if summary else _last_words(output)
         trial.reason = read_credentials(settings).redact(trial.reason)
-        self._refuse_a_bad_command(trial, ending, server_log)
+        self._refuse_a_bad_command(trial, code, server_log)
 
     def _check_same_inputs(self, run: Path, trial: Trial) -> None:
         """Only a run sees all that its scenario reads, such as a module beside it."""
@@ -80,23 +80,18 @@ class RealLauncher:
         for what in changed:
             raise SetupError(f"{what} has changed since the tune began. Put it back, and resume.")
 
-    def _refuse_a_bad_command(self, trial: Trial, ending: Ending, server_log: Path) -> None:
+    def _refuse_a_bad_command(self, trial: Trial, code: int | None, server_log: Path) -> None:
         """If the first two candidates are refused in the same words, the fault is in neither."""
-        refused = ending.exit_code == EXIT_SETUP and not server_log.exists()
+        refused = code == EXIT_SETUP and not server_log.exists()
         self._refusals.append(trial.reason if refused else None)
         if refused and self._refusals == [trial.reason] * 2:
             raise SetupError(trial.reason)
 
 
 def _words(flags: Flags) -> list[str]:
-    words = []
-    for name, text in flags.items():
-        if name in OPTIONS and not OPTIONS[name].metavar:
-            words += [f"--{name}"] if text == "true" else []
-        else:
-            values = text.split("\n") if name == "header" else [text]
-            words += [f"--{name}={value}" for value in values]
-    return words
+    """A switch that is off is left out."""
+    switches = {name for name in flags.keys() & OPTIONS if not OPTIONS[name].metavar}
+    return as_arguments({n: v for n, v in flags.items() if n not in switches or v == "true"})
 
 
 def _last_words(output: Path) -> str:

@@ -6,11 +6,9 @@ the last of its processes, since the next trial must have the whole machine.
 
 import contextlib
 import os
-import signal
 import subprocess
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -18,26 +16,16 @@ import psutil
 from loadtest.tools.tuning.plan import STOP_S
 
 
-@dataclass(frozen=True)
-class Ending:
-    exit_code: int
-    overran: bool  # whether it had to be stopped
+def run_child(arguments: Sequence[str], output: Path, limit_s: float, directory: str) -> int | None:
+    """The exit code, or None if it had to be stopped. `arguments` follow `loadtest run`.
 
-
-def run_child(arguments: Sequence[str], output: Path, limit_s: float, directory: str) -> Ending:
-    """`arguments` follow `loadtest run`. On Ctrl-C it ends the child too, and then raises."""
+    On Ctrl-C it ends the child too, and then raises.
+    """
+    command = [sys.executable, "-P", "-m", "loadtest", "run", *arguments]
     with output.open("wb") as file:
         # In its own session, so that Ctrl-C reaches it once, from here.
         child = subprocess.Popen(
-            [
-                sys.executable,
-                "-P",
-                "-m",
-                "loadtest",
-                "run",
-                *arguments,
-                f"--loadtest-caller={os.getpid()}",
-            ],
+            [*command, f"--loadtest-caller={os.getpid()}"],
             stdin=subprocess.DEVNULL,
             stdout=file,
             stderr=subprocess.STDOUT,
@@ -46,9 +34,9 @@ def run_child(arguments: Sequence[str], output: Path, limit_s: float, directory:
             start_new_session=True,
         )
     try:
-        return Ending(child.wait(limit_s), overran=False)
+        return child.wait(limit_s)
     except subprocess.TimeoutExpired:
-        return Ending(-signal.SIGINT, overran=True)
+        return None
     finally:
         _stop(child)
 
