@@ -65,7 +65,7 @@ def _from_folder(folder: Path) -> Model:
 
 def _indexed(folder: Path) -> Tensors | Index:
     index = _read_json(folder / _INDEX, Index)
-    with suppress(OSError, hub.errors.SafetensorsParsingError):  # the index may be all there is
+    with suppress(Exception):  # the files may be absent or damaged, and the index will then do
         if tensors := _read_headers(folder / name for name in set(index.weight_map.values())):
             return tensors
     if index.metadata.total_size <= 0:
