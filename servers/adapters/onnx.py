@@ -8,10 +8,10 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from servers.adapter import Adapter, Command, Facts, Get, Launch, Metric
-from servers.adapters.oip import READY_PATH, server_metadata
+from servers.adapter import Command, Facts, Get, Launch, Metric
+from servers.adapters.oip import adapter_for, server_metadata
 from servers.errors import SetupError
-from servers.vision.options import usable_cores
+from servers.vision.options import EXTRAS, usable_cores
 
 SERVER_NAME = "loadtest-onnx"
 # The server's parameters that a report records, and their names there.
@@ -28,7 +28,7 @@ _FLAGS = ("provider", "precision", "max_batch", "threads")
 def require_runtime(provider: str | None) -> None:
     """Name the extra to install when this Python has no ONNX Runtime."""
     if not all(map(importlib.util.find_spec, ("onnxruntime", "onnx"))):
-        extra = {"cuda": "vision-gpu", "tensorrt": "tensorrt"}.get(provider or "", "vision")
+        extra = EXTRAS.get(provider or "", "vision")
         raise SetupError(
             f"The vision server needs the {extra} extra. "
             f'In the loadtest checkout, run: pip install ".[{extra}]"'
@@ -70,13 +70,11 @@ def _describe(get: Get, model: str) -> Facts:
     )
 
 
-ADAPTER = Adapter(
-    name="onnx",
-    protocol="oip",
-    recognise=lambda get: server_metadata(get).get("name") == SERVER_NAME,
+ADAPTER = adapter_for(
+    "onnx",
+    SERVER_NAME,
     describe=_describe,
     command=_command,
-    ready_path=READY_PATH,
     metrics_path="/metrics",
     tuning={
         "precision": ("fp32", "int8"),

@@ -2,14 +2,13 @@
 
 import os
 import signal
-import socket
 import sys
 
 from servers.adapters.onnx import require_runtime
 from servers.errors import SetupError
+from servers.serving import listen, serve
 from servers.vision.options import Options, parse
 
-BACKLOG = 4096
 SHUTDOWN_S = 5.0
 
 
@@ -23,7 +22,8 @@ def main(argv: list[str]) -> int:
     try:
         options = parse(argv)
         require_runtime(options.provider)
-        _listen(options).close()  # a taken port should not cost a model's loading time
+        # A taken port should not cost a model's loading time.
+        listen(options.host, options.port)[0].close()
         _serve(options)
     except SetupError as error:
         print(" ".join(str(error).split()), file=sys.stderr)
@@ -33,21 +33,9 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-def _listen(options: Options) -> socket.socket:
-    family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
-    try:
-        return socket.create_server((options.host, options.port), family=family, backlog=BACKLOG)
-    except OSError as error:
-        raise SetupError(
-            f"Cannot listen on {options.host}:{options.port}: {error.strerror}. "
-            "Choose another --port or --host."
-        ) from None
-
-
 def _serve(options: Options) -> None:
     # Imported late: --help and the advice on a missing extra must work without the runtime.
     import onnxruntime
-    from aiohttp import web
 
     from servers.vision.app import make_app
     from servers.vision.model import load
@@ -57,21 +45,10 @@ def _serve(options: Options) -> None:
     model = load(options)
     service = Service(model, options)
     try:
-        listener = _listen(options)
+        listener, url = listen(options.host, options.port)
         print(f"Pre-processing: {model.recipe}", *model.notes, sep="\n")
-        print(
-            f"Serving {model.name} ({model.provider}, {model.precision}) "
-            f"at http://{options.host}:{options.port}",
-            flush=True,
-        )
-        web.run_app(
-            make_app(service),
-            sock=listener,
-            backlog=BACKLOG,
-            access_log=None,
-            print=None,
-            handler_cancellation=True,  # a client that gave up frees its place in the queue
-            shutdown_timeout=SHUTDOWN_S,
-        )
+        print(f"Serving {model.name} ({model.provider}, {model.precision}) at {url}", flush=True)
+        # With cancellation, a client that gave up frees its place in the queue.
+        serve(make_app(service), listener, handler_cancellation=True, shutdown_timeout=SHUTDOWN_S)
     finally:
         service.close()
