@@ -160,8 +160,8 @@ def service() -> Dashboard:
         "Run": [shared.origin(16), shared.stage(8)],
         "Latency at the client": [shared.end_to_end(), spread, shared.attainment()],
         "Load": [shared.requests(), shared.in_flight(), _cost_of_requests(8)],
-        "Task by task": _one_by_one("task", "task", "For a scenario that mixes tasks."),
-        "Target by target": _one_by_one("target", "host", "For a run with several addresses."),
+        "Task by task": _one_by_one("task", "For a scenario that mixes tasks."),
+        "Target by target": _one_by_one("host", "For a run with several addresses."),
         "Own measures": _own_measures(),
         "GPU and memory": shared.hardware(),
         "Load generator": shared.generator(),
@@ -169,8 +169,8 @@ def service() -> Dashboard:
     return board("loadtest-service", "Load test: any service", ".+", rows)
 
 
-def _one_by_one(what: str, label: str, when: str) -> list[Panel]:
-    name, by = f"{{{{{label}}}}}", f"run, {label}"
+def _one_by_one(what: str, when: str) -> list[Panel]:
+    name, by = f"{{{{{what}}}}}", f"run, {what}"
     return [
         graph(
             f"End-to-end p95 by {what}",

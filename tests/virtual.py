@@ -48,6 +48,8 @@ def run_virtual(
     with tempfile.TemporaryDirectory() as scratch:
         path = out or Path(scratch)
         run = describe(settings, path, seed, world.pattern)
+        if not world.pattern.steady or "turns" in settings.flags:
+            run.scenario = "conversation" if world.pattern.steady else world.pattern.name
         return play(world, run, path)
 
 

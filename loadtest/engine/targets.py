@@ -22,7 +22,7 @@ from loadtest.runs.records import Server
 from loadtest.tasks import pictures, route
 from loadtest.tasks.registry import rank
 from loadtest.tasks.rows_sent import as_sent, refuse_changed_rows
-from loadtest.tasks.task import Checked, Inputs
+from loadtest.tasks.task import Checked, Inputs, Task
 from loadtest.workload.trace import read_trace
 from servers.errors import SetupError
 
@@ -40,6 +40,7 @@ class Targets:
         self._scenario, self._settings, self._bench = scenario, settings, bench
         self._secrets, self._lead = credentials.secrets, ""
         self.setups: dict[str, Setup] = {}
+        self._speaks: dict[str, Task] = {}
         # --images is for a task of another protocol, unless the leading one also takes pictures.
         members, tasks = scenario.code.members or (), scenario.tasks.values()
         apart = len({task.protocol for task in tasks} - {None}) > 1
@@ -89,18 +90,28 @@ class Targets:
 
     def add_homes(self) -> None:
         """Those of the calls that name no host."""
-        for task in (*self._scenario.tasks, route.TASK.name):
-            for homes in self._scenario.homes.values():
-                if task in homes and (task in self._scenario.tasks or homes[task] in self.setups):
-                    self.add(homes[task], task)
+        homes = self._scenario.homes.values()
+        wanted = [
+            (own[task], task) for task in self._scenario.tasks for own in homes if task in own
+        ]
+        for name, task in wanted:
+            self._claim(name, self._scenario.tasks[task])
+        for name, task in wanted:
+            self.add(name, task)
+
+    def _claim(self, name: str, task: Task) -> None:
+        if (
+            task.protocol
+            and (first := self._speaks.setdefault(name, task)).protocol != task.protocol
+        ):
+            raise SetupError(
+                f"{first.name} and {task.name} requests need different kinds of server, so they "
+                f"cannot both go to {name}. Give each class its own host."
+            )
 
     def add(self, name: str, task_name: str, leads: bool = False) -> None:
         task, before = self._scenario.tasks.get(task_name, route.TASK), self.setups.get(name)
-        if before and task.protocol and before.task.protocol not in (None, task.protocol):
-            raise SetupError(
-                f"{before.task.name} and {task.name} requests need different kinds of server, so "
-                f"they cannot both go to {name}. Give each class its own host."
-            )
+        self._claim(name, task)
         if before and rank(before.task.name) <= rank(task_name) and not leads:
             return
         leads |= not self._lead and task_name == next(iter(self._scenario.tasks))

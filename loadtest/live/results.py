@@ -35,8 +35,8 @@ def _figures(summary: Summary) -> _Figures:
         yield series("fleet_replicas"), verdict.replicas
         yield series("fleet_cost_per_month", currency=currency), verdict.monthly_cost
         for name, target in verdict.targets.items():
-            yield series("target_replicas", host=name), target.replicas
-            yield series("target_limiting", host=name), target.limiting
+            yield series("host_replicas", host=name), target.replicas
+            yield series("host_limiting", host=name), target.limiting
         yield from _costs("capacity_cost", verdict.cost_at_capacity or Cost(), currency=currency)
 
 

@@ -23,7 +23,7 @@ HISTOGRAMS = {
     "tpot_seconds": "Time per output token, one value for each successful request.",
     "e2e_seconds": "Whole time of successful requests.",
     "task_e2e_seconds": "The whole time of each task's successful requests.",
-    "target_e2e_seconds": "The whole time of each target's successful requests.",
+    "host_e2e_seconds": "The whole time of each target's successful requests.",
     "measure_seconds": "Each latency of a plug-in's or the scenario's own.",
 }
 
@@ -62,7 +62,7 @@ VALUES = {
     "simulated": "1 if the server is a simulator, so that no figure is a measurement.",
     "requests_total": "Requests that have ended, by outcome.",
     "task_requests_total": "Each task's requests that have ended.",
-    "target_requests_total": "Each target's requests that have ended.",
+    "host_requests_total": "Each target's requests that have ended.",
     "measure_sum": "The sum of each measure of a plug-in's or the scenario's own, in its unit.",
     "measure_samples_total": "How many values are in that sum.",
     "requests_started_total": "Requests sent.",
@@ -106,8 +106,8 @@ VALUES = {
     "capacity_users": "The same in users or cameras at once, for a closed loop.",
     "capacity_cost": "Cost for one unit of work at capacity.",
     "fleet_replicas": "Replicas that the peak needs, or else those planned.",
-    "target_replicas": "Each target's part of those.",
-    "target_limiting": "1 for the target that gave way first.",
+    "host_replicas": "Each target's part of those.",
+    "host_limiting": "1 for the target that gave way first.",
     "fleet_cost_per_month": "What those replicas cost in 730 hours, with tax.",
     **dict(READINGS.values()),
 }

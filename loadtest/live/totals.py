@@ -36,7 +36,7 @@ class Totals:
         for name in run.kind.split("+"):
             self._add_group("task_", [], task=name)
         for name in run.targets:
-            self._add_group("target_", [], host=name)
+            self._add_group("host_", [], host=name)
         self.add([])
         self.add_visits([])
 
@@ -47,7 +47,7 @@ class Totals:
             own = [request for request in requests if (request.task or self._first_task) == name]
             self._add_group("task_", own, task=name)
         for name in {request.host for request in requests if request.host}:
-            self._add_group("target_", [r for r in requests if r.host == name], host=name)
+            self._add_group("host_", [r for r in requests if r.host == name], host=name)
         for measure in self._measures:
             if measure.name == "itl":
                 _add_gaps(self._histograms[series("itl_seconds")], ok)

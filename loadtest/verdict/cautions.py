@@ -115,7 +115,7 @@ _LENGTH_TOLERANCE = 0.03
 _DRIFTING = {
     "ttft_ms": ("TTFT p50", "ms", 1),
     "e2e_ms": ("End to end p50", "ms", 1),
-    "rss_bytes": ("Memory", "MiB", 2**20),
+    "rss_bytes": ("RAM", "MiB", 2**20),
     "gpu_memory_bytes": ("GPU memory", "MiB", 2**20),
 }
 

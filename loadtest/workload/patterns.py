@@ -178,7 +178,7 @@ class _Spike(_Shape):
 
 class _Replay(_Shape):
     name = "replay"
-    flags, own_flags = ("trace", "speed-up"), ("trace",)
+    flags = ("trace", "speed-up")
     work_varies = True
 
     def is_open(self, settings: Settings) -> bool:

@@ -177,7 +177,7 @@ def test_a_capacity_is_taken_back_when_the_run_breaks_off(watched):
     exporter.stage_ended(watched.summary(requests))
     assert [watched.value(n) for n in ("verdict", "capacity_users")] == [1, STAGE.concurrency]
     assert watched.value("fleet_cost_per_month") == 2 * 2 * 730
-    exporter.run_ended(watched.summary(requests, "The server was lost."), None)
+    watched.exporter.run_ended(watched.summary(requests, "The server was lost."), None)
     assert watched.value("verdict") == 0
     assert math.isnan(watched.value("capacity_users"))
 
@@ -206,10 +206,10 @@ def test_every_reading_of_an_adapter_has_a_metric():
 def test_a_second_run_takes_over_the_port_and_one_that_cannot_start_changes_nothing(watched):
     exporter = watched.begin()
     exporter.requests_ended([reply()])
-    exporter.run_ended(watched.summary([reply()]), None)
+    watched.exporter.run_ended(watched.summary([reply()]), None)
     before = watched.page()
     watched.configure()
-    exporter.run_ended(None, "The server is down.")
+    watched.exporter.run_ended(None, "The server is down.")
     assert watched.page() == before
     watched.begin(name="second")
     assert {row.labels["run"] for row in watched.rows()} == {"second"}
@@ -221,7 +221,7 @@ def test_closing_waits_for_one_scrape_after_the_end(watched, monkeypatch):
     exporter = watched.begin()
     watched.page()
     exporter.requests_ended([reply()])
-    exporter.run_ended(watched.summary([reply()]), None)
+    watched.exporter.run_ended(watched.summary([reply()]), None)
     (closing := threading.Thread(target=exporter.close, daemon=True)).start()
     closing.join(0.3)
     assert closing.is_alive()

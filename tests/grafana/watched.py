@@ -43,8 +43,7 @@ class Watched:
                 hardware={},
             )
         )
-        self.exporter.run_began(self.run, self.settings, Path())
-        return self.exporter
+        return self.exporter.run_began(self.run, self.settings, Path())
 
     def summary(self, requests, problem=None):
         ended = StageEnded(0, 100, 100, [Health(requests=len(requests), mean_users=2)])

@@ -83,7 +83,7 @@ def test_a_servers_text_is_shown_but_not_obeyed(shown, hostile):
 
 def test_what_was_not_measured_is_a_dash(shown, tmp_path):
     text = flat(shown(make_run(tmp_path / "r", rates(5, seconds=4), change=failing())))
-    assert "1: 5/s" + " –" * 12 in text
+    assert "1: 5/s" + " –" * 3 in text
     assert "RAM 1: 5/s –" in text
     assert re.search(r"http_503 \d+ 1 the server is busy", text)
     assert "INCONCLUSIVE: No request succeeded" in text

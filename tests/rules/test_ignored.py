@@ -59,8 +59,7 @@ class Other({parent}):
         (None, "--precision int8", "--precision would have no effect"),
         (None, "--tags quick", "--tags has no effect"),
         (("LlmUser", "fixed_count = 1", "chat('Hi')"), "", "Other has a @task or a fixed_count"),
-        (("VisionUser", "", "infer()"), "", "Other (vision) and Own (llm)"),
-        (("LlmUser", "host = 'http://127.0.0.1:1'", "chat('Hi')"), "", "one host"),
+        (("VisionUser", "", "infer()"), "", "llm and vision requests need different kinds"),
     ],
 )
 def test_what_the_scenario_cannot_use_is_refused_by_name(scripted, tmp_path, other, flags, named):

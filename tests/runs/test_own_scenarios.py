@@ -6,7 +6,6 @@ import textwrap
 import pytest
 from PIL import Image
 
-from tests import plugin
 from tests.running import SHORT, run
 
 
@@ -133,8 +132,6 @@ def test_our_flags_on_a_plain_locustfile_are_refused(scripted, tmp_path):
     """
     result = run_own(tmp_path, source, f"--host {scripted().url} -t 1s --slo 'e2e_p95<1ms'")
     assert result.code == 2 and "ServiceUser" in result.text
-
-
 
 
 def test_an_upload_is_a_multipart_form_priced_by_the_image(scripted, tmp_path):

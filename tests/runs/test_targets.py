@@ -58,7 +58,9 @@ def test_three_addresses_are_signed_off_and_priced_in_one_command(pipeline, tmp_
     assert verdict["monthly_cost"] == pytest.approx(hourly * 730 * 1.18)
     cost = verdict["cost_at_capacity"]
     assert cost["per_thousand_visits"] == pytest.approx(13 * 1.18 / 8 / 3.6, rel=0.03)
-    assert targets["ranker"]["cost_per_thousand_visits"] == pytest.approx(cost["per_thousand_visits"] * 2 / 13)
+    assert targets["ranker"]["cost_per_thousand_visits"] == pytest.approx(
+        cost["per_thousand_visits"] * 2 / 13
+    )
     assert cost["per_million_tokens"] is None
     by_host = result.stage["by"]["host"]
     assert 50 < by_host["ranker"]["e2e_ms"]["p50"] < 80 < by_host["embedder"]["e2e_ms"]["p50"]
@@ -66,13 +68,21 @@ def test_three_addresses_are_signed_off_and_priced_in_one_command(pipeline, tmp_
     def keys(server):
         return {seen.headers.get("authorization") for seen in server.seen}
 
-    assert [keys(embedder), keys(ranker), keys(llm)] == [{f"Bearer {KEYS['E']}"}, {None}, {f"Bearer {KEYS['L']}"}]
+    assert [keys(embedder), keys(ranker), keys(llm)] == [
+        {f"Bearer {KEYS['E']}"},
+        {None},
+        {f"Bearer {KEYS['L']}"},
+    ]
     assert {seen.json["model"] for seen in ranker.seen} == {"r"}
     assert not any(b"key-of" in file.read_bytes() for file in result.folder.iterdir())
 
     run("loadtest report run --target 'ranker --price-per-hour 5'", tmp_path, out=None)
     assert result.summary["verdict"]["monthly_cost"] == pytest.approx((hourly + 9) * 730 * 1.18)
-    for command in ("predict run", "report run --replicas 3", "report run --target 'ranker --model x'"):
+    for command in (
+        "predict run",
+        "report run --replicas 3",
+        "report run --target 'ranker --model x'",
+    ):
         assert run(f"loadtest {command}", tmp_path, out=None).code == 2
 
 
@@ -86,7 +96,11 @@ def test_without_every_price_there_is_no_total(pipeline, tmp_path):
 @pytest.mark.parametrize(
     ("change", "more", "said"),
     [
-        (("", ""), "--target 'spare --host http://127.0.0.1:9'", "--target spare would have no effect"),
+        (
+            ("", ""),
+            "--target 'spare --host http://127.0.0.1:9'",
+            "--target spare would have no effect",
+        ),
         (('"ranker"', '"rancker"'), "", "'rancker' has no address"),
         (("chat(question)", "think()"), "", "--host would have no effect"),
         (("", ""), "--target 'ranker --model other'", "Target ranker: The server has no model"),
@@ -124,7 +138,9 @@ def test_each_class_has_its_own_host_and_its_own_limit_on_errors(scripted, tmp_p
     result = run_own(tmp_path, two_classes(first, second), flags)
     assert result.code == 3 and result.summary["verdict"]["targets"][second.url]["limiting"]
     assert result.stage["failure_rate"] < 0.08 and result.summary["pricing"]["hourly_cost"] == 3
-    assert all("x-key" in s.headers for s in first.seen) and not any("x-key" in s.headers for s in second.seen)
+    assert all("x-key" in s.headers for s in first.seen) and not any(
+        "x-key" in s.headers for s in second.seen
+    )
     assert not any(b"a-key-typed" in file.read_bytes() for file in result.folder.iterdir())
 
 
@@ -134,7 +150,9 @@ def test_the_loss_of_one_target_ends_the_run_and_it_resumes(simulator, tmp_path)
         "from loadtest.swarm import *\nclass Both(LlmUser):\n  def visit(self):\n"
         "    self.chat(self.prompt())\n    self.chat(self.prompt(), host='judge')\n"
     )
-    (tmp_path / "run.toml").write_text(f'host = "{steady.url}"\n[targets.judge]\nhost = "{dying.url}"\n')
+    (tmp_path / "run.toml").write_text(
+        f'host = "{steady.url}"\n[targets.judge]\nhost = "{dying.url}"\n'
+    )
     flags = f"--config run.toml --output-tokens 4 --rate 4,5 {SHORT} --down-time 3s"
     started = Started(f"loadtest run mine.py {flags}", tmp_path)
     started.wait_for("Stage 2")
@@ -158,7 +176,9 @@ def test_chat_and_vision_classes_share_a_file(tmp_path):
             def visit(self):
                 self.infer()
     """
-    result = run_own(tmp_path, source, "--rate 6 --stage-time 5s --warmup-time 1s --output-tokens 8")
+    result = run_own(
+        tmp_path, source, "--rate 6 --stage-time 5s --warmup-time 1s --output-tokens 8"
+    )
     by_host = result.stage["by"]["host"]
     assert result.code == 0 and result.summary["server"]["simulated"], result.text
     assert by_host["bundled"]["ttft_ms"] and by_host["onnx"]["memory"]["peak_rss_bytes"]

@@ -105,7 +105,7 @@ def test_lengths_that_pass_alike_are_signed_for_the_longest():
 
 def test_natural_answers_may_not_shrink_under_load():
     found = verdict(stage(5, gaps_ms=(20,) * 30), stage(20))
-    assert found.capacity_rps == 5 and "31 at a lighter load" in found.notes[0]
+    assert found.capacity_rps == 5 and "31 of a lighter load" in found.notes[0]
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,7 @@ def test_failures_and_drift_reach_the_headline_without_an_slo():
     requests = [answer(i / 10, 100 + i) if i % 5 else failure(i / 10) for i in range(110)]
     soak = measured(requests, plan={"rate": 10, "warmup_s": 1}, pattern="soak")
     concerns = str(concluded([soak], run_of("soak")).concerns)
-    assert "20% of the requests failed" in concerns and "TTFT drifted up" in concerns
+    assert "20% of the requests failed" in concerns and "TTFT p50 drifted up" in concerns
     early = measured([failure(0.5), *evenly(110, 11)], plan={"rate": 10, "warmup_s": 1})
     assert "failed in the warm-up" in str(concluded([early]).concerns)
 
