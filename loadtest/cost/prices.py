@@ -65,9 +65,8 @@ def unit_costs(
         cost.per_thousand_requests = cost.per_request * 1000
     if stage.visits_per_s:
         cost.per_thousand_visits = hourly / (stage.visits_per_s * scale) * 1000
-    for name, own in stage.measures.items():
-        if (own.per_s or 0) > 0:
-            cost.measures[name] = hourly / ((own.per_s or 0) * scale) * 1000
+    rates = {name: own.per_s for name, own in stage.measures.items() if own.per_s and own.per_s > 0}
+    cost.measures = {name: hourly / (per_s * scale) * 1000 for name, per_s in rates.items()} or None
     if stage.targets:
         return cost  # each target does its own kind of work, so none may bear the whole bill
     if stage.images_per_s:
@@ -88,8 +87,8 @@ def price_stage(
     """`replicas` served the stage, and `rate` replaces its throughput."""
     hourly = pricing.hourly_cost * replicas
     cost = stage.cost = unit_costs(stage, hourly, pricing.output_cost_ratio, rate)
-    for name, amount in cost.measures.items():
-        stage.measures[name].cost_per_thousand = amount
+    for name, own in stage.measures.items():
+        own.cost_per_thousand = (cost.measures or {}).get(name)
     if cost.per_million_input_tokens is None:
         return
     for group in (group for groups in stage.by.values() for group in groups.values()):

@@ -62,11 +62,15 @@ class Cost(msgspec.Struct, kw_only=True):
     per_request: float | None = None
     per_thousand_requests: float | None = None
     per_thousand_visits: float | None = None
-    measures: dict[str, float] = {}  # for a thousand of each that is not built in
+    measures: dict[str, float] | None = None  # for a thousand of each that is not built in
 
     def per(self, unit: str) -> float | None:
         """By the name of a field, or of a measure."""
-        return getattr(self, unit) if unit in self.__struct_fields__ else self.measures.get(unit)
+        return (
+            getattr(self, unit)
+            if unit in self.__struct_fields__
+            else (self.measures or {}).get(unit)
+        )
 
 
 class Memory(msgspec.Struct, kw_only=True):

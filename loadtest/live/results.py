@@ -69,5 +69,5 @@ def _stage(stage: StageFigures, currency: str) -> _Figures:
 def _costs(name: str, cost: Cost, /, **labels: str) -> _Figures:
     for field in (field for field in cost.__struct_fields__ if field != "measures"):
         yield series(name, **labels, per=field.removeprefix("per_")), cost.per(field)
-    for measure, amount in cost.measures.items():
+    for measure, amount in (cost.measures or {}).items():
         yield series(name, **labels, per=f"thousand_{measure}"), amount

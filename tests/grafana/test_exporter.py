@@ -222,7 +222,7 @@ def test_closing_waits_for_one_scrape_after_the_end(watched, monkeypatch):
     watched.page()
     exporter.requests_ended([reply()])
     watched.exporter.run_ended(watched.summary([reply()]), None)
-    (closing := threading.Thread(target=exporter.close, daemon=True)).start()
+    (closing := threading.Thread(target=watched.exporter.close, daemon=True)).start()
     closing.join(0.3)
     assert closing.is_alive()
     assert watched.value("output_tokens_total") == 4

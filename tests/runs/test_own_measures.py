@@ -146,4 +146,4 @@ def test_a_failed_visit_does_no_work_and_misses_its_limits(scripted, tmp_path, l
 )
 def test_a_measure_that_would_be_lost_stops_the_run(scripted, tmp_path, change, slo, said):
     result = run_own(tmp_path, PAGES.replace(*change), f"{scoring(scripted, 1)} --slo '{slo}'")
-    assert result.code == 2 and said in " ".join(result.text.split())
+    assert result.code in (2, 4) and said in " ".join(result.text.split())

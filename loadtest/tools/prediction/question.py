@@ -18,7 +18,7 @@ from loadtest.tools.prediction import samples, traffic
 from loadtest.tools.prediction.sources import Sources
 from loadtest.verdict.terms import bound
 from loadtest.workload.dataset import read_dataset
-from loadtest.workload.patterns import PATTERNS, STEADY, Pattern
+from loadtest.workload.patterns import PATTERNS, REPLAY, STEADY, Pattern
 from loadtest.workload.replay import Replay, prepare_replay
 from loadtest.workload.trace import read_trace
 from servers.errors import SetupError
@@ -236,12 +236,12 @@ def _scenario_of(run: Run) -> str:
 
 
 def _pattern(flags: Flags, given: Flags, sources: Sources) -> Pattern:
-    same = (
+    """The one that the flags ask for, or else the run's, unless they set another load."""
+    asked = [pattern for pattern in PATTERNS.values() if flags.keys() & pattern.own_flags]
+    kept = (
         PATTERNS[sources.run.pattern] if sources.run and not given.keys() & LOAD_FLAGS else STEADY
     )
-    return next(
-        (pattern for pattern in PATTERNS.values() if flags.keys() & pattern.own_flags), same
-    )
+    return REPLAY if "trace" in flags else next(iter(asked), kept)
 
 
 def _scenario(flags: Flags, pattern: Pattern, recorded: bool, sources: Sources) -> str:
