@@ -14,9 +14,8 @@ import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
 
-from loadtest.files import read_records
 from loadtest.files.problems import shown
-from loadtest.files.records import BARE, no_rows
+from loadtest.files.records import BARE, no_rows, read_records
 from loadtest.workload import dataset, dataset_row, images, trace, trace_columns
 from loadtest.workload.dataset import Dataset
 from loadtest.workload.images import ImageSet

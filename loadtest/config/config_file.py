@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from loadtest.config.targets import targets_text
-from loadtest.files import read_text
 from loadtest.files.problems import at_line, shown
+from loadtest.files.text import read_text
 from loadtest.files.toml import parse_toml
 from servers.errors import SetupError
 

@@ -5,10 +5,10 @@ from typing import Protocol
 import msgspec
 
 from loadtest.config.measures import Measure
-from loadtest.engine.trials import Attempt
 from loadtest.engine.workers import Workers
 from loadtest.runs.records import Request
 from loadtest.tasks.task import Checked, Inputs
+from servers.protocols.http import Response
 
 
 class Target(msgspec.Struct, frozen=True, kw_only=True):
@@ -47,6 +47,18 @@ class Briefing(msgspec.Struct, tag=True, frozen=True, kw_only=True):
     rows_used: int = 0  # of the dataset, before this briefing
     worker: int = 0
     workers: int = 1
+
+
+class Attempt(msgspec.Struct, frozen=True):
+    """What a message needs to know of a request, beyond its record."""
+
+    path: str
+    location: str | None = None  # where a redirect points
+    retry_after: str | None = None
+
+    @classmethod
+    def of(cls, path: str, reply: Response) -> "Attempt":
+        return cls(path, reply.headers.get("location"), reply.headers.get("retry-after"))
 
 
 class TrialVisits(msgspec.Struct, tag=True, frozen=True, kw_only=True):

@@ -5,12 +5,12 @@ from functools import partial
 from loadtest.config.credentials import Credentials
 from loadtest.config.settings import Settings
 from loadtest.config.urls import full_url, origin
-from loadtest.engine.link import Link
 from loadtest.tasks.task import Checked
 from loadtest.telemetry.pages import read_gpu_page, read_server_page
 from loadtest.telemetry.reading import Reading
 from loadtest.telemetry.sampler import Sources
 from loadtest.telemetry.scrape import scrape
+from loadtest.transport.link import ServerLink
 from servers import registry
 from servers.adapter import Adapter
 from servers.errors import SetupError
@@ -19,7 +19,7 @@ from servers.errors import SetupError
 def sources_of(
     settings: Settings,
     adapter: Adapter,
-    link: Link,
+    link: ServerLink,
     url: str,
     credentials: Credentials,
     checked: Checked,

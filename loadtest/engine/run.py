@@ -1,6 +1,6 @@
 """One real run, from its scenario to its reports and exit code.
 
-It is handed its workers and its line to the server, and so knows neither Locust nor gevent.
+It is handed its workers, and so does not know Locust.
 """
 
 import itertools
@@ -21,7 +21,6 @@ from loadtest.config.settings import Settings, parse_settings, target_problems
 from loadtest.config.withholding import public_flags, withheld_flags
 from loadtest.engine.briefing import RealWorkers
 from loadtest.engine.idle_times import idle_times, meet_targets
-from loadtest.engine.link import Connect
 from loadtest.engine.observer import Observer
 from loadtest.engine.planning.plan import Plan
 from loadtest.engine.refusals import check_run, without_effect
@@ -66,15 +65,13 @@ class LoadRun:
         self,
         scenario: Callable[[], Scenario],
         workers: RealWorkers,
-        connect: Connect,
         observers: Sequence[Observer],
         *,
         in_thread: Callable[[Callable[[], Any]], Any],
         start: Start,
     ) -> None:
-        self._scenario, self._workers, self._connect = scenario, workers, connect
+        self._scenario, self._workers, self._start = scenario, workers, start
         self._observers, self._in_thread = observers, in_thread
-        self._start = start
         self._credentials = Credentials({}, ())
         self._loop: StageLoop | None = None
         self._path: Path | None = None
@@ -129,7 +126,6 @@ class LoadRun:
                 seed = before.run.seed
             bench = Workbench(
                 appender=appender,
-                connect=self._connect,
                 cleanup=cleanup,
                 say=self._say,
                 nonce=secrets.randbits(_NONCE_BITS),

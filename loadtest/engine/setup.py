@@ -11,7 +11,6 @@ import psutil
 from loadtest.config.credentials import Credentials
 from loadtest.config.settings import Settings
 from loadtest.config.urls import public_url
-from loadtest.engine.link import Connect, Link
 from loadtest.engine.pages import sources_of
 from loadtest.engine.trials import ServerTrials
 from loadtest.runs import folder
@@ -19,6 +18,7 @@ from loadtest.runs.records import SETUP_STAGE, Server
 from loadtest.tasks.rows_sent import refuse_changed_rows
 from loadtest.tasks.task import Inputs, Job, Say, Task
 from loadtest.telemetry.sampler import Sources
+from loadtest.transport.link import ServerLink
 from loadtest.workload.prompts import Calibration, Deck, Writer
 from loadtest.workload.trace import Trace
 from servers import registry
@@ -41,7 +41,7 @@ class Setup:
     adapter: Adapter
     starts: list[launch.Running]  # if it was launched. The last is running
     credentials: Credentials
-    link: Link
+    link: ServerLink
     trials: ServerTrials
     sources: Sources
     warnings: list[str]
@@ -52,7 +52,6 @@ class Workbench:
     """What the checks of all a run's targets share."""
 
     appender: folder.Appender
-    connect: Connect
     cleanup: ExitStack
     say: Say
     nonce: int  # what makes this run's prompts new to the server
@@ -79,10 +78,8 @@ def set_up(
 
     deck = Deck(inputs.rows, nonce, 0, 1) if inputs.rows else None
 
-    def trials_of(url: str) -> tuple[Link, ServerTrials]:
-        link = bench.connect(
-            url, settings, credentials, partial(bench.appender.add, folder.REQUESTS)
-        )
+    def trials_of(url: str) -> tuple[ServerLink, ServerTrials]:
+        link = ServerLink(url, settings, credentials, partial(bench.appender.add, folder.REQUESTS))
         cleanup.callback(link.close)
         writer = Writer(nonce, SETUP_STAGE, 0, Calibration())
         trials = ServerTrials(

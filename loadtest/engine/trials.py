@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -12,9 +11,10 @@ from urllib.request import getproxies, proxy_bypass
 from loadtest.config.credentials import Credentials, key_variable
 from loadtest.config.settings import Settings
 from loadtest.config.urls import full_url, public_url
-from loadtest.engine.link import Link
+from loadtest.engine.briefing import Attempt
 from loadtest.runs.records import SETUP_STAGE, Request
 from loadtest.tasks.task import Call, Say
+from loadtest.transport.link import ServerLink
 from loadtest.workload.prompts import Deck, Writer
 from servers.adapter import Adapter, Facts
 from servers.errors import SetupError
@@ -31,25 +31,12 @@ _MOST_RATE_LIMITED_S = 75.0
 _UNREACHABLE = ("connect", "connect_timeout", "generator_limit")
 
 
-@dataclass(frozen=True)
-class Attempt:
-    """What a message needs to know of a request, beyond its record."""
-
-    path: str
-    location: str | None = None  # where a redirect points
-    retry_after: str | None = None
-
-    @classmethod
-    def of(cls, path: str, reply: Response) -> "Attempt":
-        return cls(path, reply.headers.get("location"), reply.headers.get("retry-after"))
-
-
 class ServerTrials:
     """The `Trials` that a task's check is given. `adapter` is set once the server is known."""
 
     def __init__(
         self,
-        link: Link,
+        link: ServerLink,
         url: str,
         settings: Settings,
         credentials: Credentials,

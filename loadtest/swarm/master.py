@@ -22,7 +22,6 @@ from loadtest.swarm.command_line import given_flags, scenario_options, unused_lo
 from loadtest.swarm.own_files import OWN_FILES, Source
 from loadtest.swarm.users import described, our_classes
 from loadtest.swarm.workers import LocustWorkers
-from loadtest.transport.link import ServerLink
 from loadtest.verdict.summary import EXIT_NO_CONCLUSION
 from servers.errors import SetupError
 
@@ -98,7 +97,6 @@ class Master:
             self._run = LoadRun(
                 lambda: self._scenario(flags),
                 self._workers,
-                ServerLink,
                 self._observers,
                 in_thread=gevent.get_hub().threadpool.apply,
                 start=self._start(),

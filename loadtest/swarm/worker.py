@@ -10,8 +10,7 @@ import numpy as np
 from gevent.queue import Empty, Queue
 from locust.env import Environment
 
-from loadtest.engine.briefing import Briefing, TrialVisits
-from loadtest.engine.trials import Attempt
+from loadtest.engine.briefing import Attempt, Briefing, TrialVisits
 from loadtest.engine.workers import Batch
 from loadtest.figures.statistics import GapHistogram, quantile
 from loadtest.runs.records import SETUP_STAGE, Health, Stage

@@ -53,6 +53,7 @@ class ServerLink:
 
     @property
     def keep_alive(self) -> bool:
+        """False once the server was seen to close a connection without saying so."""
         return self._client.keep_alive
 
     @property

@@ -16,7 +16,7 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from loadtest.files import read_text
+from loadtest.files.text import read_text
 from loadtest.workload import vision_labels, vision_replies
 from loadtest.workload.images import Image
 from loadtest.workload.new_pixels import trailer

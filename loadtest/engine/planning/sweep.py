@@ -4,7 +4,7 @@
 2. Ceiling: one longer stage at the number of users that did best.
 3. Curve: open-loop stages at shares of the ceiling, from light to heavy.
 
-`analysis/sweep.py` reads the ceiling and the knee from them.
+`figures/sweep.py` reads the ceiling and the knee from them.
 """
 
 from collections.abc import Sequence

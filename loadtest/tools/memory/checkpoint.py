@@ -15,7 +15,7 @@ import huggingface_hub as hub
 import msgspec
 from huggingface_hub.utils import TensorInfo  # type: ignore[attr-defined]
 
-from loadtest.files import read_text
+from loadtest.files.text import read_text
 from loadtest.tools.memory.architecture import Architecture, read_architecture
 from servers.errors import SetupError, or_else
 
