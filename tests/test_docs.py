@@ -87,3 +87,21 @@ def test_every_link_in_the_docs_leads_somewhere():
             if anchor:
                 headings = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
                 assert anchor in {re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings}
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_the_manuals_pipeline_is_signed_off(simulator, tmp_path):
+    text = (ROOT / "docs/targets.md").read_text()
+    (tmp_path / "rag.py").write_text(re.findall(r"```python\n(.*?)```", text, re.S)[0])
+    for port in (8001, 8002, 8003):
+        text = text.replace(f"http://127.0.0.1:{port}", simulator().url)
+    signing, pricing = map(shlex.join, commands(text))
+    assert run(f"{signing} --output-tokens 16 --max-rate 6", tmp_path, out=None).code == 0
+    assert run(pricing, tmp_path, out=None).code == 0
+    verdict = json.loads((tmp_path / "runs/rag/summary.json").read_text())["verdict"]
+    hourly = sum(
+        t["replicas"] * t["pricing"]["price_per_hour"] for t in verdict["targets"].values()
+    )
+    assert verdict["targets"]["llm"]["pricing"]["price_per_hour"] == 140
+    assert verdict["monthly_cost"] == pytest.approx(hourly * 730 * 1.18)

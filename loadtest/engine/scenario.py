@@ -10,6 +10,7 @@ from loadtest.config.measures import BUILT_IN, Measure, declared
 from loadtest.config.options import LOAD_FLAGS, OPTIONS
 from loadtest.config.settings import parse_settings, with_replicas
 from loadtest.config.targets import OF_ONE_ADDRESS, is_address, name_of, parse_targets, targets_text
+from loadtest.figures.schema import Cost
 from loadtest.tasks import route
 from loadtest.tasks.registry import combined, rank
 from loadtest.tasks.task import Task
@@ -106,6 +107,8 @@ def read_scenario(
     tasks = sorted((task for c in classes for task in c.tasks), key=lambda task: rank(task.name))
     task, settings = combined(tasks), parse_settings(flags)
     measures = _own_measures(classes, code.measured, task)
+    if task.unit_cost not in (*Cost.__struct_fields__, *task.measures):
+        raise SetupError(f"The task's unit_cost, {task.unit_cost}, is none of its work. Drop it.")
     return Scenario(
         file=file,
         task=task,
