@@ -1,11 +1,17 @@
 """A clean install outside the checkout."""
 
+import ast
+import re
 import subprocess
 import sys
+import tomllib
+from importlib.metadata import packages_distributions
 
 import pytest
 
 from tests.running import ROOT, SHORT, run
+
+OURS = ("loadtest", "servers", "scenarios")
 
 pytestmark = [pytest.mark.timeout(900), pytest.mark.xdist_group("install")]
 
@@ -52,3 +58,22 @@ def test_init_replaces_nothing(tmp_path):
     assert run("loadtest init", tmp_path, out=None).code == 0
     assert (tmp_path / "scenarios/chat.py").read_text() == "mine"
     assert (tmp_path / "scenarios/rag.py").exists()
+
+
+def test_every_package_that_the_source_imports_is_declared():
+    def plain(name):
+        return re.match(r"[\w.-]+", name)[0].lower().replace("_", "-")
+
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = [
+        n for name, some in project["optional-dependencies"].items() if name != "dev" for n in some
+    ]
+    declared, providers = {*map(plain, project["dependencies"] + extras)}, packages_distributions()
+    imported = set()
+    for file in (f for top in OURS for f in (ROOT / top).rglob("*.py")):
+        for node in ast.walk(ast.parse(file.read_text())):
+            names = [a.name for a in node.names] if isinstance(node, ast.Import) else []
+            names += [node.module] if isinstance(node, ast.ImportFrom) else []
+            imported |= {name.partition(".")[0] for name in names}
+    outside = imported - sys.stdlib_module_names - {*OURS}
+    assert [n for n in outside if not declared & {*map(plain, providers.get(n, [n]))}] == []

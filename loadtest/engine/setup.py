@@ -110,7 +110,7 @@ def set_up(
     launched = starts[-1] if starts else None
     url = launched.url if launched else settings.host or ""
 
-    say("Checking the server")
+    say(f"Checking the server at {public_url(url)}")
     link, trials = trials_of(url)
     trials.reach(task.first_path)
     if not adapter:

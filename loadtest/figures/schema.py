@@ -173,8 +173,9 @@ class Measured(msgspec.Struct, kw_only=True):
         return self.measures.get(measure.name)
 
     def per_s(self, measure: Measure) -> float | None:
-        own = self.measures.get(measure.name)
-        return own.per_s if own else getattr(self, f"{measure.name}_per_s", None)
+        if measure.built_in:
+            return getattr(self, f"{measure.name}_per_s", None)
+        return own.per_s if (own := self.measures.get(measure.name)) else None
 
 
 class Group(Measured, kw_only=True):

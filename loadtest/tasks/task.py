@@ -18,7 +18,7 @@ from typing import Any, Protocol
 
 import msgspec
 
-from loadtest.config.measures import Kind, Measure, declared
+from loadtest.config.measures import Kind, Measure, declared, own
 from loadtest.config.settings import Settings
 from loadtest.runs.records import Request, RowCounts
 from loadtest.workload.images import Image
@@ -178,5 +178,10 @@ class Task:
             "work": self.work,
             "quality": self.quality,
         }
-        found = (declared(each, kind) for kind, some in kinds.items() for each in some)
+        try:
+            found = [declared(each, kind) for kind, some in kinds.items() for each in some]
+            for name in (m.name for m in own(found) if hasattr(Request, m.name)):
+                raise ValueError(f"'{name}' has the name of a record's field")
+        except ValueError as error:
+            raise SetupError(f"The task {self.name}'s measure {error}.") from None
         return {measure.name: measure for measure in found}

@@ -98,7 +98,7 @@ ONE_REPLICA = Need(
     "one replica",
     "The address may have several replicas behind it, since {evidence}, so what one carries is "
     "not known.",
-    "Say how many it has, even if one: loadtest report RUN --tested-replicas N",
+    "Say how many it has, even if one: loadtest report RUN {flag}",
 )
 
 # This traffic.

@@ -6,7 +6,6 @@ more than enough.
 """
 
 import dataclasses
-import math
 from collections.abc import Mapping, Sequence
 
 from loadtest.config.measures import BUILT_IN, Measure
@@ -60,9 +59,12 @@ def add_targets(
         )
         if not (signed and name in signed.targets):
             continue
-        times = (1 if target.limiting else _room(name, signed, peers)) / own.tested_replicas
-        share = (signed.targets[name].requests_per_s or 0) / (signed.requests_per_s or 1)
-        target.carried_rps = (signed.carried_rps or 0) * share * times
+        signed_rps = (
+            (signed.carried_rps or 0) * signed.targets[name].requests.ok / signed.requests.ok
+        )
+        room = 1 if target.limiting or not signed_rps else _room(name, signed, signed_rps, peers)
+        times = room / own.tested_replicas
+        target.carried_rps = signed_rps * times
         target.replicas = verdict.replicas and fleet.replicas_for(verdict, settings, times)
         if pricing := target.pricing:
             hourly = pricing.hourly_cost * own.tested_replicas
@@ -91,7 +93,9 @@ def _add_up(verdict: Verdict, signed: StageFigures, settings: Settings) -> None:
         verdict.cost_at_average = unit_costs(signed, total / hours, None, settings.average_rate)
 
 
-def _room(name: str, signed: StageFigures, stages: Sequence[StageFigures]) -> float:
+def _room(
+    name: str, signed: StageFigures, signed_rps: float, stages: Sequence[StageFigures]
+) -> float:
     """How many times its signed load a target took in any stage, and was no slower for it."""
     usual = signed.targets[name]
 
@@ -105,8 +109,14 @@ def _room(name: str, signed: StageFigures, stages: Sequence[StageFigures]) -> fl
 
     # A closed loop has no bursts, and a pattern's mean is not its peak.
     steady = (s for s in stages if s.rate and s.slo and not s.whole_pattern and name in s.targets)
-    rates = [s.targets[name].requests_per_s or 0 for s in steady if unstrained(s.targets[name])]
-    return max(1, max(rates, default=0) / (usual.requests_per_s or math.inf))
+    shown = (
+        min(
+            load_of(stage) / load_of(signed), (stage.targets[name].requests_per_s or 0) / signed_rps
+        )
+        for stage in steady
+        if unstrained(stage.targets[name])
+    )
+    return max([1, *shown])
 
 
 def _gave_way(

@@ -75,7 +75,7 @@ def sign_off(
     problem: str | None,
     *,
     pattern: Pattern = STEADY,
-    several_replicas: str | None = None,
+    several_replicas: Shortfall | None = None,
     routing_known: bool = False,
 ) -> Verdict:
     """A sweep over input lengths is signed for the hardest.
@@ -91,7 +91,7 @@ def sign_off(
         tried = [stage for stage in stages if stage.input_length == length]
         found = find_capacity(tried, confirm=settings.find_capacity)
         if found.carried and several_replicas:
-            return _short_of_a_pass(claim.ONE_REPLICA.unmet(evidence=several_replicas))
+            return _short_of_a_pass(several_replicas)
         verdicts[length] = _verdict(_Tried(found, group, settings, pattern), pricing, routing_known)
     if None not in sweep:
         for text in (length.text for length in settings.input_tokens[1:]):
@@ -231,10 +231,7 @@ def _notes(signed: StageFigures, tried: _Tried) -> Iterator[str]:
     if unit == "visits":
         yield "A visit's requests depend on the server's speed, so capacity and cost count visits."
     elif signed.rate and (each := signed.requests_per_visit or 1) != 1:
-        yield (
-            f"--rate counts visits, and capacity counts requests: {tried.load(signed)} made "
-            f"{each:.3g} requests each."
-        )
+        yield (f"--rate counts visits: {tried.load(signed)} made {each:.3g} requests each.")
     elif signed.rate and not signed.whole_pattern and (signed.carried_rps or 0) < signed.rate:
         why = "not every request succeeded"
         why = why if signed.requests.failed else "that is what was delivered inside the window"

@@ -1,7 +1,7 @@
 """A whole run folder, judged and priced."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -20,7 +20,7 @@ from loadtest.cost.autoscaler import advise
 from loadtest.cost.prices import HOURS_A_MONTH, price_stage, pricing_of
 from loadtest.cost.split import output_cost_ratio
 from loadtest.figures.accuracy import read_scored
-from loadtest.figures.schema import Break, Pricing, StageFigures, Summary, Terms, Verdict
+from loadtest.figures.schema import Break, Pricing, Shortfall, StageFigures, Summary, Terms, Verdict
 from loadtest.figures.sweep import measure_sweep
 from loadtest.runs import upgrade
 from loadtest.runs.folder import EVENTS, Reader
@@ -38,7 +38,7 @@ from loadtest.runs.records import (
 )
 from loadtest.runs.sample import Sample
 from loadtest.telemetry.replicas import JUMPED
-from loadtest.verdict import cautions, pipeline, traffic
+from loadtest.verdict import cautions, claim, pipeline, traffic
 from loadtest.verdict.capacity import load_of
 from loadtest.verdict.sign_off import sign_off
 from loadtest.verdict.stage import measure_stage
@@ -148,7 +148,7 @@ def conclude(
     """Price measured stages and draw the verdict."""
     counted = [stage for stage in stages if not stage.set_aside]
     targets = {name: settings.of_target(name) for name in run.targets}
-    several_replicas = _several_replicas(run, targets or {None: settings}, samples)
+    several_replicas = next(_several_replicas(run, settings, samples), None)
     settings = pipeline.as_one_replica(settings, targets) if targets else settings
     ratio, pattern = output_cost_ratio(counted), PATTERNS[run.pattern]
     pricing, verdict = pricing_of(settings, ratio), None
@@ -223,17 +223,18 @@ def conclude(
 
 
 def _several_replicas(
-    run: Run, targets: Mapping[str, Settings] | Mapping[None, Settings], samples: Sequence[Sample]
-) -> str | None:
-    for name, own in targets.items():
-        whose = f"{name}'s" if name else "its"
-        if "tested-replicas" in own.flags:
+    run: Run, settings: Settings, samples: Sequence[Sample]
+) -> Iterator[Shortfall]:
+    for name, server in (run.targets or {"": run.server}).items():
+        if "tested-replicas" in (settings.of_target(name) if name else settings).flags:
             continue
-        if any(JUMPED in sample.values and sample.host == name for sample in samples):
-            return f"{whose} metrics came from different processes in turn"
-        if (count := run.targets.get(name or "", run.server).addresses) > 1:
-            return f"{whose} name stands for {count} IP addresses"
-    return None
+        flag = f"--target '{name} --tested-replicas N'" if name else "--tested-replicas N"
+        if any(JUMPED in sample.values and (sample.host or "") == name for sample in samples):
+            evidence = "its metrics came from different processes in turn"
+            yield claim.ONE_REPLICA.unmet(evidence=evidence, flag=flag)
+        elif server.addresses > 1:
+            evidence = f"its name stands for {server.addresses} IP addresses"
+            yield claim.ONE_REPLICA.unmet(evidence=evidence, flag=flag)
 
 
 def _stage_concerns(stages: Sequence[StageFigures], verdict: Verdict | None) -> list[str]:
