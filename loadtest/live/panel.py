@@ -137,7 +137,7 @@ def _stage_notes(stage: StageFigures) -> Iterator[str]:
 def _cost_notes(summary: Summary) -> list[str]:
     if not summary.pricing:
         return ["Give a price per hour to see costs."]
-    notes = [stages.cost_basis(summary)]
+    notes = [stages.cost_basis(summary.pricing, summary)]
     if stages.prices_tokens_apart(summary):
         notes.append("A million tokens counts input plus output.")
     if not all(stages.quotable(stage, summary) for stage in summary.stages):
@@ -262,7 +262,7 @@ class Panel(Observer):
             if view.folder and not summary.complete:
                 view.resume_command = resume_command(view.folder)
             result, reason = outcome(summary)
-            facts, remarks = sign_off.headline(summary), sign_off.remarks(summary)
+            facts, remarks = sign_off.headline(summary), sign_off.Lead(summary).remarks
             view.ending = Ending(
                 result=result, reason=reason, facts=facts, remarks=remarks, summary=summary
             )

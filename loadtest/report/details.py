@@ -1,24 +1,18 @@
 """A closer look at single stages: groups, recovery, drift and each limit."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from loadtest.config.measures import BUILT_IN, own
-from loadtest.figures.schema import Group, LimitResult, StageFigures, Summary
-from loadtest.report.stages import (
-    NOT_A_QUOTE,
-    percentiles,
-    quotable,
-    result_of,
-    stage_money,
-    stage_name,
-)
-from loadtest.report.table import Column, Table, measured
-from loadtest.report.text import MISSING, in_unit, number, percent, rate, size
+from loadtest.figures.schema import Drift, Group, LimitResult, StageFigures, Summary
+from loadtest.report.stages import NOT_A_QUOTE, percentiles, quotable, stage_money, stage_name
+from loadtest.report.table import Cell, Fact, Table
+from loadtest.report.text import MISSING, count, in_unit, number, percent, rate, size
 from loadtest.verdict.capacity import find_capacity, load_of
 from loadtest.verdict.cautions import drifting
 from loadtest.workload.patterns import PATTERNS
 
 FAILED = "The lowest load that failed"
+RECOVERED = "Time to recover"
 
 
 def is_search(summary: Summary) -> bool:
@@ -30,18 +24,23 @@ def curve_stages(summary: Summary) -> list[StageFigures]:
     return [s for s in summary.counted_stages if s.role not in ("cost-split", "flat-out")]
 
 
+def knee_stage(summary: Summary) -> StageFigures | None:
+    index = summary.sweep.knee_stage if summary.sweep else None
+    return next((stage for stage in summary.stages if stage.index == index), None)
+
+
 def main_stage(summary: Summary) -> StageFigures | None:
     """The stage that is signed for, or a sweep's knee, or else the heaviest sound one."""
-    knee = summary.sweep.knee_stage if summary.sweep else None
+    knee = knee_stage(summary)
     return summary.signed_stage or max(
         curve_stages(summary),
-        key=lambda s: (s.index == knee, s.valid, s.requests.ok > 0, load_of(s), _prompt_size(s)),
+        key=lambda s: (s is knee, s.valid, s.requests.ok > 0, load_of(s), prompt_size(s) or 0),
         default=None,
     )
 
 
-def _prompt_size(stage: StageFigures) -> float:
-    return stage.input_tokens.mean if stage.input_tokens else 0
+def prompt_size(stage: StageFigures) -> float | None:
+    return stage.input_tokens.mean if stage.input_tokens else None
 
 
 def breakdowns(summary: Summary, *, every_stage: bool) -> Iterator[Table]:
@@ -52,11 +51,16 @@ def breakdowns(summary: Summary, *, every_stage: bool) -> Iterator[Table]:
         if stage is main or (every_stage and stage.role == "load"):
             for dimension, groups in stage.by.items():
                 if every_stage or not (summary.targets and dimension in ("host", "task", "model")):
-                    yield _groups(f"By {dimension}, {where}", dimension, groups, stage, summary)
-        if stage.recovery:
-            yield _pairs(f"Recovery, {where}", list(_recovery(stage)))
+                    rows = (_group(dimension, *each, stage, summary) for each in groups.items())
+                    priced = any(group.cost_per_request is not None for group in groups.values())
+                    note = NOT_A_QUOTE if priced and not quotable(stage, summary) else ""
+                    yield Table.of(f"By {dimension}, {where}", rows, note)
+        if facts := list(recovery(stage)):
+            pairs = ([Cell("", fact.name), Cell("", fact.in_full, words=True)] for fact in facts)
+            yield Table.of(f"Recovery, {where}", pairs)
         if stage.drift and (PATTERNS[summary.pattern].fits_drift or drifts(stage)):
-            yield _drift(f"Drift, {where}", stage)
+            note = "Per hour extends the line fitted to a shorter window." * (stage.seconds < 3600)
+            yield Table.of(f"Drift, {where}", (_drift(*each) for each in stage.drift.items()), note)
 
 
 def drifts(stage: StageFigures) -> bool:
@@ -78,34 +82,32 @@ def deciding_stages(summary: Summary) -> dict[str, StageFigures]:
 
 def limit_tables(summary: Summary) -> Iterator[Table]:
     for title, stage in deciding_stages(summary).items():
-        if not stage.slo:
-            continue
-        limits = stage.slo.limits
-        columns = [
-            Column("Limit", [limit.limit for limit in limits], words=True),
-            Column("Result", [limit.result for limit in limits], words=True),
-            Column("Measured", [_observed(limit) for limit in limits], words=True),
-            Column("Interval", [_interval(limit) for limit in limits]),
-            Column("Missed", [f"{x.misses:,} of {x.samples:,}" for x in limits]),
-        ]
-        # A stage can fall short with every limit met, which the rows alone would not explain.
-        unexplained = stage.slo.result not in ("pass", *(limit.result for limit in limits))
-        note = stage.slo.reason if unexplained else ""
-        yield Table(f"{title}, stage {stage_name(stage, summary)}", columns, note)
+        if slo := stage.slo:
+            # A stage can fall short with every limit met, which the rows alone would not explain.
+            unexplained = slo.result not in ("pass", *(limit.result for limit in slo.limits))
+            rows, note = map(_limit, slo.limits), slo.reason if unexplained else ""
+            yield Table.of(f"{title}, stage {stage_name(stage, summary)}", rows, note)
 
 
-def reasons_table(summary: Summary) -> Table | None:
-    stages = [s for s in summary.counted_stages if s.valid and s.slo and s.slo.result != "pass"]
-    if not stages:
-        return None
-    return Table(
-        "Stages that did not pass",
+def reasons_table(summary: Summary) -> Table:
+    rows = (
         [
-            Column("Stage", [stage_name(stage, summary) for stage in stages], words=True),
-            Column("SLO", [result_of(stage) for stage in stages], words=True),
-            Column("Why", [stage.slo.reason for stage in stages if stage.slo], words=True),
-        ],
+            Cell("Stage", stage_name(stage, summary)),
+            Cell("SLO", stage.slo.result, words=True),
+            Cell("Why", stage.slo.reason, words=True),
+        ]
+        for stage in summary.counted_stages
+        if stage.valid and stage.slo and stage.slo.result != "pass"
     )
+    return Table.of("Stages that did not pass", rows)
+
+
+def _limit(limit: LimitResult) -> Iterator[Cell]:
+    yield Cell("Limit", limit.limit)
+    yield Cell("Result", limit.result, words=True)
+    yield Cell("Measured", _observed(limit), words=True, shown=True)
+    yield Cell("Interval", _interval(limit), shown=True)
+    yield Cell("Missed", f"{limit.misses:,} of {limit.samples:,}")
 
 
 def _observed(limit: LimitResult) -> str:
@@ -127,68 +129,45 @@ def _interval(limit: LimitResult) -> str:
     return f"{low.removesuffix(f' {limit.unit}')} to {high}" if low else f"up to {high}"
 
 
-def _groups(
-    title: str, dimension: str, by_name: dict[str, Group], stage: StageFigures, summary: Summary
-) -> Table:
-    groups = list(by_name.values())
-    columns = [
-        Column("ok", [f"{group.requests.ok:,}" for group in groups], "Requests"),
-        Column("failed", [f"{group.requests.failed:,}" for group in groups], "Requests"),
-    ]
+def _group(
+    dimension: str, name: str, group: Group, stage: StageFigures, summary: Summary
+) -> Iterator[Cell]:
+    yield Cell(dimension.capitalize(), name)
+    yield Cell("ok", count(group.requests.ok), "Requests")
+    yield Cell("failed", count(group.requests.failed), "Requests")
     for measure in (BUILT_IN["ttft"], BUILT_IN["e2e"], *own(summary.measures)):
-        columns += percentiles(measure, groups, ("p50", "p95"))
+        yield from percentiles(measure, group, ("p50", "p95"))
     tokens = "Est. tokens" if stage.tokens_estimated else "Mean tokens"
-    for name, field in (("in", "input_tokens"), ("out", "output_tokens")):
-        spreads = [getattr(group, field) for group in groups]
-        columns.append(Column(name, [number(s.mean if s else None) for s in spreads], tokens))
-    costs = [stage_money(group.cost_per_request, stage, summary) for group in groups]
-    columns.append(Column("request", costs, "Cost per"))
-    names = Column(dimension.capitalize(), list(by_name), words=True)
-    starred = not quotable(stage, summary) and any(cost != MISSING for cost in costs)
-    return Table(title, [names, *measured(columns)], NOT_A_QUOTE if starred else "")
+    for side, spread in {"in": group.input_tokens, "out": group.output_tokens}.items():
+        yield Cell(side, number(spread.mean if spread else None), tokens)
+    yield Cell("request", stage_money(group.cost_per_request, stage, summary), "Cost per")
 
 
-def _pairs(title: str, pairs: Sequence[tuple[str, str]]) -> Table:
-    names, values = map(list, zip(*pairs, strict=True))
-    return Table(title, [Column("", names, words=True), Column("", values, words=True)])
+def recovery(stage: StageFigures) -> Iterator[Fact]:
+    """After a spike. Of the times to recover, the last one leads the report."""
 
-
-def _recovery(stage: StageFigures) -> Iterator[tuple[str, str]]:
     def took(seconds: float | None) -> str:
-        return "not seen by the end of the stage" if seconds is None else f"{number(seconds)} s"
+        return "not seen" if seconds is None else f"{number(seconds)} s"
 
     if not (found := stage.recovery):
         return
     burst = found.burst
-    yield "Burst", f"{rate(burst.rate)}/s for {rate(burst.seconds)} s, from {rate(burst.start_s)} s"
+    lasted = f"for {rate(burst.seconds)} s, from {rate(burst.start_s)} s"
+    yield Fact("Burst", f"{rate(burst.rate)}/s {lasted}")
     if found.normal_ms is None:
-        yield "Time to recover", "unknown: no request ended before the burst to show what is normal"
+        yield Fact("Normal latency", "unknown", "no request ended before the burst")
     else:
         metric = "TTFT" if stage.ttft_ms else "end to end"
-        yield "Normal latency", f"{metric} under {number(found.normal_ms)} ms"
-        yield "Time to recover from the burst", took(found.recovery_s)
+        yield Fact("Normal latency", f"{metric} under {number(found.normal_ms)} ms")
+        yield Fact(RECOVERED, took(found.recovery_s), "from the end of the burst")
     if found.restarted:
-        yield "Outage, until the next answer", took(found.outage_s)
-        yield "Outage, until normal latency", took(found.outage_recovery_s)
+        yield Fact("Time to the next answer", took(found.outage_s), "from the start of an outage")
+        yield Fact(RECOVERED, took(found.outage_recovery_s), "from the start of an outage")
 
 
-def _drift(title: str, stage: StageFigures) -> Table:
-    def cells(field: str) -> list[str]:
-        values = {name: getattr(drift, field) for name, drift in stage.drift.items()}
-        return [size(v) if "bytes" in name else f"{number(v)} ms" for name, v in values.items()]
-
-    trends = [
-        ("rising" if drift.per_hour > 0 else "falling") if drift.significant else "within noise"
-        for drift in stage.drift.values()
-    ]
-    return Table(
-        title,
-        [
-            Column("Figure", [drifting(name)[0] for name in stage.drift], words=True),
-            Column("Start", cells("start")),
-            Column("End", cells("end")),
-            Column("Per hour", cells("per_hour")),
-            Column("Trend", trends, words=True),
-        ],
-        "Per hour extends the line fitted to a shorter window." if stage.seconds < 3600 else "",
-    )
+def _drift(name: str, drift: Drift) -> Iterator[Cell]:
+    yield Cell("Figure", drifting(name)[0])
+    for what, value in {"Start": drift.start, "End": drift.end, "Per hour": drift.per_hour}.items():
+        yield Cell(what, size(value) if "bytes" in name else f"{number(value)} ms")
+    trend = "rising" if drift.per_hour > 0 else "falling"
+    yield Cell("Trend", trend if drift.significant else "within noise", words=True)

@@ -11,7 +11,7 @@ from loadtest.figures.schema import Summary
 from loadtest.report.keda import scaled_object
 from loadtest.report.spreadsheet import write_csv
 from loadtest.runs.folder import FILES_OF_LINES, RUN, replacing
-from servers.errors import SetupError
+from servers.errors import SetupError, or_else
 
 
 @dataclass(frozen=True)
@@ -27,14 +27,10 @@ def write_export(name: str, folder: Path, summary: Summary, where: Path) -> Path
     path = where.expanduser() / export.file if where.expanduser().is_dir() else where.expanduser()
     if path.name in (RUN, *FILES_OF_LINES) and path.with_name(RUN).exists():
         raise SetupError(f"--{name} would overwrite a run's records in {path}. Name another file.")
-    try:
+    with or_else(f"Cannot write {path}", f"Give --{name} another path.", OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
             export.write(file, folder, summary)
-    except OSError as error:
-        raise SetupError(
-            f"Cannot write {path}: {error.strerror}. Give --{name} another path."
-        ) from None
     return path
 
 

@@ -2,16 +2,18 @@
 
 from xml.etree import ElementTree
 
-from loadtest.figures.schema import StageFigures, Summary
-from loadtest.report import notices, sign_off
-from loadtest.report.sections import sections
+from loadtest.figures.schema import StageFigures
+from loadtest.report import notices
+from loadtest.report.sections import findings
+from loadtest.report.sign_off import Lead
 from loadtest.report.stages import result_of, stage_name
 from loadtest.report.text import number, plain
-from loadtest.verdict.summary import EXIT_MISSED, EXIT_NO_CONCLUSION, exit_code, outcome
+from loadtest.verdict.summary import EXIT_MISSED, EXIT_NO_CONCLUSION, exit_code
 
 
-def junit_xml(summary: Summary) -> bytes:
-    caveats = ", ".join(dict.fromkeys(word.lower() for word, _ in notices.notices(summary)))
+def junit_xml(lead: Lead) -> bytes:
+    summary = lead.summary
+    caveats = ", ".join(dict.fromkeys(word.lower() for word, _ in lead.notices))
     root = ElementTree.Element("testsuites")
     suite = _add(root, "testsuite", name="loadtest" + (f" ({caveats})" if caveats else ""))
 
@@ -22,18 +24,16 @@ def junit_xml(summary: Summary) -> bytes:
             _add(added, problem, message=reason)
         _add(added, "system-out").text = plain(output)
 
-    result, reason = outcome(summary)
+    said = [*lead.notices, (lead.result, lead.reason)]
+    said += [*((fact.name, fact.in_full) for fact in lead.facts), *lead.remarks]
     lines = [
-        sign_off.subject(summary),
-        *(f"{word}: {text}" for word, text in notices.notices(summary)),
-        f"{result}: {reason}",
-        *(f"{fact.name}: {fact.in_full}" for fact in sign_off.headline(summary)),
-        *(f"{label}: {text}" for label, text in sign_off.remarks(summary)),
-        *(command for section in sections(summary) for command in section.commands),
+        lead.subject,
+        *(f"{label}: {text}" for label, text in said),
+        *(command for section in findings(summary) for command in section.commands),
         *notices.warnings(summary),
     ]
     problem = {EXIT_MISSED: "failure", EXIT_NO_CONCLUSION: "error"}.get(exit_code(summary))
-    case("verdict", 0, problem, reason, "\n".join(lines))
+    case("verdict", 0, problem, lead.reason, "\n".join(lines))
     for stage in summary.stages:
         why = _why_not_passed(stage)
         output = f"{number(stage.requests_per_s)} requests/s, {stage.requests.failed:,} failed"

@@ -5,6 +5,7 @@ import math
 import re
 
 from loadtest.figures.schema import Summary
+from loadtest.report.notices import origin
 from loadtest.report.text import plain
 from servers import registry
 from servers.errors import SetupError
@@ -56,15 +57,8 @@ def scaled_object(summary: Summary) -> str:
     target = advice.target_in_flight
     if "images" in gauges[0] and stage.images_per_s and stage.requests_per_s:
         target *= stage.images_per_s / stage.requests_per_s  # these gauges count images
-    how = (
-        "predicted"
-        if summary.predicted
-        else "simulated"
-        if summary.server.simulated
-        else "measured"
-    )
     return _TEMPLATE.format(
-        how=how,
+        how=origin(summary).strip(" ()") or "measured",
         run=" ".join(plain(summary.name).split()),
         name=json.dumps(name),
         fewest=advice.min_replicas,

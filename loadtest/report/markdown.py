@@ -3,16 +3,13 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from loadtest.figures.schema import Summary
-from loadtest.report import bill, details, glossary, notices, record, sign_off, stages
-from loadtest.report.sections import sections
-from loadtest.report.table import Fact, Table
+from loadtest.report.sign_off import Lead
+from loadtest.report.table import Section, Table
 from loadtest.report.text import moment, plain
-from loadtest.verdict.summary import outcome
 
 
-def markdown_report(summary: Summary, commands: list[str]) -> str:
-    return "\n\n".join(filter(None, _blocks(summary, commands))) + "\n"
+def markdown_report(lead: Lead, sections: Iterable[Section]) -> str:
+    return "\n\n".join(filter(None, _blocks(lead, sections))) + "\n"
 
 
 def escaped(text: str) -> str:
@@ -38,48 +35,17 @@ def markdown_table(table: Table) -> str:
     return "\n".join(lines) + (f"\n\n{escaped(table.note)}" if table.note else "")
 
 
-def _blocks(summary: Summary, commands: list[str]) -> Iterator[str]:
-    yield f"# {sign_off.title(summary)}: {escaped(sign_off.subject(summary))}"
-    for word, text in notices.notices(summary):
-        yield f"> **{word}.** {escaped(text)}"
-    result, reason = outcome(summary)
-    yield f"**{result.upper()}{notices.origin(summary)}.** {escaped(reason)}"
-    yield _facts(sign_off.headline(summary))
-    yield from (f"**{label}:** {escaped(text)}" for label, text in sign_off.remarks(summary))
-    yield escaped(bill.fleet_working(summary))
-    for section in sections(summary):
+def _blocks(lead: Lead, sections: Iterable[Section]) -> Iterator[str]:
+    yield f"# {lead.title}: {escaped(lead.subject)}"
+    yield from (f"> **{word}.** {escaped(text)}" for word, text in lead.notices)
+    yield escaped(f"Run: {lead.summary.name}, {moment(lead.summary.started_at)}")
+    yield f"**{lead.result.upper()}{lead.origin}.** {escaped(lead.reason)}"
+    yield bullets(map(str, lead.facts))
+    yield from (f"**{label}:** {escaped(text)}" for label, text in lead.remarks)
+    for section in (section for section in sections if not section.charts):
         yield f"## {escaped(section.title)}"
         yield from map(escaped, section.paragraphs)
-        yield _facts(section.facts)
+        yield bullets(map(str, [*section.facts, *section.facts_beside, *section.bullets]))
         yield from map(markdown_table, section.tables)
-        yield _commands(section.commands)
-
-    yield "## Figures"
-    tables = [
-        *bill.money_tables(summary),
-        *details.limit_tables(summary),
-        *stages.stage_tables(summary),
-        *details.breakdowns(summary, every_stage=True),
-        details.reasons_table(summary),
-        stages.error_table(summary),
-        stages.other_models_table(summary),
-    ]
-    yield "\n\n".join(markdown_table(t) for t in tables if t) or "No stage was measured."
-    yield f"## Warnings\n\n{bullets(notices.warnings(summary)) or 'None.'}"
-    yield f"## Assumptions\n\n{bullets(summary.assumptions) or 'None.'}"
-    yield "## Server, hardware and versions"
-    run = Fact("Run", f"{summary.name}, {moment(summary.started_at)}")
-    yield _facts([run, *record.tested(summary), *record.tested_with(summary)])
-    yield "## What the terms mean"
-    yield _facts([*glossary.slo_in_words(summary), *glossary.terms(summary)])
-    yield "## To repeat it"
-    yield _commands(commands)
-
-
-def _commands(commands: Iterable[str]) -> str:
-    """Indented, since a fence could be closed by the command's own text."""
-    return "\n".join(f"    {line}" for line in plain("\n".join(commands)).splitlines())
-
-
-def _facts(facts: Iterable[Fact]) -> str:
-    return bullets(f"{fact.name}: {fact.in_full}" for fact in facts)
+        # Indented, since a fence could be closed by the command's own text.
+        yield "\n".join(f"    {line}" for line in plain("\n".join(section.commands)).splitlines())

@@ -1,18 +1,20 @@
 """What a report says of a prediction's fit, and of any sign-off's autoscaler."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar
 
 import msgspec
 
+from loadtest.config.measures import BUILT_IN
 from loadtest.cost.autoscaler import NOTICE_S
 from loadtest.figures.schema import Summary
 from loadtest.report import text
-from loadtest.report.table import Column, Fact, Section, Table, measured
+from loadtest.report.stages import stage_name
+from loadtest.report.table import Cell, Fact, Section, Table
 from loadtest.runs.fit import Fit, Range
 
 T = TypeVar("T")
-_LATENCIES = {"ttft": "TTFT", "tpot": "TPOT", "e2e": "End to end"}
 
 
 def section(summary: Summary) -> Section | None:
@@ -33,7 +35,7 @@ def section(summary: Summary) -> Section | None:
         "How far to trust this prediction",
         paragraphs,
         list(_facts(fit, summary)),
-        [table for table in tables if table],
+        tables=[table for table in tables if table],
         commands=[fit.confirm, *([fit.settle] if fit.settle else [])],
     )
 
@@ -43,20 +45,16 @@ def _facts(fit: Fit, summary: Summary) -> Iterator[Fact]:
     stages = f"{fit.stages:,} stage{'s' * (fit.stages > 1)}"
     yield Fact("Fitted to", ", ".join(fit.sources), f"{evidence} {stages}")
     yield Fact("Median error", text.percent(fit.median_error), "on stages that the fit did not see")
-    verdict = summary.verdict
+    capacity, span = summary.verdict.capacity_rps if summary.verdict else None, fit.capacity_rps
     # `loadtest report` may since have judged the records by other limits.
-    if (
-        (span := fit.capacity_rps)
-        and verdict
-        and span.low <= (verdict.capacity_rps or -1) <= span.high
-    ):
+    if capacity and span and span.low <= capacity <= span.high:
         between = f"{text.number(span.low)} to {text.number(span.high)} requests/s"
         yield Fact("Capacity's range", between, "for a replica; plan on the lower end")
     if fit.balancer:
         detail = "the load is the whole fleet's"
-        if fit.even_split_rps and verdict and verdict.capacity_rps:
+        if fit.even_split_rps and capacity:
             detail = (
-                f"each carries {verdict.capacity_rps / fit.even_split_rps:.0%} of the "
+                f"each carries {capacity / fit.even_split_rps:.0%} of the "
                 f"{text.number(fit.even_split_rps)} requests/s that a replica carries alone"
             )
         yield Fact("Fleet", f"{summary.terms.tested_replicas} replicas, {fit.balancer}", detail)
@@ -64,59 +62,57 @@ def _facts(fit: Fit, summary: Summary) -> Iterator[Fact]:
         yield Fact("Kept from the run", ", ".join(f"--{name}" for name in kept))
 
 
-def _ranges_table(fit: Fit, summary: Summary) -> Table | None:
-    stages = [stage for stage in summary.stages if stage.index in fit.ranges]
-    if not stages:
-        return None
+def _ranges_table(fit: Fit, summary: Summary) -> Table:
+    def show(span: Range) -> str:
+        return f"{text.number(span.low)}–{text.number(span.high)}"
 
-    def cell(span: Range | None) -> str:
-        return f"{text.number(span.low)}–{text.number(span.high)}" if span else text.MISSING
-
-    names = [f"{stage.index + 1}: {text.load(stage, summary)}" for stage in stages]
-    columns = _by_figure([fit.ranges[stage.index] for stage in stages], cell, ", ms")
-    return Table("Predicted ranges", [Column("Stage", names, words=True), *columns])
+    rows = (
+        [Cell("Stage", stage_name(stage, summary)), *_latencies(fit.ranges[stage.index], show)]
+        for stage in summary.stages
+        if stage.index in fit.ranges
+    )
+    return Table.of("Predicted ranges", rows)
 
 
 def _fleet_table(fit: Fit, summary: Summary) -> Table | None:
     stage = next((stage for stage in summary.stages if stage.index == fit.fleet_stage), None)
     if not stage:
         return None
-    columns = [
-        Column("Balancer", [row.balancer for row in fit.fleet], words=True),
-        *_by_figure([row.figures for row in fit.fleet], text.number, ", ms"),
-        Column("Cached", [text.percent(row.cache_hit_rate) for row in fit.fleet]),
-        Column("Failed", [text.percent(row.failure_rate) for row in fit.fleet]),
-    ]
+    rows = (
+        [
+            Cell("Balancer", row.balancer),
+            *_latencies(row.figures, text.number),
+            Cell("Cached", text.percent(row.cache_hit_rate)),
+            Cell("Failed", text.percent(row.failure_rate)),
+        ]
+        for row in fit.fleet
+    )
     note = (
         "Each is a short trial on the same arrivals. An even split is the simple figure: one "
         "replica with its share of the users, who always come back to it."
     )
-    return Table(f"Balancers at {text.load(stage, summary)}, predicted", measured(columns), note)
+    return Table.of(f"Balancers at {text.load(stage, summary)}, predicted", rows, note)
 
 
 def _checks_table(fit: Fit) -> Table:
     """The worst first, since a long table is cut short on a terminal."""
     checks = sorted(fit.checks, key=lambda check: -max(map(abs, check.errors.values()), default=0))
-
-    def cell(error: float | None) -> str:
-        return text.MISSING if error is None else f"{round(error * 100):+d}%"
-
-    columns = _by_figure([check.errors for check in checks], cell)
-    return Table(
-        "The model's error on measured stages",
-        [Column("Stage", [check.stage for check in checks], words=True), *columns],
-        "Each was left out of the fit in turn. A minus sign means that the model was too quick.",
+    rows = (
+        [Cell("Stage", c.stage), *_latencies(c.errors, lambda e: f"{round(e * 100):+d}%", unit="")]
+        for c in checks
     )
+    note = "Each was left out of the fit in turn. A minus sign means that the model was too quick."
+    return Table.of("The model's error on measured stages", rows, note)
 
 
-def _by_figure(
-    rows: Sequence[Mapping[str, T]], cell: Callable[[T | None], str], unit: str = ""
-) -> list[Column]:
-    return measured(
-        Column(p, [cell(row.get(f"{name}_ms_{p}")) for row in rows], title + unit)
-        for name, title in _LATENCIES.items()
-        for p in ("p50", "p95")
-    )
+def _latencies(
+    figures: Mapping[str, T], show: Callable[[T], str], unit: str = ", ms"
+) -> Iterator[Cell]:
+    for name, part in itertools.product(("ttft", "tpot", "e2e"), ("p50", "p95")):
+        found = figures.get(f"{name}_ms_{part}")
+        yield Cell(
+            part, text.MISSING if found is None else show(found), BUILT_IN[name].title + unit
+        )
 
 
 def autoscaler_section(summary: Summary) -> Section | None:
@@ -145,7 +141,5 @@ def autoscaler_section(summary: Summary) -> Section | None:
         f"already in the target; covers {start} and {NOTICE_S:g} s to notice, if traffic takes "
         f"{text.number(advice.doubling_s / 60)} min to double (--doubling-time)"
     )
-    reserve = Fact(
-        "Reserve", f"{text.percent(advice.reserve_share)} more replicas{near_peak}", detail
-    )
-    return Section("Autoscaler", facts=[*facts, reserve])
+    reserve = f"{text.percent(advice.reserve_share)} more replicas{near_peak}"
+    return Section("Autoscaler", facts=[*facts, Fact("Reserve", reserve, detail)])

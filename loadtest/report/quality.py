@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from loadtest.config.measures import of_kind, own
-from loadtest.figures.schema import Accuracy, Score, StageFigures, Summary
+from loadtest.figures.schema import Score, Summary, UnderLoad
 from loadtest.report.details import main_stage
 from loadtest.report.stages import stage_name
-from loadtest.report.table import Column, Fact, Section, Table, measured
-from loadtest.report.text import MISSING, in_unit, number, percent
-from loadtest.runs.answers import Detection
+from loadtest.report.table import Cell, Fact, Section, Table
+from loadtest.report.text import count, in_unit, number, percent
+from loadtest.runs.answers import ClassDetection, Detection
 
 
 def headline(summary: Summary) -> Iterator[Fact]:
@@ -17,7 +17,8 @@ def headline(summary: Summary) -> Iterator[Fact]:
         detail = f"{number(found.map50)} at an overlap of 0.5, over {found.images:,} images"
         yield Fact("mAP", number(found.map), detail)
     if stage and (accuracy := stage.accuracy):
-        detail = f"{accuracy.correct:,} of {accuracy.graded:,}; {_likely(accuracy, summary)}"
+        likely = f"{_range(accuracy)} at {percent(summary.terms.confidence)} confidence"
+        detail = f"{accuracy.correct:,} of {accuracy.graded:,}; {likely}"
         detail += f"; {accuracy.left_out:,} could not be judged" if accuracy.left_out else ""
         if accuracy.lost_under_load:
             detail += f"; {number(accuracy.lost_under_load * 100)} points lower under load"
@@ -27,84 +28,64 @@ def headline(summary: Summary) -> Iterator[Fact]:
         yield Fact("Valid answers", percent(valid.share), detail)
     for measure in own(of_kind(summary.measures, "quality")):
         if stage and (seen := stage.spread_of(measure)):
-            yield Fact(
-                measure.title, in_unit(seen.mean, measure.unit), f"the mean of {seen.count:,}"
-            )
+            mean = in_unit(seen.mean, measure.unit)
+            yield Fact(measure.title, mean, f"the mean of {seen.count:,}")
 
 
 def section(summary: Summary) -> Section | None:
-    stage, word = main_stage(summary), summary.measure("accuracy").title
-    tables = [_detection(summary.detection)] if summary.detection else []
-    if stage and stage.accuracy:
-        tables += _by_group(word, stage.accuracy, summary)
-    paragraphs = []
-    if stages := [stage for stage in summary.counted_stages if stage.under_load]:
-        if any(stage.under_load and stage.under_load.changed_answers for stage in stages):
-            tables.insert(0, _under_load(stages, summary))
-        else:
-            paragraphs.append("No answer changed under load.")
+    loaded = [(stage, found) for stage in summary.counted_stages if (found := stage.under_load)]
+    changed = any(found.changed_answers for _, found in loaded)
+    rows = (_under_load(stage_name(stage, summary), found) for stage, found in loaded)
+    tables = [Table.of("Answers that changed under load", rows)] if changed else []
+    if summary.detection:
+        tables.append(_detection(summary.detection))
+    if (stage := main_stage(summary)) and stage.accuracy:
+        tables += (_by_group(*each, summary) for each in stage.accuracy.by.items())
+    paragraphs = ["No answer changed under load."] if loaded and not changed else []
     return Section("The answers", paragraphs, tables=tables) if tables or paragraphs else None
-
-
-def _likely(score: Score, summary: Summary) -> str:
-    return f"{_range(score)} at {percent(summary.terms.confidence)} confidence"
 
 
 def _range(score: Score) -> str:
     return " to ".join(map(percent, score.interval))
 
 
-def _count(value: int | None) -> str:
-    return MISSING if value is None else f"{value:,}"
-
-
-def _by_group(word: str, accuracy: Accuracy, summary: Summary) -> Iterator[Table]:
-    for dimension, by_name in accuracy.by.items():
-        # Worst first, since a long list is cut short on the screen.
-        names = sorted(by_name, key=lambda name: by_name[name].share)
-        scores = [by_name[name] for name in names]
-        interval = f"{percent(summary.terms.confidence)} interval"
-        columns = [
-            Column(dimension.capitalize(), names, words=True),
-            Column("Correct", [_count(score.correct) for score in scores]),
-            Column("Graded", [_count(score.graded) for score in scores]),
-            Column("Share", [percent(score.share) for score in scores]),
-            Column(interval, [_range(score) for score in scores]),
-            Column("positives", [_count(score.false_positives) for score in scores], "False"),
-            Column("negatives", [_count(score.false_negatives) for score in scores], "False"),
+def _by_group(dimension: str, scores: dict[str, Score], summary: Summary) -> Table:
+    """Worst first, since a long list is cut short on the screen."""
+    rows = (
+        [
+            Cell(dimension.capitalize(), name),
+            Cell("Correct", count(score.correct)),
+            Cell("Graded", count(score.graded)),
+            Cell("Share", percent(score.share)),
+            Cell(f"{percent(summary.terms.confidence)} interval", _range(score)),
+            Cell("positives", count(score.false_positives), "False"),
+            Cell("negatives", count(score.false_negatives), "False"),
         ]
-        yield Table(f"{word} by {dimension}", measured(columns))
+        for name, score in sorted(scores.items(), key=lambda each: each[1].share)
+    )
+    return Table.of(f"{summary.measure('accuracy').title} by {dimension}", rows)
 
 
 def _detection(found: Detection) -> Table:
-    names = sorted(found.by_class, key=lambda name: _worst_first(found, name))
-    classes = [found.by_class[name] for name in names]
-    return Table(
-        "Detection by class",
+    rows = (
         [
-            Column("Class", names, words=True),
-            Column("Objects", [_count(each.objects) for each in classes]),
-            Column("Average precision", [number(each.average_precision) for each in classes]),
-            Column("positives", [_count(each.false_positives) for each in classes], "False"),
-            Column("negatives", [_count(each.false_negatives) for each in classes], "False"),
-        ],
-        f"False positives and negatives count the boxes that score {found.min_score:g} or more.",
+            Cell("Class", name),
+            Cell("Objects", count(each.objects)),
+            Cell("Average precision", number(each.average_precision)),
+            Cell("positives", count(each.false_positives), "False"),
+            Cell("negatives", count(each.false_negatives), "False"),
+        ]
+        for name, each in sorted(found.by_class.items(), key=lambda each: _worst_first(each[1]))
     )
+    note = f"False positives and negatives count the boxes that score {found.min_score:g} or more."
+    return Table.of("Detection by class", rows, note)
 
 
-def _worst_first(found: Detection, name: str) -> tuple[bool, float]:
-    precision = found.by_class[name].average_precision
-    return precision is None, precision or 0
+def _worst_first(found: ClassDetection) -> tuple[bool, float]:
+    return found.average_precision is None, found.average_precision or 0
 
 
-def _under_load(stages: list[StageFigures], summary: Summary) -> Table:
-    rows = [
-        (
-            stage_name(stage, summary),
-            f"{found.changed_images:,} of {found.images:,}",
-            f"{found.changed_answers:,} of {found.answers:,}",
-        )
-        for stage in stages
-        if (found := stage.under_load)
-    ]
-    return Table.of_rows("Answers that changed under load", ("Stage", "Images", "Answers"), rows)
+def _under_load(stage: str, found: UnderLoad) -> Iterator[Cell]:
+    yield Cell("Stage", stage)
+    yield Cell("Images", f"{found.changed_images:,} of {found.images:,}")
+    yield Cell("Answers", f"{found.changed_answers:,} of {found.answers:,}")

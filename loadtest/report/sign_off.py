@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from loadtest.figures.schema import PEAK_FLAG, Pricing, StageFigures, Summary, Verdict
 from loadtest.figures.sweep import wait_of
 from loadtest.report import quality, sweep
-from loadtest.report.details import FAILED, deciding_stages, main_stage
-from loadtest.report.stages import headlined_work, unit_cost, work_done
+from loadtest.report.details import FAILED, RECOVERED, deciding_stages, main_stage, recovery
+from loadtest.report.notices import notices, origin
+from loadtest.report.stages import headlined_work, taxed, unit_cost, work_done
 from loadtest.report.table import Fact
 from loadtest.report.text import (
     MISSING,
@@ -23,9 +24,22 @@ from loadtest.report.text import (
     rate,
     unit_name,
 )
+from loadtest.verdict.summary import outcome
 
 
-def title(summary: Summary) -> str:
+class Lead:
+    """What every format opens with."""
+
+    def __init__(self, summary: Summary) -> None:
+        self.summary, self.title, self.subject = summary, _title(summary), subject(summary)
+        self.notices = list(notices(summary))
+        self.result, self.reason = outcome(summary)
+        self.origin = origin(summary)
+        self.facts = headline(summary)
+        self.remarks = _remarks(summary)
+
+
+def _title(summary: Summary) -> str:
     if summary.predicted:
         return "Predicted capacity" if summary.verdict else "Predicted load test"
     return "Capacity sign-off" if summary.verdict else "Load test"
@@ -41,7 +55,7 @@ def subject(summary: Summary) -> str:
     return f"{server.model} on {server.adapter}" + (f" ({', '.join(how)})" if how else "")
 
 
-def remarks(summary: Summary) -> list[tuple[str, str]]:
+def _remarks(summary: Summary) -> list[tuple[str, str]]:
     """What stands beside the verdict, each under its label."""
     found = [("Beware", text) for text in summary.concerns]
     if verdict := summary.verdict:
@@ -82,11 +96,8 @@ def _capacity(verdict: Verdict, summary: Summary) -> Iterator[Fact]:
         also.append(f"{rate(visits)} visits/s")
         if summary.targets:  # a pipeline's requests are of several kinds
             value, also = also[0], [value]
-            fails_at = (
-                f"fails at {load(broke, summary)}"
-                if upper and (broke := deciding_stages(summary).get(FAILED))
-                else ""
-            )
+            broke = deciding_stages(summary).get(FAILED)
+            fails_at = f"fails at {load(broke, summary)}" if upper and broke else ""
     if (work := headlined_work(summary)) and (each_s := stage.per_s(work)) and unit != "users":
         done = rate(each_s * (stage.carried_rps or 0) / (stage.requests_per_s or 1) / tested)
         also += [value] if done != rate(verdict.capacity) else []
@@ -106,16 +117,11 @@ def _fleet(verdict: Verdict, summary: Summary) -> Iterator[Fact]:
         if verdict.limiting:
             yield Fact("Limiting SLO", verdict.limiting, "the first to break")
         return
-    if (
-        summary.pricing
-        and verdict.cost_at_capacity
-        and (summary.targets or summary.has(summary.unit_cost))
-    ):
+    pricing, cameras = summary.pricing, verdict.cameras
+    if pricing and verdict.cost_at_capacity and (summary.targets or summary.has(summary.unit_cost)):
         name, price = unit_cost(verdict.cost_at_capacity, summary)
-        yield Fact(
-            name, money(price, summary.pricing.currency), f"at capacity, {_taxed(summary.pricing)}"
-        )
-    if (cameras := verdict.cameras) and (pricing := summary.pricing):
+        yield Fact(name, money(price, pricing.currency), f"at capacity, {_taxed(pricing)}")
+    if pricing and cameras:
         cost = money(cameras.cost_per_camera_month, pricing.currency)
         yield Fact("Cost per camera-month", cost, f"on a full replica, {_taxed(pricing)}")
     # Cameras are counted by the replica, so their fleet is shown only if one was asked for.
@@ -157,8 +163,7 @@ def _monthly_cost(verdict: Verdict, summary: Summary) -> Fact:
 
 
 def _taxed(pricing: Pricing) -> str:
-    tax = f"with {percent(pricing.tax)} tax" if pricing.tax else "no tax added"
-    return tax if pricing.currency else f"{tax}, in the currency of the price"
+    return taxed(pricing) + ("" if pricing.currency else ", in the currency of the price")
 
 
 def _where(stage: StageFigures, summary: Summary) -> str:
@@ -184,7 +189,7 @@ def _best_figures(stage: StageFigures, summary: Summary) -> Iterator[Fact]:
     if (frames := stage.frames) and frames.due:
         count = f"{frames.dropped:,} of {frames.due:,}"
         yield Fact("Frames dropped", percent(frames.dropped / frames.due), f"{count}, {where}")
-    yield from _recovery(stage)
+    yield from [fact for fact in recovery(stage) if fact.name == RECOVERED][-1:]
     name, spread = ("ttft", stage.ttft_ms) if stage.ttft_ms else wait_of(stage)
     if spread and not summary.sweep:  # the knee comes with its latencies
         whose = ", without those that failed" if stage.requests.failed else ""
@@ -193,15 +198,3 @@ def _best_figures(stage: StageFigures, summary: Summary) -> Iterator[Fact]:
         name, price = unit_cost(stage.cost, summary)
         cost = money(price, summary.pricing.currency)
         yield Fact(name, cost, f"{where}, with no limit on latency")
-
-
-def _recovery(stage: StageFigures) -> Iterator[Fact]:
-    def took(seconds: float | None) -> str:
-        return "not seen" if seconds is None else f"{number(seconds)} s"
-
-    if not (found := stage.recovery):
-        return
-    if found.restarted:
-        yield Fact("Time to recover", took(found.outage_recovery_s), "from the start of an outage")
-    elif found.normal_ms is not None:
-        yield Fact("Time to recover", took(found.recovery_s), "from the end of the burst")

@@ -6,6 +6,7 @@ from loadtest.config.measures import BUILT_IN
 from loadtest.figures.schema import StageFigures, Summary
 from loadtest.figures.sweep import flat_out, visits_a_second, wait_of
 from loadtest.report import text
+from loadtest.report.details import knee_stage
 from loadtest.report.table import Fact, Section
 
 _BAR_WIDTH = 40
@@ -16,7 +17,7 @@ def headline(summary: Summary) -> list[Fact]:
         return []
     most = f"{'' if sweep.saturated else 'at least '}{text.number(sweep.max_rps)} {sweep.unit}/s"
     facts = [Fact("Flat out", most, "with no limit on latency")]
-    if (knee := _knee(summary)) and (took := wait_of(knee)[1]):
+    if (knee := knee_stage(summary)) and (took := wait_of(knee)[1]):
         latencies = [f"{_wait_name(knee)} {text.number(took.p95)} ms"]
         if knee.ttft_ms:
             latencies.insert(0, f"TTFT {text.number(knee.ttft_ms.p95)} ms")
@@ -37,7 +38,7 @@ def curve(summary: Summary) -> list[str]:
     """Latency against load, one bar a stage. The flat-out stage has none: its users only queue."""
     if not summary.sweep:
         return []
-    knee = _knee(summary)
+    knee = knee_stage(summary)
     stages = [s for s in summary.counted_stages if not knee or s.input_length == knee.input_length]
     points = [(s, took.p95) for s in stages if s.role == "load" and (took := wait_of(s)[1])]
     if not points:
@@ -54,11 +55,6 @@ def curve(summary: Summary) -> list[str]:
 
 def _wait_name(stage: StageFigures) -> str:
     return BUILT_IN[wait_of(stage)[0]].title.lower()
-
-
-def _knee(summary: Summary) -> StageFigures | None:
-    index = summary.sweep.knee_stage if summary.sweep else None
-    return next((stage for stage in summary.stages if stage.index == index), None)
 
 
 def _remark(stage: StageFigures, knee: StageFigures | None) -> str:
@@ -82,7 +78,7 @@ def _findings(summary: Summary) -> Iterator[str]:
         else:
             why = "The run ended early."
         yield f"The server was not saturated, so its ceiling and its knee may be higher. {why}"
-    if not (knee := _knee(summary)):
+    if not (knee := knee_stage(summary)):
         yield "There is no knee: no open-loop stage was valid and answered by the model."
         return
     if len({stage.input_length for stage in ramp}) > 1:

@@ -17,6 +17,17 @@ class Column:
 
 
 @dataclass(frozen=True)
+class Cell:
+    """One row's part of a `Column`."""
+
+    name: str
+    text: str
+    group: str = ""
+    words: bool = False
+    shown: bool | None = None  # whether it calls for its column; by default, if it was measured
+
+
+@dataclass(frozen=True)
 class Table:
     """The first column names the rows."""
 
@@ -24,6 +35,22 @@ class Table:
     columns: list[Column]
     note: str = ""
     marked_row: int | None = None  # the stage that is signed for, or a total
+
+    def __bool__(self) -> bool:
+        """Whether it holds more than the rows' names."""
+        return len(self.columns) > 1
+
+    @classmethod
+    def of(
+        cls, title: str, rows: Iterable[Iterable[Cell]], note: str = "", marked: int | None = None
+    ) -> "Table":
+        """Every row gives the same cells. A column is left out if no row calls for it."""
+        columns: list[Column] = []
+        for cells in zip(*rows, strict=True):
+            if not columns or any(c.text != MISSING if c.shown is None else c.shown for c in cells):
+                top, texts = cells[0], [cell.text for cell in cells]
+                columns.append(Column(top.name, texts, top.group, top.words or not columns))
+        return cls(title, columns, note, marked)
 
     @classmethod
     def of_rows(
@@ -61,6 +88,9 @@ class Fact:
     def in_full(self) -> str:
         return f"{self.value} ({self.detail})" if self.detail else self.value
 
+    def __str__(self) -> str:
+        return f"{self.name}: {self.in_full}"
+
 
 @dataclass(frozen=True)
 class Section:
@@ -69,9 +99,12 @@ class Section:
     title: str
     paragraphs: Sequence[str] = ()
     facts: Sequence[Fact] = ()
+    facts_beside: Sequence[Fact] = ()  # a second list, which the page sets next to the first
+    bullets: Sequence[str] = ()
     tables: Sequence[Table] = ()
     charts: Sequence[Chart] = ()
     commands: Sequence[str] = ()
+    anchor: str = ""  # its id on the page
 
 
 def measured(columns: Iterable[Column]) -> list[Column]:

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 
 from loadtest.config.measures import BUILT_IN
-from loadtest.figures.schema import StageFigures, Summary, Verdict
+from loadtest.figures.schema import Group, StageFigures, Summary, TargetVerdict
 from loadtest.report.details import deciding_stages
-from loadtest.report.stages import memory_columns, percentiles, server_columns, stage_name
-from loadtest.report.table import Column, Section, Table, measured
-from loadtest.report.text import MISSING, given, money, number, rate
+from loadtest.report.stage_tables import memory_cells, server_cells
+from loadtest.report.stages import percentiles, stage_name
+from loadtest.report.table import Cell, Section, Table
+from loadtest.report.text import MISSING, count, given, money, number, rate
 
 _ENOUGH = (
     "A target that did not limit was not loaded to its own limit, so its replicas are enough, and "
@@ -18,46 +19,35 @@ _ENOUGH = (
 def section(summary: Summary) -> Section | None:
     if not summary.targets:
         return None
-    tables = [_loads(title, stage, summary) for title, stage in deciding_stages(summary).items()]
+    tables = []
     if (verdict := summary.verdict) and verdict.capacity:
-        tables.insert(0, _fleet(verdict, summary))
-    return Section("The targets", tables=tables)
+        rows = (_fleet(name, target, summary) for name, target in verdict.targets.items())
+        tables.append(Table.of("Fleet", rows, _ENOUGH))
+    for title, stage in deciding_stages(summary).items():
+        rows = (_load(name, group, stage) for name, group in stage.targets.items())
+        tables.append(Table.of(f"{title}, stage {stage_name(stage, summary)}", rows))
+    return Section("The targets", tables=[table for table in tables if table])
 
 
-def _fleet(verdict: Verdict, summary: Summary) -> Table:
-    def columns() -> Iterator[Column]:
-        yield Column("tested", [f"{t.tested_replicas:,}" for t in each], "Replicas")
-        yield Column(
-            "needed", [f"{t.replicas:,}" if t.replicas else MISSING for t in each], "Replicas"
-        )
-        yield Column("a replica", [rate(t.carried_rps) for t in each], "Requests/s shown")
-        prices = [given(t.pricing.price_per_hour) if t.pricing else MISSING for t in each]
-        yield Column("an hour", prices, "Price")
-        yield Column(
-            "1,000 visits", [money(t.cost_per_thousand_visits, currency) for t in each], "Cost per"
-        )
-        yield Column(
-            "month",
-            [money(t.bill.total if t.bill else None, currency, exact=True) for t in each],
-            "Cost per",
-        )
-
-    each, currency = verdict.targets.values(), summary.resolved.get("currency", "").upper() or None
-    names = [name + " (limits)" * target.limiting for name, target in verdict.targets.items()]
-    return Table("Fleet", [Column("Target", names, words=True), *measured(columns())], _ENOUGH)
+def _fleet(name: str, target: TargetVerdict, summary: Summary) -> Iterator[Cell]:
+    currency = summary.resolved.get("currency", "").upper() or None
+    pricing, bill = target.pricing, target.bill
+    yield Cell("Target", name + " (limits)" * target.limiting)
+    yield Cell("tested", count(target.tested_replicas), "Replicas")
+    yield Cell("needed", count(target.replicas or None), "Replicas")
+    yield Cell("a replica", rate(target.carried_rps), "Requests/s shown")
+    yield Cell("an hour", given(pricing.price_per_hour) if pricing else MISSING, "Price")
+    yield Cell("1,000 visits", money(target.cost_per_thousand_visits, currency), "Cost per")
+    yield Cell("month", money(bill.total if bill else None, currency, exact=True), "Cost per")
 
 
-def _loads(title: str, stage: StageFigures, summary: Summary) -> Table:
-    groups = list(stage.targets.values())
-    columns = [
-        Column("per s", [number(group.requests_per_s) for group in groups], "Requests"),
-        Column("in flight", [number(group.in_flight) for group in groups], "Requests"),
-        Column("failed", [f"{group.requests.failed:,}" for group in groups], "Requests"),
-        *percentiles(BUILT_IN["ttft"], groups, ("p50", "p95")),
-        *percentiles(BUILT_IN["e2e"], groups, ("p50", "p95")),
-        Column("queue", [number(group.telemetry.peak_waiting) for group in groups], "Peak"),
-        *memory_columns(groups),
-        *server_columns(groups),
-    ]
-    names = Column("Target", list(stage.targets), words=True)
-    return Table(f"{title}, stage {stage_name(stage, summary)}", [names, *measured(columns)])
+def _load(name: str, group: Group, stage: StageFigures) -> Iterator[Cell]:
+    yield Cell("Target", name)
+    yield Cell("per s", number(group.requests_per_s), "Requests")
+    yield Cell("in flight", number(group.in_flight), "Requests")
+    yield Cell("failed", count(group.requests.failed), "Requests")
+    yield from percentiles(BUILT_IN["ttft"], group, ("p50", "p95"))
+    yield from percentiles(BUILT_IN["e2e"], group, ("p50", "p95"))
+    yield Cell("queue", number(group.telemetry.peak_waiting), "Peak")
+    yield from memory_cells(group)
+    yield from server_cells(group, list(stage.targets.values()))

@@ -4,29 +4,27 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from loadtest.figures.schema import Summary
-from loadtest.report import bill, details, notices, record, sign_off, sweep
+from loadtest.report import bill, details, notices, record, sweep
 from loadtest.report.screen import STYLES, Screen
-from loadtest.report.sections import sections
-from loadtest.report.stages import error_table, other_models_table, stage_tables
+from loadtest.report.sections import findings
+from loadtest.report.sign_off import Lead
+from loadtest.report.stage_tables import error_tables, stage_tables
 from loadtest.report.table import Fact, Section
-from loadtest.verdict.summary import outcome
 
 _MOST_GROUPS = 12
 
 
 def print_summary(summary: Summary, folder: Path) -> None:
-    screen = Screen()
-    screen.say(label=f"{summary.scenario}: {sign_off.subject(summary)}")
+    screen, lead = Screen(), Lead(summary)
+    screen.say(label=f"{summary.scenario}: {lead.subject}")
     if starts := [f"{fact.name} {fact.in_full}." for fact in record.starts(summary)]:
         screen.say(" ".join(starts))
-    for word, text in notices.notices(summary):
+    for word, text in lead.notices:
         screen.say(text, f"{word}:", "yellow")
 
     for table in stage_tables(summary):
         screen.table(table)
-    for table in details.breakdowns(summary, every_stage=False):
-        screen.table(table, _MOST_GROUPS)
-    for table in filter(None, (error_table(summary), other_models_table(summary))):
+    for table in (*details.breakdowns(summary, every_stage=False), *error_tables(summary)):
         screen.table(table, _MOST_GROUPS)
     # A search is meant to have stages that fail.
     if not details.is_search(summary) and (reasons := details.reasons_table(summary)):
@@ -35,8 +33,8 @@ def print_summary(summary: Summary, folder: Path) -> None:
         screen.say()
         for line in curve:
             screen.path("", line)
-    _print_verdict(screen, summary)
-    for section in sections(summary):
+    _print_verdict(screen, lead)
+    for section in filter(None, [bill.section(summary), *findings(summary)]):
         _print_section(screen, section)
 
     screen.say()
@@ -47,24 +45,19 @@ def print_summary(summary: Summary, folder: Path) -> None:
     screen.path(*(("Report:", page) if page.is_file() else ("Run folder:", folder)))
 
 
-def _print_verdict(screen: Screen, summary: Summary) -> None:
-    result, reason = outcome(summary)
+def _print_verdict(screen: Screen, lead: Lead) -> None:
     screen.say()
     # By now the first mention has scrolled away.
-    for text in summary.notices:
+    for text in lead.summary.notices:
         screen.say(text, "Check the flags:", "yellow")
-    if result != "measured":
-        screen.say(reason, f"{result.upper()}{notices.origin(summary)}:", STYLES[result])
-    elif origin := notices.origin(summary):
-        screen.say(label=f"Result{origin}")
-    if summary.complete:
-        _print_facts(screen, sign_off.headline(summary))
-    for label, text in sign_off.remarks(summary):
+    if lead.result != "measured":
+        screen.say(lead.reason, f"{lead.result.upper()}{lead.origin}:", STYLES[lead.result])
+    elif lead.origin:
+        screen.say(label=f"Result{lead.origin}")
+    if lead.summary.complete:
+        _print_facts(screen, lead.facts)
+    for label, text in lead.remarks:
         screen.say(text, f"{label}:", "yellow" if label == "Beware" else "")
-    if working := bill.fleet_working(summary):
-        screen.say(working)
-    for table in bill.money_tables(summary):
-        screen.table(table)
 
 
 def _print_section(screen: Screen, section: Section) -> None:

@@ -22,6 +22,10 @@ def number(value: float | None) -> str:
     return f"{value:.{_decimals(value, 3)}f}" if value else "0"
 
 
+def count(value: float | None) -> str:
+    return MISSING if value is None else f"{value:,.0f}"
+
+
 def money(amount: float | None, currency: str | None, *, exact: bool = False) -> str:
     """Small amounts keep three significant digits. With `exact`, large ones keep their cents."""
     if amount is None:
@@ -39,10 +43,10 @@ def money(amount: float | None, currency: str | None, *, exact: bool = False) ->
     return text.replace(currency, f"{currency} ")
 
 
-def size(count: float | None) -> str:
-    if count is None:
+def size(value: float | None) -> str:
+    if value is None:
         return MISSING
-    return f"{count / 2**30:.2f} GiB" if abs(count) >= 2**30 else f"{number(count / 2**20)} MiB"
+    return f"{value / 2**30:.2f} GiB" if abs(value) >= 2**30 else f"{number(value / 2**20)} MiB"
 
 
 def percent(share: float | None) -> str:

@@ -54,10 +54,8 @@ def _latency(stage: StageFigures, summary: Summary) -> Iterator[Chart]:
     uprights = []
     if stage.recovery:
         burst = stage.recovery.burst
-        uprights = [
-            (burst.start_s / unit_s, "burst"),
-            ((burst.start_s + burst.seconds) / unit_s, ""),
-        ]
+        end_s = burst.start_s + burst.seconds
+        uprights = [(burst.start_s / unit_s, "burst"), (end_s / unit_s, "")]
     bands = [(start / unit_s, end / unit_s, label) for start, end, label in _outages(stage)]
     which = f", stage {stage_name(stage, summary)}" if len(summary.stages) > 1 else ""
     x_label = f"{unit} into the window{which}"
@@ -81,16 +79,12 @@ def _latency(stage: StageFigures, summary: Summary) -> Iterator[Chart]:
             line(p, [s.percentile(measure, p) for s in stage.timeline], scale)
             for p in ("p95", "p50")
         ]
-        levels = [
-            ((x.threshold or 0) * scale, f"SLO {x.limit}")
-            for x in limits
-            if x.metric == measure.name
-        ]
-        yield chart(f"{measure.title} over time{in_unit}", series, next(iter(levels), None))
+        limit = next((limit for limit in limits if limit.metric == measure.name), None)
+        level = ((limit.threshold or 0) * scale, f"SLO {limit.limit}") if limit else None
+        yield chart(f"{measure.title} over time{in_unit}", series, level)
     if stage.requests.failed:
-        yield chart(
-            "Failed requests over time", [line("", [part.failed for part in stage.timeline])]
-        )
+        failed = line("", [part.failed for part in stage.timeline])
+        yield chart("Failed requests over time", [failed])
 
 
 def _outages(stage: StageFigures) -> Iterator[tuple[float, float, str]]:

@@ -23,7 +23,7 @@ def text_of(path, changes=None):
 
 
 def page_one(path, changes=None):
-    return text_of(path, changes).partition("## Figures")[0]
+    return text_of(path, changes).partition("## What the terms mean")[0]
 
 
 def test_an_overload_is_told_to_lower_the_rate_and_not_to_wait_longer(run):

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from loadtest.report import stages
+from loadtest.report.stage_tables import stage_tables
 from loadtest.report.terminal import print_summary
 from loadtest.report.text import money, percent, rate
 from loadtest.runs.records import Burst
@@ -64,7 +64,7 @@ def test_no_figure_is_cut_however_large(shown, tmp_path, columns):
     assert max(map(len, lines)) <= max(columns, 80)
     text = "\n".join(lines)
     assert "…" not in text
-    for table in stages.stage_tables(summarise(path)):
+    for table in stage_tables(summarise(path)):
         assert all(cell in text for c in table.columns if not c.words for cell in c.cells)
 
 
@@ -144,7 +144,7 @@ def test_a_spike_that_never_calms_is_not_given_a_recovery_time(shown, tmp_path):
 
     plan = rates(10, seconds=15, burst=Burst(5, 2, 50))
     text = flat(shown(make_run(tmp_path / "r", plan, pattern="spike", change=change)))
-    assert "Time to recover from the burst not seen by the end of the stage" in text
+    assert "Time to recover not seen (from the end of the burst)" in text
 
 
 def test_rounding_never_hides_a_failure_or_uses_an_exponent():
