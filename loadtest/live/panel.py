@@ -17,143 +17,111 @@ from loadtest.config.settings import Settings
 from loadtest.engine.observer import Observer, Pulse
 from loadtest.engine.planning.outlook import Outlook
 from loadtest.engine.resume import resume_command
-from loadtest.figures.schema import StageFigures, Summary
+from loadtest.figures.schema import Counts, StageFigures, Summary
 from loadtest.live.stage_names import phase_name
-from loadtest.report import sign_off, stages, text
+from loadtest.report import stages, text
 from loadtest.report.charts import load_charts
-from loadtest.report.notices import notices
-from loadtest.report.plot import Chart
-from loadtest.report.table import Fact
+from loadtest.report.page import drawn
+from loadtest.report.sign_off import Lead
+from loadtest.report.table import Cell, Table
 from loadtest.runs.records import Request, Run, Stage
-from loadtest.verdict.summary import outcome
 from loadtest.workload.patterns import PATTERNS
 
 _RECENT = 2000  # requests in a rough percentile: few enough to rank on every poll
 _IN_THE_HEADING = ("Simulated", "Incomplete")  # so the page does not repeat these notices
 
 
-@dataclass(frozen=True, kw_only=True)
-class Row:
-    """A stage. `figures` are text, by the heading of their column."""
-
-    number: int
-    load: str
-    result: str
-    figures: dict[str, str]
-    signed: bool = False
-    notes: Sequence[str] = ()
-
-
-class _Columns:
-    """The headings that a run's stages get. ITL needs every gap, and is left to the report."""
-
-    def __init__(self, measures: Sequence[Measure]) -> None:
-        self.rates = {m: f"{text.heading(m)}/s" for m in of_kind(measures, "work")[-1:]}
-        latencies = (m for m in of_kind(measures, "latency") if m.name != "itl")
-        self.latencies = {m: f"{m.title} p95, {m.unit}" for m in latencies}
-
-
 class RunningStage:
     """Rough figures, from the requests that have ended inside the window so far."""
 
-    def __init__(self, stage: Stage, load: str, columns: _Columns) -> None:
+    def __init__(self, stage: Stage, run: Run) -> None:
         self.stage, self.elapsed_s, self.users = stage, 0.0, 0
-        self._load, self._columns = load, columns
-        self._ok, self._failed, self._done = 0, 0, dict.fromkeys(columns.rates, 0.0)
-        self._recent = {metric: deque[float](maxlen=_RECENT) for metric in columns.latencies}
+        self._load, self._counts = PATTERNS[run.pattern].load_name(stage), Counts()
+        self._done = dict.fromkeys(_work(run.measures), 0.0)
+        self._recent = {metric: deque[float](maxlen=_RECENT) for metric in _latencies(run.measures)}
 
     def add(self, requests: Sequence[Request]) -> None:
         for request in requests:
             ended_s = request.start_s + request.e2e_ms / 1000 - self.stage.warmup_s
             if not 0 <= ended_s < self.stage.seconds:
                 continue
-            self._failed += request.outcome == "failed"
+            self._counts.failed += request.outcome == "failed"
             if request.outcome != "ok":
                 continue
-            self._ok += 1
+            self._counts.ok += 1
             for work in self._done:
                 self._done[work] += request.value_of(work) or 0
             for metric, recent in self._recent.items():
                 if (value := request.value_of(metric)) is not None:
                     recent.append(value)
 
-    def row(self) -> Row:
+    def row(self) -> Iterator[Cell]:
+        def per_s(amount: float) -> float | None:
+            return amount / seconds if amount and seconds > 0 else None
+
         seconds = min(self.elapsed_s - self.stage.warmup_s, self.stage.seconds)
-        figures = {"OK": f"{self._ok:,}", "Failed": f"{self._failed:,}"}
-        done = {self._columns.rates[work]: amount for work, amount in self._done.items()}
-        for heading, amount in {"Requests/s": self._ok, **done}.items():
-            figures[heading] = text.number(amount / seconds if amount and seconds > 0 else None)
+        figures = {work: per_s(amount) for work, amount in self._done.items()}
         for metric, recent in self._recent.items():
-            p95 = float(np.quantile(recent, 0.95)) if recent else None
-            figures[self._columns.latencies[metric]] = text.number(p95)
+            figures[metric] = float(np.quantile(recent, 0.95)) if recent else None
         phase = phase_name(self.stage, self.elapsed_s)
-        return Row(
-            number=self.stage.index + 1,
-            load=self._load,
-            result=f"running, {phase}" if phase.endswith("%") else phase,
-            figures=figures,
-        )
+        yield from _names(self.stage, self._load, f"running, {phase}" if "%" in phase else phase)
+        yield from _figures(self._counts, per_s(self._counts.ok), figures)
 
 
-def _row(stage: StageFigures, summary: Summary, columns: _Columns) -> Row:
-    figures = {"OK": f"{stage.requests.ok:,}", "Failed": f"{stage.requests.failed:,}"}
-    figures["Requests/s"] = text.number(stage.requests_per_s)
-    for work, heading in columns.rates.items():
-        figures[heading] = text.number(stage.per_s(work))
-    for metric, heading in columns.latencies.items():
-        figures[heading] = text.number(spread.p95 if (spread := stage.spread_of(metric)) else None)
-    for heading, score in {
-        summary.measure("accuracy").title: stage.accuracy,
-        "Valid": stage.valid_answers,
-    }.items():
-        if score:
-            figures[heading] = stages.share_of(score)
-    if summary.detection:
-        figures["mAP"] = text.percent(summary.detection.map)
-    if stage.frames:
-        figures["Frames dropped"] = f"{stage.frames.dropped:,} of {stage.frames.due:,}"
-    if summary.pricing:
-        heading, amount = stages.unit_cost(stage.cost, summary)
-        figures[heading] = stages.stage_money(amount, stage, summary)
-    return Row(
-        number=stage.index + 1,
-        load=text.load(stage, summary),
-        result=stages.result_of(stage).replace(text.MISSING, "done"),
-        figures=figures,
-        signed=stage is summary.signed_stage,
-        notes=list(_stage_notes(stage)),
+def _finished_row(stage: StageFigures, summary: Summary, signed: bool) -> Iterator[Cell]:
+    figures = {work: stage.per_s(work) for work in _work(summary.measures)}
+    for metric in _latencies(summary.measures):
+        figures[metric] = spread.p95 if (spread := stage.spread_of(metric)) else None
+    result = stages.result_of(stage).replace(text.MISSING, "done")
+    yield from _names(stage, text.load(stage, summary), f"{result}, signed" if signed else result)
+    yield from _figures(stage.requests, stage.requests_per_s, figures)
+    yield Cell(summary.measure("accuracy").title, stages.share_of(stage.accuracy))
+    yield Cell("Valid", stages.share_of(stage.valid_answers))
+    yield Cell("mAP", text.percent(summary.detection.map if summary.detection else None))
+    frames = stage.frames
+    yield Cell(
+        "Frames dropped", f"{frames.dropped:,} of {frames.due:,}" if frames else text.MISSING
     )
+    heading, amount = stages.unit_cost(stage.cost, summary)
+    yield Cell(heading, stages.stage_money(amount, stage, summary))
 
 
-def _stage_notes(stage: StageFigures) -> Iterator[str]:
-    if stage.set_aside:
-        yield stage.set_aside
-    elif stage.valid and stage.slo and stage.slo.result != "pass":
-        yield stage.slo.reason
-    yield from stage.warnings
-    yield from (f"{kind}: {message}" for kind, message in stage.error_messages.items())
+def _work(measures: Sequence[Measure]) -> list[Measure]:
+    return of_kind(measures, "work")[-1:]
 
 
-def _cost_notes(summary: Summary) -> list[str]:
-    if not summary.pricing:
-        return ["Give a price per hour to see costs."]
-    notes = [stages.cost_basis(summary.pricing, summary)]
-    if stages.prices_tokens_apart(summary):
-        notes.append("A million tokens counts input plus output.")
-    if not all(stages.quotable(stage, summary) for stage in summary.stages):
-        notes.append(stages.NOT_A_QUOTE)
-    return notes
+def _latencies(measures: Sequence[Measure]) -> list[Measure]:
+    """ITL needs every gap, and is left to the report."""
+    return [measure for measure in of_kind(measures, "latency") if measure.name != "itl"]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Ending:
-    """What leads the report. An earlier verdict could still change, so none is shown before."""
+def _names(stage: Stage | StageFigures, load: str, result: str) -> list[Cell]:
+    return [Cell("Stage", str(stage.index + 1)), Cell("Load", load), Cell("Result", result)]
 
-    result: str
-    reason: str
-    facts: list[Fact]
-    remarks: list[tuple[str, str]]
-    summary: Summary
+
+def _figures(
+    counts: Counts, requests_per_s: float | None, figures: dict[Measure, float | None]
+) -> Iterator[Cell]:
+    """`figures` has the rate of the work, and each latency's p95."""
+    yield Cell("OK", text.count(counts.ok))
+    yield Cell("Failed", text.count(counts.failed))
+    yield Cell("Requests/s", text.number(requests_per_s))
+    for m, value in figures.items():
+        heading = f"{text.heading(m)}/s" if m.kind == "work" else f"{m.title} p95, {m.unit}"
+        yield Cell(heading, text.number(value))
+
+
+def _notes(summary: Summary) -> Iterator[str]:
+    yield stages.cost_note(summary) or "Give a price per hour to see costs."
+    if summary.pricing and stages.prices_tokens_apart(summary):
+        yield "A million tokens counts input plus output."
+    for stage in summary.stages:
+        missed = (
+            stage.slo.reason if stage.valid and stage.slo and stage.slo.result != "pass" else ""
+        )
+        errors = (f"{kind}: {message}" for kind, message in stage.error_messages.items())
+        if said := " ".join([stage.set_aside or missed, *stage.warnings, *errors]).strip():
+            yield f"Stage {stage.index + 1}: {said}"
 
 
 @dataclass
@@ -164,38 +132,39 @@ class RunView:
     folder: Path | None = None
     judged: bool = False  # it has an SLO
     notices: Sequence[tuple[str, str]] = ()  # to be read before any figure, each under its word
-    rows: list[Row] = field(default_factory=list)
-    charts: list[Chart] = field(default_factory=list)
-    cost_notes: list[str] = field(default_factory=list)
+    rows: Sequence[list[Cell]] = ()  # of the stages that have ended
+    charts: str = ""  # as HTML
+    notes: Sequence[str] = ()
     running: RunningStage | None = None
     outlook: Outlook | None = None
     ended: bool = False
-    ending: Ending | None = None
+    lead: Lead | None = None  # only at the end, since an earlier verdict could still change
     problem: str | None = None  # why it has no summary
     resume_command: str | None = None
 
     def show(self, summary: Summary) -> None:
-        columns = _Columns(summary.measures)
-        self.rows = [_row(stage, summary, columns) for stage in summary.stages]
-        self.charts = sorted(
-            load_charts(summary, measures_only=True), key=lambda chart: not chart.limit
-        )
-        self.cost_notes, self.running = _cost_notes(summary), None
+        """A later stage may yet overturn a capacity or a knee, so none is marked before the end."""
+        signed = summary.signed_stage if self.ended else None
+        self.rows = [list(_finished_row(s, summary, s is signed)) for s in summary.stages]
+        charts = sorted(load_charts(summary, measures_only=True), key=lambda chart: not chart.limit)
+        self.charts = drawn(c if self.ended else replace(c, uprights=()) for c in charts)
+        self.notes, self.running = list(_notes(summary)), None
 
     @property
     def waited_s(self) -> int:
         return round(time.monotonic() - self.step_at)
 
-    def table(self) -> tuple[list[str], list[Row]]:
-        """Headings and rows. Once a stage has ended, a column with no figure is left out."""
-        rows = [*self.rows, self.running.row()] if self.running else self.rows
-        cells = [cell for row in rows for cell in row.figures.items()]
-        filled = {heading for heading, figure in cells if figure != text.MISSING or not self.rows}
-        return [heading for heading in dict(cells) if heading in filled], rows
+    def table(self) -> Table:
+        """Once a stage has ended, a column with no figure is left out."""
+        rough = list(self.running.row()) if self.running else []
+        if not self.rows:
+            return Table.of("Stages", [[replace(cell, shown=True) for cell in rough]])
+        unknown = [Cell("", text.MISSING)] * (len(self.rows[0]) - len(rough))
+        return Table.of("Stages", [*self.rows, rough + unknown] if rough else self.rows)
 
     @property
     def report(self) -> Path | None:
-        path = self.folder / "report.html" if self.folder and self.ending else None
+        path = self.folder / "report.html" if self.folder and self.lead else None
         return path if path and path.is_file() else None
 
 
@@ -204,7 +173,8 @@ class Panel(Observer):
 
     def __init__(self) -> None:
         self.runs: list[RunView] = []
-        text.money(1, "INR"), text.money(1, None)  # Babel reads its tables now, not under load.
+        # Babel reads its tables and Jinja compiles the chart now, not under load.
+        text.money(1, "INR"), text.money(1, None), drawn([])
 
     @property
     def busy(self) -> bool:
@@ -237,8 +207,7 @@ class Panel(Observer):
 
     def stage_began(self, stage: Stage) -> None:
         if run := (view := self._view()).run:
-            load = PATTERNS[run.pattern].load_name(stage)
-            view.running = RunningStage(stage, load, _Columns(run.measures))
+            view.running = RunningStage(stage, run)
 
     def requests_ended(self, requests: Sequence[Request]) -> None:
         if self.busy and (running := self._view().running):
@@ -249,21 +218,14 @@ class Panel(Observer):
             running.elapsed_s, running.users = pulse.elapsed_s, pulse.users
 
     def stage_ended(self, so_far: Summary) -> None:
-        view = self._view()
-        view.show(so_far)
-        # A later stage may yet overturn a capacity or a knee, so none is marked before the end.
-        view.charts = [replace(chart, uprights=()) for chart in view.charts]
+        self._view().show(so_far)
 
     def run_ended(self, summary: Summary | None, problem: str | None) -> None:
         view = self._view()
+        view.problem, view.running, view.ended = problem, None, True
         if summary:
             view.show(summary)
-            view.notices = [pair for pair in notices(summary) if pair[0] not in _IN_THE_HEADING]
+            view.lead = Lead(summary)
+            view.notices = [pair for pair in view.lead.notices if pair[0] not in _IN_THE_HEADING]
             if view.folder and not summary.complete:
                 view.resume_command = resume_command(view.folder)
-            result, reason = outcome(summary)
-            facts, remarks = sign_off.headline(summary), sign_off.Lead(summary).remarks
-            view.ending = Ending(
-                result=result, reason=reason, facts=facts, remarks=remarks, summary=summary
-            )
-        view.problem, view.running, view.ended = problem, None, True

@@ -49,10 +49,8 @@ def _stage(stage: StageFigures, currency: str) -> _Figures:
             yield series("stage_p95_seconds", **labels, metric=measure.name), spread.p95 / 1000
     for name, own in stage.measures.items():
         for figure in ("mean", "p50", "p95", "per_s"):
-            yield (
-                series("stage_measure", **labels, measure=name, figure=figure),
-                getattr(own, figure),
-            )
+            key = series("stage_measure", **labels, measure=name, figure=figure)
+            yield key, getattr(own, figure)
     if stage.accuracy:
         yield series("stage_accuracy_ratio", **labels), stage.accuracy.share
     if (frames := stage.frames) and frames.due:

@@ -23,15 +23,15 @@ class Totals:
 
     def __init__(self, run: Run, slo: Sequence[Limit]) -> None:
         self._measures, self._first_task = run.measures, run.usual_groups["task"]
-        self._histograms: dict[Series, Histogram] = defaultdict(Histogram)
+        self.histograms: dict[Series, Histogram] = defaultdict(Histogram)
         self._counts: dict[Series, float] = defaultdict(int)
         self._misses = [MissCount(x, run.usual_groups) for x in slo if x.measure.of == "request"]
         self._estimated = False
         names = {measure.name for measure in run.measures}
-        names |= {"other_model_replies", *["reasoning_tokens"] * ("output_tokens" in names)}
-        self._counts |= {
-            series(f"{n}_total"): 0 for n in (*_WORK, "other_model_replies") if n in names
-        }
+        if "output_tokens" in names:
+            names.add("reasoning_tokens")
+        for name in (*(name for name in _WORK if name in names), "other_model_replies"):
+            self._counts[series(f"{name}_total")] = 0
         # Any user class may also call a plain route, so more tasks can turn up later.
         for name in run.kind.split("+"):
             self._add_group("task_", [], task=name)
@@ -50,7 +50,7 @@ class Totals:
             self._add_group("host_", [r for r in requests if r.host == name], host=name)
         for measure in self._measures:
             if measure.name == "itl":
-                _add_gaps(self._histograms[series("itl_seconds")], ok)
+                _add_gaps(self.histograms[series("itl_seconds")], ok)
             elif measure.of == "request" and measure.name not in ("e2e", *_WORK, *SHARES):
                 self._add_values(measure, [request.value_of(measure) for request in ok])
         for misses in self._misses:
@@ -65,23 +65,19 @@ class Totals:
         """Returns those that succeeded."""
         counts = Counter(request.outcome for request in requests)
         for outcome in _OUTCOMES:
-            self._counts[series(f"{prefix}requests_total", **labels, outcome=outcome)] += counts[
-                outcome
-            ]
+            key = series(f"{prefix}requests_total", **labels, outcome=outcome)
+            self._counts[key] += counts[outcome]
         ok = [request for request in requests if request.outcome == "ok"]
         times_s = np.array([request.e2e_ms for request in ok]) / 1000
-        self._histograms[series(f"{prefix}e2e_seconds", **labels)].add(times_s)
+        self.histograms[series(f"{prefix}e2e_seconds", **labels)].add(times_s)
         return ok
 
     def _add_values(self, measure: Measure, given: Sequence[float | None]) -> None:
         values, name = np.array([value for value in given if value is not None]), measure.name
         if measure.kind == "latency":
-            key = (
-                series(f"{name}_seconds")
-                if measure.built_in
-                else series("measure_seconds", measure=name)
-            )
-            self._histograms[key].add(values * MS_IN[measure.unit] / 1000)
+            own = series("measure_seconds", measure=name)
+            key = series(f"{name}_seconds") if measure.built_in else own
+            self.histograms[key].add(values * MS_IN[measure.unit] / 1000)
         else:
             labels = {"measure": name, "kind": measure.kind}
             self._counts[series("measure_sum", **labels)] += float(values.sum())
@@ -96,9 +92,6 @@ class Totals:
             self._counts[series("checked_answers_total")] += len(checked)
             self._counts[series("valid_answers_total")] += sum(checked)
         self._estimated |= any(request.estimated for request in ok)
-
-    def histograms(self) -> list[tuple[Series, Histogram]]:
-        return list(self._histograms.items())
 
     def values(self) -> Iterator[tuple[Series, float]]:
         yield from self._counts.items()

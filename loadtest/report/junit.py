@@ -24,11 +24,11 @@ def junit_xml(lead: Lead) -> bytes:
             _add(added, problem, message=reason)
         _add(added, "system-out").text = plain(output)
 
-    said = [*lead.notices, (lead.result, lead.reason)]
-    said += [*((fact.name, fact.in_full) for fact in lead.facts), *lead.remarks]
     lines = [
         lead.subject,
-        *(f"{label}: {text}" for label, text in said),
+        *(f"{word}: {text}" for word, text in [*lead.notices, (lead.result, lead.reason)]),
+        *map(str, lead.facts),
+        *(f"{label}: {text}" for label, text in lead.remarks),
         *(command for section in findings(summary) for command in section.commands),
         *notices.warnings(summary),
     ]

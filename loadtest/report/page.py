@@ -8,8 +8,9 @@ from markupsafe import Markup
 
 from loadtest.report import plot, record, text
 
+FOLDER = Path(__file__).with_name("templates")
 TEMPLATES = jinja2.Environment(
-    loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+    loader=jinja2.FileSystemLoader(FOLDER),
     autoescape=True,
     auto_reload=False,
     undefined=jinja2.StrictUndefined,

@@ -60,7 +60,7 @@ def stages_csv(summary: Summary) -> str:
 
 def _row(stage: StageFigures, summary: Summary, columns: list[str]) -> list[object]:
     pricing = summary.pricing
-    values = msgspec.structs.asdict(stage) | {
+    values: object = msgspec.structs.asdict(stage) | {
         "run": summary.name,
         "model": summary.server.model,
         "simulated": summary.server.simulated,

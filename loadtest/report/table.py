@@ -94,7 +94,7 @@ class Fact:
 
 @dataclass(frozen=True)
 class Section:
-    """A titled part of a report. Only the HTML page draws the charts."""
+    """A titled part of a report. Only the HTML page has those with charts."""
 
     title: str
     paragraphs: Sequence[str] = ()

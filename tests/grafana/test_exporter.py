@@ -244,7 +244,7 @@ def test_closing_does_not_wait_for_a_run_that_never_started(watched, monkeypatch
 def test_a_port_in_use_is_refused_with_its_cure(watched):
     with (
         socket.create_server(("127.0.0.1", watched.port)),
-        pytest.raises(SetupError, match=r"is in use\. Choose another --metrics-port"),
+        pytest.raises(SetupError, match=r"in use\)\. Choose another --metrics-port"),
     ):
         watched.configure()
     watched.configure()  # as a second start from the web page would

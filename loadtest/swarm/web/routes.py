@@ -20,14 +20,11 @@ import psutil
 from flask import Response, jsonify, request, send_file, url_for
 from locust.env import Environment
 from locust.runners import WORKER_REPORT_INTERVAL, MasterRunner
-from markupsafe import Markup
 
-import loadtest.report
 from loadtest.config.settings import Settings
 from loadtest.engine.observer import Observer
-from loadtest.figures.schema import Summary
 from loadtest.live.panel import Panel
-from loadtest.report import notices, plot, sign_off, text
+from loadtest.report.page import FOLDER, TEMPLATES
 from loadtest.runs.records import Run
 from loadtest.swarm import patches
 from loadtest.swarm.web import form
@@ -37,21 +34,11 @@ from loadtest.verdict.summary import EXIT_SETUP
 _PAGE_IS_OPEN_S = 2.5  # an open page asks every second
 _RELOAD_S = 8.0  # the longest that a run waits for a page to reload
 _SETTLE_S = 10.0  # the longest that Start waits for Locust to finish the run before
-# The chart's two are the report's own.
-_TEMPLATES = (
-    *("page.html", "page.css", "page.js", "form.html", "panel.html"),
-    *("chart.html", "chart.css"),
+_TEMPLATES = ("page.html", "page.css", "page.js", "form.html", "panel.html", "chart.css")
+# The report's folder has chart.css.
+_JINJA = TEMPLATES.overlay(
+    loader=jinja2.FileSystemLoader([Path(__file__).with_name("templates"), FOLDER])
 )
-_JINJA = jinja2.Environment(
-    loader=jinja2.FileSystemLoader(
-        [Path(file).with_name("templates") for file in (__file__, loadtest.report.__file__)]
-    ),
-    autoescape=True,
-    auto_reload=False,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
-_JINJA.globals.update(plot=plot, text=text, notices=notices, subject=sign_off.subject)
 
 
 class _WatchedPanel(Panel):
@@ -60,19 +47,6 @@ class _WatchedPanel(Panel):
     def __init__(self) -> None:
         super().__init__()
         self._page_knows, self._page_heard_at = 0, -math.inf
-        self.charts = Markup()  # of the latest run: drawn as a stage ends, not on each poll
-
-    def stage_ended(self, so_far: Summary) -> None:
-        super().stage_ended(so_far)
-        self._draw()
-
-    def run_ended(self, summary: Summary | None, problem: str | None) -> None:
-        super().run_ended(summary, problem)
-        self._draw()
-
-    def _draw(self) -> None:
-        draw = vars(_JINJA.get_template("chart.html").module)["chart"]
-        self.charts = Markup().join(map(draw, self.runs[-1].charts))
 
     def heard_from_page(self, runs_known: int) -> None:
         self._page_knows, self._page_heard_at = runs_known, time.monotonic()
@@ -113,7 +87,6 @@ def _add_routes(ui: Any, base: str, panel: _WatchedPanel) -> None:
         html = _JINJA.get_template("panel.html").render(
             runs=panel.runs,
             problem=problem,
-            charts=panel.charts if view.charts else "",
             report_url=lambda number: url_for("loadtest_report", number=number),
         )
         step = None if view.run or view.ended else f"{view.step}… {view.waited_s} s"
