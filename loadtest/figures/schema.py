@@ -365,11 +365,8 @@ class StageFigures(Measured, kw_only=True):
     @property
     def targets(self) -> dict[str, Group]:
         """Empty but in a pipeline, since a scenario may also have a label named host."""
-        return {
-            name: group
-            for name, group in self.by.get("host", {}).items()
-            if group.in_flight is not None
-        }
+        groups = self.by.get("host", {})
+        return {name: group for name, group in groups.items() if group.in_flight is not None}
 
     @property
     def visits_per_s(self) -> float | None:

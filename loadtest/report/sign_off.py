@@ -111,11 +111,11 @@ def _capacity(verdict: Verdict, summary: Summary) -> Iterator[Fact]:
 
 
 def _fleet(verdict: Verdict, summary: Summary) -> Iterator[Fact]:
-    for name in (name for name, target in verdict.targets.items() if target.limiting):
-        yield Fact("Limiting target", name, "the first to give way")
+    where = "".join(f", at {name}" for name, target in verdict.targets.items() if target.limiting)
+    broke = f"the first to break{where}" if verdict.limiting else "none was shown to break"
     if verdict.capacity is None:
         if verdict.limiting:
-            yield Fact("Limiting SLO", verdict.limiting, "the first to break")
+            yield Fact("Limiting SLO", verdict.limiting, broke)
         return
     pricing, cameras = summary.pricing, verdict.cameras
     if pricing and verdict.cost_at_capacity and (summary.targets or summary.has(summary.unit_cost)):
@@ -128,7 +128,6 @@ def _fleet(verdict: Verdict, summary: Summary) -> Iterator[Fact]:
     if verdict.replicas or not cameras:
         yield _replicas(verdict, summary)
         yield _monthly_cost(verdict, summary)
-    broke = "the first to break" if verdict.limiting else "none was shown to break"
     yield Fact("Limiting SLO", verdict.limiting or MISSING, broke)
 
 

@@ -24,7 +24,7 @@ def section(summary: Summary) -> Section | None:
         rows = (_fleet(name, target, summary) for name, target in verdict.targets.items())
         tables.append(Table.of("Fleet", rows, _ENOUGH))
     for title, stage in deciding_stages(summary).items():
-        rows = (_load(name, group, stage) for name, group in stage.targets.items())
+        rows = (_load(n, stage.targets[n], stage) for n in summary.targets if n in stage.targets)
         tables.append(Table.of(f"{title}, stage {stage_name(stage, summary)}", rows))
     return Section("The targets", tables=[table for table in tables if table])
 

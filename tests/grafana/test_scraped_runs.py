@@ -34,7 +34,22 @@ class Mixed(LlmUser):
         self.chat(self.prompt(), body={"response_format": {"type": "json_object"}})
         self.request("GET", "/health")
 """
+PIPELINE = """
+from loadtest.swarm import LlmUser
+
+class Judged(LlmUser):
+    unit = "pages"
+
+    def visit(self):
+        self.chat(self.prompt())
+        self.chat(self.prompt(), host="judge")
+        self.measure(pages=3, score=-2, lookup_ms=40)
+"""
 RUNS = {
+    "pipeline": [
+        *["pipeline.py", "--rate=10", "--arrivals=constant", "--output-tokens=4"],
+        *["--target=judge --launch simulator", "--stage-time=6s", "--warmup-time=1s"],
+    ],
     # Evenly spaced, so that windows which differ by a scrape hold the same load.
     "chat": [
         *["chat", "--rate=25", "--arrivals=constant", "--output-tokens=16", "--peak-rate=60"],
@@ -70,6 +85,7 @@ def made_up_run():
 def scraped(tmp_path_factory):
     folder, port = tmp_path_factory.mktemp("scraped"), free_port()
     (folder / "mixed.py").write_text(MIXED)
+    (folder / "pipeline.py").write_text(PIPELINE)
     made_up = made_up_run()
     handler = functools.partial(SimpleHTTPRequestHandler, directory=PAGES)
     with (
@@ -109,7 +125,7 @@ def over_the_window(scraped, run, *panel):
     [
         ("llm", "chat|workers"),
         ("vision", "vision"),
-        ("service", "chat|workers"),
+        ("service", "chat|workers|pipeline"),
         ("capacity", "chat|vision|workers|made-up"),
     ],
 )
@@ -234,3 +250,18 @@ def test_a_simulated_run_is_labelled_so_on_every_dashboard(scraped, board):
         "chat": "SIMULATED",
         "vision": "Measured",
     }
+
+
+def test_own_measures_read_true_on_the_dashboard(scraped):
+    def read(title):
+        end = scraped.server.over_time('loadtest_stage_info{run="pipeline",phase="window"}')[-1][1][
+            -1
+        ][0]
+        query = next(
+            t["expr"] for p in panels("service") if p["title"] == title for t in p["targets"]
+        )
+        return scraped.server.one(filled(query, "pipeline", 5), end)
+
+    assert read("Own work a second") == pytest.approx(30, rel=0.2)
+    assert read("Own scores, mean") == pytest.approx(-2)
+    assert read("Own latencies, p95") == pytest.approx(0.04, rel=0.1)

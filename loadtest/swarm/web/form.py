@@ -13,6 +13,7 @@ from locust.env import Environment
 from werkzeug.datastructures import ImmutableMultiDict, MultiDict
 
 from loadtest.config.options import GROUPS, OPTIONS, Option
+from loadtest.config.targets import is_address
 from loadtest.config.urls import public_url
 from loadtest.engine.refusals import applies
 from loadtest.swarm.users import our_classes, tasks_of
@@ -105,7 +106,7 @@ def topics(environment: Environment, offered: Mapping[str, Any]) -> dict[str, li
 
 def shown_host(environment: Environment) -> str:
     host = environment.host if environment.host is not None else our_classes(environment)[0].host
-    return public_url(host or "")
+    return public_url(host) if host and is_address(host) else ""  # a class may name a target
 
 
 def _label(flag: str) -> str:
