@@ -150,7 +150,7 @@ def test_every_query_of_every_panel_returns_data(scraped, board, runs):
 @pytest.mark.parametrize(
     ("board", "runs"),
     [
-        ("llm", ["chat", "workers"]),
+        ("llm", ["chat", "pipeline", "workers"]),
         ("vision", ["vision"]),
         ("capacity", sorted([*RUNS, "made-up"])),
     ],
