@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from loadtest.report.notices import origin
 from loadtest.tools.comparison.entry import Entry
 
 
@@ -31,11 +32,8 @@ def _ranked(entries: Sequence[Entry]) -> tuple[str | None, str]:
     if len({verdict.unit for verdict in verdicts.values()}) > 1:
         return None, "They are signed in different units, such as users and requests a second."
     fleets = {(e.summary.terms.peak, e.settings.headroom, e.settings.spares) for e in entries}
-    if (
-        len(fleets) == 1
-        and all(v.monthly_cost is not None for v in verdicts.values())
-        and first.settings.peak
-    ):
+    billed = first.settings.peak and all(v.monthly_cost is not None for v in verdicts.values())
+    if billed and len(fleets) == 1:
         basis, costs = "monthly cost", {name: v.monthly_cost for name, v in verdicts.items()}
     else:
         in_visits = any(verdict.unit == "visits" for verdict in verdicts.values())
@@ -48,6 +46,4 @@ def _ranked(entries: Sequence[Entry]) -> tuple[str | None, str]:
     name, *level = (name for name, cost in priced.items() if cost == min(priced.values()))
     reason = f"By {basis}" + (f", level with {', '.join(level)}" if level else "")
     reason = "It is the only one" if len(entries) == 1 else reason
-    summary = first.summary
-    mark = " (predicted)" if summary.predicted else " (simulated)" * summary.server.simulated
-    return name, f"{reason}{mark}."
+    return name, f"{reason}{origin(first.summary)}."

@@ -3,10 +3,9 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import msgspec
+from msgspec import structs
 
 from loadtest.config.settings import Settings, parse_settings
-from loadtest.config.slo import Limit
 from loadtest.figures.schema import Summary
 from loadtest.runs.folder import Reader
 from loadtest.verdict.summary import as_last_judged
@@ -22,7 +21,7 @@ class Entry:
 
     def has_slo_of(self, other: "Entry") -> bool:
         """However each limit is spelt."""
-        old, new = ({_meaning(limit) for limit in e.settings.slo} for e in (self, other))
+        old, new = ({structs.replace(x, text="") for x in e.settings.slo} for e in (self, other))
         return old == new
 
     def judged_like(self, other: "Entry") -> "Entry":
@@ -37,7 +36,3 @@ def read_entry(folder: Path, name: str) -> Entry:
     """Derived again from the records, as it was last judged and priced. Nothing is written."""
     run, summary = Reader(folder).run(), as_last_judged(folder)
     return Entry(name, folder, summary, parse_settings(summary.flags, run.resolved), run.digests)
-
-
-def _meaning(limit: Limit) -> Limit:
-    return msgspec.structs.replace(limit, text="")

@@ -101,17 +101,15 @@ def differing_settings(entries: Sequence[Entry]) -> dict[str, list[str | None]]:
 def _settings(entry: Entry) -> dict[str, tuple[str | None, object]]:
     """Each setting's text, and its value, by which 2s and 2000ms are the same."""
     server = entry.summary.server
-    found: dict[str, tuple[str | None, object]] = {
-        name: (text, text)
-        for name, text in {
-            "Scenario": entry.summary.scenario,
-            "Model": server.model,
-            "Server": server.adapter,
-            "Server version": server.version,
-            "Provider": server.provider,
-            "Precision": server.precision,
-        }.items()
+    facts = {
+        "Scenario": entry.summary.scenario,
+        "Model": server.model,
+        "Server": server.adapter,
+        "Server version": server.version,
+        "Provider": server.provider,
+        "Precision": server.precision,
     }
+    found: dict[str, tuple[str | None, object]] = {n: (text, text) for n, text in facts.items()}
     shown_above = ("model", "server", "provider", "precision", "server-args")
     for name, option in OPTIONS.items():
         if name not in (*_INCIDENTAL_FLAGS, *shown_above):

@@ -5,14 +5,15 @@ the difference is beyond the noise, and otherwise it is `UNSETTLED`, which leave
 without a conclusion. The one exception is a difference smaller than a run can measure.
 """
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 
-from loadtest.config.measures import BUILT_IN, MS_IN, Measure, own
-from loadtest.figures.schema import Interval, LimitResult, Score, Spread, StageFigures, Summary
+from loadtest.config.measures import BUILT_IN, MS_IN, Measure, of_kind, own
+from loadtest.figures.schema import Interval, LimitResult, Measured, StageFigures, Summary
 from loadtest.tools.comparison import noise
 from loadtest.tools.comparison.images import ImageComparison
 
@@ -31,7 +32,7 @@ _LEAST_TAIL_MS, _MOST_LAG_MS = 1.0, 5.0
 _RARE = 0.01  # one more failure is let go only while failures are rarer than this
 
 
-class Check(msgspec.Struct, kw_only=True):
+class Check(msgspec.Struct):
     figure: str  # as summary.json names it, or a limit of the SLO, or a share of answers
     stage: int | None  # the baseline's
     baseline: float
@@ -41,11 +42,20 @@ class Check(msgspec.Struct, kw_only=True):
     unit: str  # "per_s", "share", or a measure's, such as "ms"
 
 
+class _Figure(NamedTuple):
+    """What is checked. The first three go into its `Check`."""
+
+    key: str
+    title: str
+    unit: str = "share"
+    better: str = "lower"
+
+
 def speed_checks(baseline: Summary, run: Summary, tolerance: float) -> Iterator[Check]:
     """Capacity, and then throughput, failures and latency at each load that both ran."""
     yield from _capacity(baseline, run, tolerance)
     for before, after in shared_stages(baseline, run):
-        yield from _Pair(before, after, tolerance, baseline).checks()
+        yield from _Pair(tolerance, before.index, before, after, baseline).checks()
 
 
 def quality_checks(
@@ -53,20 +63,25 @@ def quality_checks(
 ) -> Iterator[Check]:
     """Answers hardly depend on the load, so two searches with no load in common are checked too."""
 
-    def pooled(figure: str, read: Callable[[StageFigures], Score | None]) -> Iterator[Check]:
+    def pooled(figure: _Figure, field: str) -> Iterator[Check]:
         counts = []
         for summary in (baseline, run):
-            scores = [score for stage in stages_by_load(summary).values() if (score := read(stage))]
+            scores = [x for s in stages_by_load(summary).values() if (x := getattr(s, field))]
             counts.append(
                 (sum(s.graded - s.correct for s in scores), sum(s.graded for s in scores))
             )
-        return _share(figure, None, counts[0], counts[1], tolerance)
+        return gate.share(figure, *counts)
 
-    if images and images.graded:
-        yield from _by_image(images, tolerance)
-    else:
-        yield from pooled("wrong_answers", lambda stage: stage.accuracy)
-    yield from pooled("invalid_answers", lambda stage: stage.valid_answers)
+    gate, wrong = _Gate(tolerance, None), _Figure("wrong_answers", "Wrong answers")
+    if not (images and images.graded):
+        yield from pooled(wrong, "accuracy")
+    elif images.baseline_share is not None and images.share is not None:
+        yield gate.check(wrong, 1 - images.baseline_share, 1 - images.share, images.shown_worse)
+    else:  # a detector's answer is not simply right or wrong
+        boxes = _Figure(wrong.key, "Images with more box errors than in the other run")
+        was, now = images.better / images.graded, images.worse / images.graded
+        yield gate.check(boxes, was, now, images.shown_worse)
+    yield from pooled(_Figure("invalid_answers", "Invalid answers"), "valid_answers")
 
 
 def stages_by_load(summary: Summary) -> dict[tuple[object, ...], StageFigures]:
@@ -94,90 +109,53 @@ def _capacity(baseline: Summary, run: Summary, tolerance: float) -> Iterator[Che
         return  # users come in whole steps, and their stages are compared one by one
     if baseline.verdict.unit != run.verdict.unit:
         return
-    lower, upper = run.verdict.capacity, run.verdict.capacity_upper
-    finding: Finding = "within noise"
-    if (lower or 0) >= before * (1 - tolerance):
-        finding = "within tolerance"
-    elif upper is None:
-        finding = "too few samples"
-    elif upper < before * (1 - tolerance):
-        finding = "regression"
-    yield Check(
-        figure="capacity_rps",
-        stage=None,
-        baseline=before,
-        value=lower,
-        finding=finding,
-        title="Capacity",
-        unit="per_s",
-    )
-
-
-def _by_image(images: ImageComparison, tolerance: float) -> Iterator[Check]:
-    if images.baseline_share is not None and images.share is not None:
-        was, now, title = 1 - images.baseline_share, 1 - images.share, "Wrong answers"
-    else:  # a detector's answer is not simply right or wrong
-        was, now = images.better / images.graded, images.worse / images.graded
-        title = "Images with more box errors than in the other run"
-    finding: Finding = "regression" if images.shown_worse else "within noise"
-    yield Check(
-        figure="wrong_answers",
-        stage=None,
-        baseline=was,
-        value=now,
-        finding="within tolerance" if now <= was * (1 + tolerance) else finding,
-        title=title,
-        unit="share",
-    )
-
-
-def _share(
-    figure: str,
-    stage: int | None,
-    before: tuple[int, int],
-    after: tuple[int, int],
-    tolerance: float,
-    title: str = "",
-) -> Iterator[Check]:
-    """`before` and `after` are each a count of what went wrong, and its total."""
-    if not (before[1] and after[1]):
-        return
-    was, now = before[0] / before[1], after[0] / after[1]
-    finding: Finding = "within noise"
-    if now <= was * (1 + tolerance):
-        finding = "within tolerance"
-    elif now < _RARE and after[0] - was * after[1] <= 1:
-        finding = "too small to measure"
-    elif noise.share_rose(before, after):
-        finding = "regression"
-    yield Check(
-        figure=figure,
-        stage=stage,
-        baseline=was,
-        value=now,
-        finding=finding,
-        title=title or figure.replace("_", " ").capitalize(),
-        unit="share",
-    )
+    upper = run.verdict.capacity_upper
+    fell = None if upper is None else upper < before * (1 - tolerance)
+    figure = _Figure("capacity_rps", "Capacity", "per_s", "higher")
+    yield _Gate(tolerance, None).check(figure, before, run.verdict.capacity, fell)
 
 
 @dataclass(frozen=True)
-class _Percentile:
-    value: float
-    interval: Interval
+class _Gate:
+    """Gives every finding, for one stage of the baseline or for the whole run."""
 
-    @classmethod
-    def of(cls, spread: Spread, name: str) -> "_Percentile":
-        return cls(getattr(spread, name), spread.intervals.get(name, (None, None)))
+    tolerance: float
+    stage: int | None
+
+    def check(
+        self, figure: _Figure, was: float, now: float | None, shown: bool | None, tiny: bool = False
+    ) -> Check:
+        """`shown` says if the change is beyond the noise, and is None with too few samples.
+
+        A `tiny` change is smaller than a run can measure.
+        """
+        worse = 1 if figure.better == "lower" else -1
+        worst_allowed = was * (1 + worse * math.copysign(self.tolerance, was))
+        finding: Finding = "regression" if shown else "within noise"
+        if worse * (now or 0) <= worse * worst_allowed:
+            finding = "within tolerance"
+        elif tiny:
+            finding = "too small to measure"
+        elif shown is None:
+            finding = "too few samples"
+        return Check(figure.key, self.stage, was, now, finding, figure.title, figure.unit)
+
+    def share(
+        self, figure: _Figure, before: tuple[int, int], after: tuple[int, int]
+    ) -> Iterator[Check]:
+        """`before` and `after` are each a count of what went wrong, and its total."""
+        if before[1] and after[1]:
+            was, now = before[0] / before[1], after[0] / after[1]
+            one_more = now < _RARE and after[0] - was * after[1] <= 1
+            yield self.check(figure, was, now, noise.share_rose(before, after), one_more)
 
 
 @dataclass(frozen=True)
-class _Pair:
+class _Pair(_Gate):
     """The baseline's stage and the other run's, at one load."""
 
     before: StageFigures
     after: StageFigures
-    tolerance: float
     baseline: Summary
 
     def checks(self) -> Iterator[Check]:
@@ -188,11 +166,18 @@ class _Pair:
         if before.concurrency or overloaded:
             yield from self._throughput()
         failures = [(s.requests.failed, s.requests.failed + s.requests.ok) for s in (before, after)]
-        yield from _share("failure_rate", before.index, failures[0], failures[1], self.tolerance)
+        yield from self.share(_Figure("failure_rate", "Failure rate"), *failures)
         if overloaded or searched_past:
             return
-        yield from self._latencies()
-        yield from self._groups()
+        # Few runs have the samples for a p99, and a search's brief stages lack them for a p95.
+        brief = {before.role, after.role} & {"scout", "flat-out"}
+        yield from self._latencies(before, after, {"p50": True, "p95": not brief, "p99": False})
+        # A small group's slowdown does not move the stage's own percentiles.
+        for dimension, groups in before.by.items():
+            for value, group in groups.items():
+                if other := after.by.get(dimension, {}).get(value):
+                    where = f"by.{dimension}.{value}.", f" of {dimension} {value}"
+                    yield from self._latencies(group, other, {"p50": False}, *where)
         yield from self._scores()
         if before.slo and after.slo and "scout" not in (before.role, after.role):
             limits = {limit.limit: limit for limit in after.slo.limits}
@@ -201,56 +186,39 @@ class _Pair:
                     yield from self._limit(limit, limits[limit.limit])
 
     def _throughput(self) -> Iterator[Check]:
-        before = self.before
+        before, after = self.before, self.after
         if not (was := before.requests_per_s):
             return
-        now = self.after.requests_per_s or 0
-        fell = self._queue_grew_faster() if before.rate else self._fewer_answers()
-        finding: Finding = "within noise"
-        if now >= was * (1 - self.tolerance):
-            finding = "within tolerance"
-        elif fell is None:
-            finding = "too few samples"
+        if before.rate:
+            # Slices count requests by their start, which in an open loop is not the server's doing.
+            # So an overload is read from its waits, which climb all through both stages.
+            fell = noise.rose(before, after, lambda part: part.e2e_p50_ms, shaped=True)
+        else:
+            fell = noise.rose(after, before, lambda part: part.ok, shaped=False)
+        now = after.requests_per_s or 0
         # Each user may have one request on either side of the window's edge.
-        elif fell and (was - now) * before.seconds > (before.concurrency or 0):
-            finding = "regression"
-        yield Check(
-            figure="requests_per_s",
-            stage=before.index,
-            baseline=was,
-            value=now,
-            finding=finding,
-            title="Requests/s",
-            unit="per_s",
-        )
+        fell = fell and (was - now) * before.seconds > (before.concurrency or 0)
+        yield self.check(_Figure("requests_per_s", "Requests/s", "per_s", "higher"), was, now, fell)
 
-    def _queue_grew_faster(self) -> bool | None:
-        """Slices count requests by their start, which in an open loop is not the server's doing.
-
-        So an overload is read from its waits, which climb all through both stages.
-        """
-        return noise.rose(self.before, self.after, lambda part: part.e2e_p50_ms, shaped=True)
-
-    def _fewer_answers(self) -> bool | None:
-        return noise.rose(self.after, self.before, lambda part: part.ok, shaped=False)
-
-    @property
-    def _timed(self) -> list[Measure]:
-        return _LATENCIES + [m for m in own(self.baseline.measures) if m.kind == "latency"]
-
-    def _latencies(self) -> Iterator[Check]:
-        brief = {self.before.role, self.after.role} & {"scout", "flat-out"}
-        for measure in self._timed:
-            old, new = self.before.spread_of(measure), self.after.spread_of(measure)
-            for name in ("p50", "p95", "p99"):
-                if not (old and new):
-                    break
-                was, now = _Percentile.of(old, name), _Percentile.of(new, name)
-                # Few runs have the samples for a p99, and a search's brief stages lack them for a
-                # p95, so those count only where their intervals are apart.
-                if name == "p50" or (name == "p95" and not brief) or _apart(was, now):
-                    figure, title = f"{_path(measure)}.{name}", f"{measure.title} {name}"
-                    yield self._latency(figure, title, measure, name, was, now)
+    def _latencies(
+        self,
+        before: Measured,
+        after: Measured,
+        parts: dict[str, bool],
+        path: str = "",
+        of: str = "",
+    ) -> Iterator[Check]:
+        """Each of `parts` counts always, or else only where its two intervals are apart."""
+        for measure in _LATENCIES + of_kind(own(self.baseline.measures), "latency"):
+            if not ((old := before.spread_of(measure)) and (new := after.spread_of(measure))):
+                continue
+            for part, always in parts.items():
+                apart = _apart(*(each.intervals.get(part, (None, None)) for each in (old, new)))
+                if always or apart:
+                    key, title = f"{path}{_path(measure)}.{part}", f"{measure.title} {part}{of}"
+                    figure = _Figure(key, title, measure.unit)
+                    was, now = getattr(old, part), getattr(new, part)
+                    yield self._latency(figure, measure, part, was, now, apart)
 
     def _scores(self) -> Iterator[Check]:
         """The mean of each other measure that is better one way, or that a limit shows to be."""
@@ -258,34 +226,10 @@ class _Pair:
         ways = {x.metric: "higher" if x.is_floor else "lower" for x in limits}
         for measure in (m for m in own(self.baseline.measures) if m.kind != "latency"):
             old, new = self.before.spread_of(measure), self.after.spread_of(measure)
-            if not (old and new and (better := measure.better or ways.get(measure.name))):
-                continue
-            finding: Finding = "regression" if noise.means_differ(old, new) else "within noise"
-            worse = new.mean - old.mean if better == "lower" else old.mean - new.mean
-            yield Check(
-                figure=f"{_path(measure)}.mean",
-                stage=self.before.index,
-                baseline=old.mean,
-                value=new.mean,
-                finding=finding if worse > self.tolerance * abs(old.mean) else "within tolerance",
-                title=f"{measure.title}, mean",
-                unit=measure.unit,
-            )
-
-    def _groups(self) -> Iterator[Check]:
-        """A small group's slowdown does not move the stage's own percentiles."""
-        for dimension, groups in self.before.by.items():
-            others = self.after.by.get(dimension, {})
-            for value in (value for value in groups if value in others):
-                for measure in self._timed:
-                    old, new = groups[value].spread_of(measure), others[value].spread_of(measure)
-                    if not (old and new):
-                        continue
-                    was, now = _Percentile.of(old, "p50"), _Percentile.of(new, "p50")
-                    if _apart(was, now):
-                        figure = f"by.{dimension}.{value}.{_path(measure)}.p50"
-                        named = f"{measure.title} p50 of {dimension} {value}"
-                        yield self._latency(figure, named, measure, "p50", was, now)
+            if old and new and (better := measure.better or ways.get(measure.name)):
+                key, title = f"{_path(measure)}.mean", f"{measure.title}, mean"
+                figure = _Figure(key, title, measure.unit, better)
+                yield self.check(figure, old.mean, new.mean, noise.means_differ(old, new))
 
     def _limit(self, old: LimitResult, new: LimitResult) -> Iterator[Check]:
         found: list[Check] = []
@@ -293,13 +237,15 @@ class _Pair:
             return  # `quality_checks` has these, from more answers
         if old.threshold_ms is None:
             counts = (old.misses, old.samples), (new.misses, new.samples)
-            found += _share(old.limit, self.before.index, *counts, self.tolerance, old.limit)
+            found += self.share(_Figure(old.limit, old.limit), *counts)
         elif old.observed is not None and new.observed is not None:
-            was = _Percentile(old.observed, old.interval)
-            now = _Percentile(new.observed, new.interval)
-            part = "p50" if old.allowed >= 0.5 else "p95"
-            measure = self.baseline.measure(old.metric)
-            found.append(self._latency(old.limit, old.limit, measure, part, was, now))
+            measure, part = (
+                self.baseline.measure(old.metric),
+                "p50" if old.allowed >= 0.5 else "p95",
+            )
+            figure = _Figure(old.limit, old.limit, measure.unit)
+            apart = _apart(old.interval, new.interval)
+            found.append(self._latency(figure, measure, part, old.observed, new.observed, apart))
         for check in found:
             # A search proves the highest rate that it can, so its proof may fail by chance.
             if (old.result, new.result, self.before.role) == ("pass", "fail", "load"):
@@ -307,36 +253,14 @@ class _Pair:
             yield check
 
     def _latency(
-        self,
-        figure: str,
-        title: str,
-        measure: Measure,
-        part: str,
-        was: _Percentile,
-        now: _Percentile,
+        self, figure: _Figure, of: Measure, part: str, was: float, now: float, apart: bool | None
     ) -> Check:
         """`part` is "p50" for a median, and otherwise names a tail."""
-        alike = BUILT_IN.get(_WANDERS_AS.get(measure.name, ""), measure)
+        alike = BUILT_IN.get(_WANDERS_AS.get(of.name, ""), of)
         name, shaped = "p50" if part == "p50" else "p95", self.before.whole_pattern
         rose = noise.rose(self.before, self.after, lambda s: s.percentile(alike, name), shaped)
-        finding: Finding = "within noise"
-        if now.value <= was.value * (1 + self.tolerance):
-            finding = "within tolerance"
-        elif (now.value - was.value) * MS_IN[measure.unit] <= self._least_ms(measure.name, part):
-            finding = "too small to measure"
-        elif was.interval[1] is None or now.interval[0] is None or rose is None:
-            finding = "too few samples"
-        elif rose and _apart(was, now):
-            finding = "regression"
-        return Check(
-            figure=figure,
-            stage=self.before.index,
-            baseline=was.value,
-            value=now.value,
-            finding=finding,
-            title=title,
-            unit=measure.unit,
-        )
+        tiny = (now - was) * MS_IN[of.unit] <= self._least_ms(of.name, part)
+        return self.check(figure, was, now, None if rose is None else apart and rose, tiny)
 
     def _least_ms(self, metric: str, part: str) -> float:
         """The smallest difference that is not the machine's own."""
@@ -350,9 +274,9 @@ class _Pair:
         return least_ms
 
 
-def _apart(was: _Percentile, now: _Percentile) -> bool:
-    highest, lowest = was.interval[1], now.interval[0]
-    return highest is not None and lowest is not None and lowest > highest
+def _apart(was: Interval, now: Interval) -> bool | None:
+    """None if the samples are too few for the ends that face each other."""
+    return None if was[1] is None or now[0] is None else now[0] > was[1]
 
 
 def _path(measure: Measure) -> str:

@@ -31,7 +31,7 @@ _WORST_FIRST = ("fail", "inconclusive", "pass")
 _MOST_NAMED = 3  # figures in a sentence; the table has them all
 
 
-class Standing(msgspec.Struct, kw_only=True):
+class Standing(msgspec.Struct):
     """One run against the baseline."""
 
     name: str
@@ -62,14 +62,11 @@ class Comparison(msgspec.Struct, kw_only=True):
 def compare(entries: Sequence[Entry], tolerance: float, replicas: Sequence[int] = ()) -> Comparison:
     """`replicas` says how many each run was served by, and holds a 1."""
     baseline, *others = entries
-    runs = [_unjudged(baseline), *(_standing(baseline, entry, tolerance) for entry in others)]
+    runs = [Standing(e.name, e.summary.server.simulated, e.summary.predicted) for e in entries]
     warnings = [text for entry in entries if (text := newer_beside(entry.folder))]
-    warnings += [
-        text
-        for entry in others
-        for differences in (likeness.unlike, likeness.cautions)
-        for text in differences(baseline, entry)
-    ]
+    for standing, entry in zip(runs[1:], others, strict=True):
+        _judge(standing, baseline, entry, tolerance)
+        warnings += [*likeness.unlike(baseline, entry), *likeness.cautions(baseline, entry)]
     basis = _add_scaling(runs, entries, replicas, warnings) if replicas else None
     left_out = {run.name: run.unranked for run in runs if run.unranked}
     name, cheapest_reason = cheapest(entries, left_out)
@@ -93,29 +90,25 @@ def compare(entries: Sequence[Entry], tolerance: float, replicas: Sequence[int] 
     )
 
 
-def _unjudged(entry: Entry) -> Standing:
-    summary = entry.summary
-    return Standing(
-        name=entry.name, simulated=summary.server.simulated, predicted=summary.predicted
-    )
-
-
-def _standing(baseline: Entry, entry: Entry, tolerance: float) -> Standing:
-    standing = _unjudged(entry)
+def _judge(standing: Standing, baseline: Entry, entry: Entry, tolerance: float) -> None:
     if images := compare_images(baseline.folder, entry.folder):
         standing.images, standing.items_in_common = images, images.items
         standing.agreement = images.agreement
+    doubts = [*_unsound(baseline), *_unsound(entry)]
     if any(likeness.unlike(baseline, entry)):
         standing.result, standing.unranked = "inconclusive", f"it is not like {baseline.name}"
-        standing.reasons = [
-            *_unsound(baseline),
-            *_unsound(entry),
-            f"{entry.name} is not like {baseline.name}, so a change in its figures shows nothing.",
-        ]
-        return standing
+        why = f"{entry.name} is not like {baseline.name}, so a change in its figures shows nothing."
+        standing.reasons = [*doubts, why]
+        return
 
     quality = list(quality_checks(baseline.summary, entry.summary, images, tolerance))
-    other_work = [*likeness.other_work(baseline, entry), *_other_answers(standing, tolerance)]
+    other_work = list(likeness.other_work(baseline, entry))
+    agreement = images.agreement if images and not images.graded else None
+    if agreement is not None and agreement < 1 - tolerance:
+        other_work.append(
+            f"{entry.name} answers otherwise than the baseline, and without labels there is no "
+            "telling which is right. Give --dataset labelled images."
+        )
     if other_work:
         standing.unranked = f"it did other work than {baseline.name}"
     elif _named(quality, "regression", *UNSETTLED):
@@ -125,7 +118,6 @@ def _standing(baseline: Entry, entry: Entry, tolerance: float) -> Standing:
     judge = baseline if baseline.settings.slo else entry
     old, new = baseline.judged_like(judge), entry.judged_like(judge)
     shown = _lost_pass(old, new)
-    doubts = [*_unsound(baseline), *_unsound(entry)]
     if not any(stage.requests.ok for stage in baseline.summary.stages):
         doubts.append(f"No request of the baseline, {baseline.name}, succeeded.")
     if not doubts:
@@ -136,21 +128,6 @@ def _standing(baseline: Entry, entry: Entry, tolerance: float) -> Standing:
         doubts += _worse_verdict(old, new) or _worse_verdict(baseline, entry)
     standing.result = "regression" if shown else "inconclusive" if doubts else "pass"
     standing.reasons = [*shown, *other_work] if shown else doubts
-    return standing
-
-
-def _other_answers(run: Standing, tolerance: float) -> Iterator[str]:
-    images = run.images
-    if (
-        images
-        and not images.graded
-        and images.agreement is not None
-        and images.agreement < 1 - tolerance
-    ):
-        yield (
-            f"{run.name} answers otherwise than the baseline, and without labels there is no "
-            "telling which is right. Give --dataset labelled images."
-        )
 
 
 def _unsound(entry: Entry) -> Iterator[str]:

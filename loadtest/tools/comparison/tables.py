@@ -4,31 +4,14 @@ from collections.abc import Callable, Iterator, Sequence
 
 from loadtest.config.measures import of_kind
 from loadtest.figures.schema import PER_UNIT, Cost, StageFigures, Summary
-from loadtest.report import sign_off
+from loadtest.report import sign_off, text
 from loadtest.report.details import main_stage
 from loadtest.report.markdown import bullets, escaped, markdown_table
 from loadtest.report.notices import notices, origin
 from loadtest.report.screen import STYLES, Screen
-from loadtest.report.stages import (
-    NOT_A_QUOTE,
-    measures_shown,
-    priced,
-    share_of,
-    stage_money,
-)
+from loadtest.report.stages import NOT_A_QUOTE, measures_shown, priced, share_of, stage_money
 from loadtest.report.table import Column, Table
-from loadtest.report.text import (
-    MISSING,
-    heading,
-    in_unit,
-    load,
-    money,
-    number,
-    percent,
-    rate,
-    scale_of,
-    size,
-)
+from loadtest.report.text import MISSING, money, number, percent, rate, size
 from loadtest.tools.comparison.entry import Entry
 from loadtest.tools.comparison.images import ImageComparison
 from loadtest.tools.comparison.regression import Check, stages_by_load
@@ -42,48 +25,42 @@ def print_comparison(entries: Sequence[Entry], comparison: Comparison) -> None:
     screen = Screen()
     for entry in entries:
         screen.say(sign_off.subject(entry.summary), f"{entry.name}:")
-    for word, text in _notices(entries):
-        screen.say(text, f"{word}:", "yellow")
     for table in _tables(entries, comparison):
         screen.table(table)
     screen.say()
-    for warning in comparison.warnings:
-        screen.say(warning, "Warning:", "yellow")
-    screen.say(_cheapest(comparison), "Cheapest that passes:")
-    screen.say(comparison.reason, f"{_word(entries, comparison)}:", STYLES[comparison.result])
+    for label, words, style in _conclusions(entries, comparison):
+        screen.say(words, f"{label}:", style)
 
 
 def comparison_markdown(entries: Sequence[Entry], comparison: Comparison) -> str:
+    said = reversed(list(_conclusions(entries, comparison)))  # a page is read from its top
     blocks = [
         "## Comparison",
-        *(f"> **{escaped(word)}.** {escaped(text)}" for word, text in _notices(entries)),
-        f"**{_word(entries, comparison)}.** {escaped(comparison.reason)}",
-        f"**Cheapest that passes:** {escaped(_cheapest(comparison))}",
+        *(f"**{escaped(label)}.** {escaped(words)}" for label, words, _ in said),
         bullets(f"{entry.name}: {sign_off.subject(entry.summary)}" for entry in entries),
         *map(markdown_table, _tables(entries, comparison)),
     ]
-    if comparison.warnings:
-        blocks += ["### Warnings", bullets(comparison.warnings)]
     return "\n\n".join(blocks)
 
 
-def _word(entries: Sequence[Entry], comparison: Comparison) -> str:
-    word = "NO REGRESSION" if comparison.result == "pass" else comparison.result.upper()
-    return word + "".join(dict.fromkeys(origin(entry.summary) for entry in entries))
-
-
-def _cheapest(comparison: Comparison) -> str:
-    return f"{comparison.cheapest or 'none is named'}. {comparison.cheapest_reason}"
-
-
-def _notices(entries: Sequence[Entry]) -> Iterator[tuple[str, str]]:
-    """Each run's own, with those that several share given once."""
+def _conclusions(entries: Sequence[Entry], found: Comparison) -> Iterator[tuple[str, str, str]]:
+    """Each has a label and a colour, and the result is last. A shared notice is given once."""
     names: dict[tuple[str, str], list[str]] = {}
     for entry in entries:
         for notice in notices(entry.summary):
             names.setdefault(notice, []).append(entry.name)
-    for (word, text), runs in names.items():
-        yield f"{word} ({', '.join(runs)})", text
+    for (word, words), runs in names.items():
+        yield f"{word} ({', '.join(runs)})", words, "yellow"
+    for warning in found.warnings:
+        yield "Warning", warning, "yellow"
+    yield (
+        "Cheapest that passes",
+        f"{found.cheapest or 'none is named'}. {found.cheapest_reason}",
+        "",
+    )
+    word = "NO REGRESSION" if found.result == "pass" else found.result.upper()
+    word += "".join(dict.fromkeys(origin(entry.summary) for entry in entries))
+    yield word, found.reason, STYLES[found.result]
 
 
 def _tables(entries: Sequence[Entry], comparison: Comparison) -> Iterator[Table]:
@@ -192,20 +169,19 @@ def _at_one_load(
     def row(show: Callable[[StageFigures], str]) -> list[str]:
         return [show(stage) if stage else MISSING for stage in stages]
 
-    pairs = list(zip(stages, summaries, strict=True))
-    yield (
-        "Load",
-        [
-            load(stage, summary) + ("" if stage.valid else " (invalid)") if stage else MISSING
-            for stage, summary in pairs
-        ],
-    )
+    def name_of(stage: StageFigures | None, summary: Summary) -> str:
+        return text.load(stage, summary) + " (invalid)" * (not stage.valid) if stage else MISSING
+
+    yield "Load", [*map(name_of, stages, summaries)]
     yield "Requests/s", row(lambda s: number(s.requests_per_s))
     work = (m for each in summaries for m in of_kind(each.measures, "work")[-1:])
     for measure in dict.fromkeys(work):
-        yield f"{heading(measure)}/s", [number(s.per_s(measure) if s else None) for s in stages]
+        yield (
+            f"{text.heading(measure)}/s",
+            [number(s.per_s(measure) if s else None) for s in stages],
+        )
     for measure in {m.name: m for each in summaries for m in measures_shown(each)}.values():
-        spreads, scale = [stage and stage.spread_of(measure) for stage in stages], scale_of(measure)
+        spreads, scale = [s and s.spread_of(measure) for s in stages], text.scale_of(measure)
         for name in ("p50", "p95"):
             title = ", ".join(filter(None, [f"{measure.title} {name}", measure.unit]))
             yield title, [number(getattr(s, name) * scale if s else None) for s in spreads]
@@ -219,10 +195,7 @@ def _at_one_load(
     yield "Joules per image", row(lambda s: number(s.telemetry.joules_per_image))
     for name, amounts in _unit_costs(summaries, [s.cost if s else Cost() for s in stages]).items():
         each = zip(amounts, stages, summaries, strict=True)
-        yield (
-            name,
-            [stage_money(amount, s, summary) if s else MISSING for amount, s, summary in each],
-        )
+        yield name, [stage_money(amount, s, run) if s else MISSING for amount, s, run in each]
 
 
 def _changes(baseline: Summary, comparison: Comparison) -> Table | None:
@@ -234,13 +207,13 @@ def _changes(baseline: Summary, comparison: Comparison) -> Table | None:
     ]
     if not found:
         return None
-    loads = {stage.index: f" at {load(stage, baseline)}" for stage in baseline.stages}
+    loads = {stage.index: f" at {text.load(stage, baseline)}" for stage in baseline.stages}
 
     def figure(check: Check) -> str:
         return check.title + ("" if check.stage is None else loads[check.stage])
 
     def amount(check: Check, value: float | None) -> str:
-        return in_unit(value, {"share": "%", "per_s": ""}.get(check.unit, check.unit))
+        return text.in_unit(value, {"share": "%", "per_s": ""}.get(check.unit, check.unit))
 
     columns = [
         Column("Figure", [figure(check) for _, check in found], words=True),
