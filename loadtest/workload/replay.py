@@ -10,7 +10,6 @@ from loadtest.workload.trace import Trace
 from servers.errors import SetupError
 
 _ROW = np.dtype([("at_s", "<f8"), ("input", "<i4"), ("output", "<i4")])
-_SPAN = np.dtype([("first", "<i8"), ("end", "<i8")])
 
 
 @dataclass(frozen=True)
@@ -30,16 +29,16 @@ class Replay(msgspec.Struct, frozen=True):
     read: int = 0  # the rows of the time that is replayed
     left_out: int = 0  # those of them that have no lengths
     too_long: int = 0  # those that are beyond the model's context. They are sent, and fail
-    spans: bytes = b""  # each row's part of `blocks`
+    offsets: bytes = b""  # where each row's part of `blocks` begins, and the last one ends
     blocks: bytes = b""
     block_tokens: int = 0
 
     def share(self, worker: int, workers: int) -> Iterator[TraceRow]:
-        rows, spans = np.frombuffer(self.rows, _ROW), np.frombuffer(self.spans, _SPAN)
-        blocks = np.frombuffer(self.blocks, "<i8")
+        rows = np.frombuffer(self.rows, _ROW)
+        offsets, blocks = np.frombuffer(self.offsets, "<i8"), np.frombuffer(self.blocks, "<i8")
         for index in range(worker, len(rows), workers):
             at_s, inputs, outputs = rows[index].item()
-            own = blocks[slice(*spans[index].item())].tolist() if len(spans) else []
+            own = blocks[offsets[index] : offsets[index + 1]].tolist() if len(offsets) else []
             yield TraceRow(at_s, inputs, outputs, own, self.block_tokens)
 
 
@@ -47,49 +46,36 @@ def prepare_replay(
     trace: Trace, speed_up: float, most_s: float | None, context_tokens: int | None
 ) -> tuple[Replay, list[str]]:
     """The rows to send, and a warning about each kind of row that cannot be served."""
-    at_s, outputs = trace.at_s / speed_up, np.maximum(trace.output_tokens, 1)
+    at_s = trace.at_s / speed_up
     # The last row is followed by a mean gap, as every other row is.
     whole_s = max(float(at_s[-1]) * (1 + 1 / max(len(at_s) - 1, 1)), 1.0)
     seconds = min(whole_s, most_s or whole_s)
-    in_time = at_s < seconds
-    fits = trace.input_tokens.astype(np.int64) + outputs <= (context_tokens or np.inf)
-    keep = np.flatnonzero(in_time)
-    if not fits[keep].any():
+    count = int(at_s.searchsorted(seconds))
+    inputs, outputs = trace.input_tokens[:count], np.maximum(trace.output_tokens[:count], 1)
+    fits = inputs.astype(np.int64) + outputs <= (context_tokens or np.inf)
+    if not fits.any():
         raise SetupError(
             f"No row of the trace fits the model's context of {context_tokens:,} tokens. "
             "Serve the model with a longer context, or use another trace."
         )
     warnings = []
-    if too_long := int((in_time & ~fits).sum()):
+    if too_long := int((~fits).sum()):
         warnings.append(
-            f"{too_long:,} of the trace's {int(in_time.sum()):,} rows are beyond the model's "
+            f"{too_long:,} of the trace's {count:,} rows are beyond the model's "
             f"context of {context_tokens:,} tokens, so they fail, as they would in service."
         )
-    if late := int((~in_time).sum()):
+    if late := len(at_s) - count:
         warnings.append(f"--stage-time ends the replay before the trace's last {late:,} rows.")
 
     # The times of rows without counts are not kept, so they are taken to be spread like the rest.
-    uncounted = round(trace.left_out * float(in_time.mean()))
-    rows = np.empty(len(keep), _ROW)
-    rows["at_s"], rows["input"], rows["output"] = (
-        at_s[keep],
-        trace.input_tokens[keep],
-        outputs[keep],
-    )
-    replay = Replay(
-        len(keep),
-        seconds,
-        int(rows["input"][fits[keep]].max()),
-        rows.tobytes(),
-        read=int(in_time.sum()) + uncounted,
-        left_out=uncounted,
-        too_long=too_long,
-    )
+    uncounted = round(trace.left_out * (count / len(at_s)))
+    rows = np.rec.fromarrays([at_s[:count], inputs, outputs], _ROW).tobytes()
+    longest = int(inputs[fits].max())
+    replay = Replay(count, seconds, longest, rows, count + uncounted, uncounted, too_long)
     if trace.block_ids is not None and trace.block_offsets is not None:
-        spans = np.empty(len(keep), _SPAN)
-        spans["first"], spans["end"] = trace.block_offsets[keep], trace.block_offsets[keep + 1]
-        blocks = trace.block_ids[: spans["end"][-1]].astype("<i8").tobytes()
+        offsets = trace.block_offsets[: count + 1].astype("<i8")
+        blocks = trace.block_ids[: offsets[-1]].astype("<i8").tobytes()
         replay = msgspec.structs.replace(
-            replay, spans=spans.tobytes(), blocks=blocks, block_tokens=trace.block_tokens or 0
+            replay, offsets=offsets.tobytes(), blocks=blocks, block_tokens=trace.block_tokens or 0
         )
     return replay, warnings
