@@ -12,14 +12,14 @@ import subprocess
 import sys
 import tempfile
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from loadtest.config.config_file import as_typed
 from loadtest.figures.flat import flat_requests
 from loadtest.figures.schema import Summary
 from loadtest.runs.folder import SUMMARY, Reader
@@ -74,26 +74,13 @@ def run(scenario: str | os.PathLike[str], /, **flags: object) -> Run:
 
 def _arguments(flags: Mapping[str, object]) -> Iterator[str]:
     for name, value in flags.items():
-        flag = "--" + name.replace("_", "-")
+        flag = name.replace("_", "-")
+        if flag == "target" and isinstance(value, Mapping):
+            value = shlex.join(word for one in value for word in (one, *_arguments(value[one])))
         if value is True:
-            yield flag
+            yield f"--{flag}"
         elif value is not None and value is not False:
-            yield f"{flag}={_as_typed(flag, value)}"
-
-
-def _as_typed(flag: str, value: object) -> str:
-    if flag == "--target" and isinstance(value, Mapping):
-        return shlex.join(word for name in value for word in (name, *_arguments(value[name])))
-    if isinstance(value, Mapping):
-        headers = "\n".join(f"{name}: {text}" for name, text in value.items())
-        return headers if flag == "--header" else json.dumps(value)
-    if isinstance(value, Iterable) and not isinstance(value, str):
-        parts = [_as_typed(flag, part) for part in value]
-        join = {"--server-args": shlex.join, "--header": "\n".join, "--target": " ".join}.get(
-            flag, ",".join
-        )
-        return join(parts)
-    return f"{value.total_seconds()}s" if isinstance(value, timedelta) else str(value)
+            yield f"--{flag}={as_typed(flag, value)}"
 
 
 def _relay(command: list[str]) -> str:

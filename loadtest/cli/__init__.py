@@ -6,20 +6,20 @@ from importlib import import_module
 
 from servers.errors import SetupError
 
-# Each module has a `main(argv) -> int`.
+# Each is a module of this package, which has a `main(argv) -> int`.
 _VERBS = {
-    "run": ("loadtest.cli.run", "run a scenario: chat, vision, ... or your own locustfile"),
-    "resume": ("loadtest.cli.resume", "carry on a run or a tune that was cut short"),
-    "tune": ("loadtest.cli.tune", "find the cheapest settings of a server that pass the SLO"),
-    "report": ("loadtest.cli.report", "rebuild a run's reports, or judge and price it anew"),
-    "predict": ("loadtest.cli.predict", "predict other traffic, or a fleet, from a run or a table"),
-    "compare": ("loadtest.cli.compare", "set runs side by side, or check for a regression"),
-    "budget": ("loadtest.cli.budget", "turn measured capacity into a budget"),
-    "memory": ("loadtest.cli.memory", "say whether a model fits a GPU, and for how many requests"),
-    "inspect": ("loadtest.cli.inspect", "say what a dataset or trace holds"),
-    "schema": ("loadtest.cli.schema", "print the JSON Schema of summary.json"),
-    "serve": ("loadtest.cli.serve", "start a bundled server: simulator, onnx or monitor"),
-    "init": ("loadtest.cli.init", "copy out the scenarios, dashboards and examples"),
+    "run": "run a scenario: chat, vision, ... or your own locustfile",
+    "resume": "carry on a run or a tune that was cut short",
+    "tune": "find the cheapest settings of a server that pass the SLO",
+    "report": "rebuild a run's reports, or judge and price it anew",
+    "predict": "predict other traffic, or a fleet, from a run or a table",
+    "compare": "set runs side by side, or check for a regression",
+    "budget": "turn measured capacity into a budget",
+    "memory": "say whether a model fits a GPU, and for how many requests",
+    "inspect": "say what a dataset or trace holds",
+    "schema": "print the JSON Schema of summary.json",
+    "serve": "start a bundled server: simulator, onnx or monitor",
+    "init": "copy out the scenarios, dashboards and examples",
 }
 
 
@@ -32,13 +32,13 @@ def main() -> int:
         return 0
     if verb in ("-h", "--help"):
         print("usage: loadtest VERB [--help] ...\n")
-        print("\n".join(f"  {name:9}{about}" for name, (_, about) in _VERBS.items()))
+        print("\n".join(f"  {name:9}{about}" for name, about in _VERBS.items()))
         print("\nStart with: loadtest run chat --host http://127.0.0.1:8000 --sweep")
         return 0
     try:
         if verb not in _VERBS:
             raise SetupError(f"There is no verb '{verb}'. Choose one of: {', '.join(_VERBS)}.")
-        code: int = import_module(_VERBS[verb][0]).main(arguments)
+        code: int = import_module(f"loadtest.cli.{verb}").main(arguments)
         sys.stdout.flush()
     except SetupError as error:
         print(f"loadtest: {error}", file=sys.stderr)

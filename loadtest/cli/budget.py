@@ -10,7 +10,8 @@ from loadtest.tools.budget import render
 from loadtest.tools.budget.totals import make_budget
 from loadtest.verdict.summary import EXIT_MISSED, EXIT_OK
 
-_FORMS = {"markdown": render.as_markdown, "csv": render.as_csv, "json": render.as_json}
+_PLAIN = {"markdown": render.as_markdown, "csv": render.as_csv, "json": render.as_json}
+_PAGE = "a page to sign, with break-even charts: add '> budget.html'"
 
 
 def main(argv: list[str]) -> int:
@@ -21,17 +22,11 @@ def main(argv: list[str]) -> int:
     )
     parser.add_argument("plan", metavar="PLAN.toml", help="'loadtest init' writes an example.")
     forms = parser.add_mutually_exclusive_group()
-    for name in _FORMS:
+    for name in (*_PLAIN, "html"):
+        what = name if name in _PLAIN else _PAGE
         forms.add_argument(
-            f"--{name}", dest="form", action="store_const", const=name, help=f"Print it as {name}."
+            f"--{name}", dest="form", action="store_const", const=name, help=f"Print it as {what}."
         )
-    forms.add_argument(
-        "--html",
-        dest="form",
-        action="store_const",
-        const="html",
-        help="Print it as a page to sign, with break-even charts: add '> budget.html'.",
-    )
     given = parser.parse_args(argv)
     budget = make_budget(read_toml(given.plan), Path(given.plan).expanduser())
     if isinstance(sys.stdout, io.TextIOWrapper):  # a rupee sign must survive any locale
@@ -39,7 +34,7 @@ def main(argv: list[str]) -> int:
     if given.form == "html":
         sys.stdout.write(render.as_html(budget, Path(given.plan).name))
     elif given.form:
-        sys.stdout.write(_FORMS[given.form](budget))
+        sys.stdout.write(_PLAIN[given.form](budget))
     else:
         render.print_budget(budget)
     if any(case.monthly and case.monthly.over_limit for case in budget.every_case.values()):

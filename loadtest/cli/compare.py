@@ -2,20 +2,18 @@
 
 import argparse
 import sys
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 import msgspec
 
 from loadtest.config import units
+from loadtest.config.argv import add_flag
 from loadtest.tools.comparison.entry import read_entry
 from loadtest.tools.comparison.runs import compare
 from loadtest.tools.comparison.tables import comparison_markdown, print_comparison
 from loadtest.verdict.summary import EXIT_MISSED, EXIT_NO_CONCLUSION, EXIT_OK
 from servers.errors import SetupError
-
-T = TypeVar("T")
 
 _EXIT_CODES = {"pass": EXIT_OK, "regression": EXIT_MISSED, "inconclusive": EXIT_NO_CONCLUSION}
 
@@ -25,21 +23,16 @@ def main(argv: list[str]) -> int:
     folders: list[Path] = given.runs
     if len(folders) < 2:
         raise SetupError("Give at least two run folders, the baseline first.")
-    tolerance = _parsed("--tolerance", given.tolerance, units.percent)
-    replicas: tuple[int, ...] = ()
-    if given.tested_replicas is not None:
-        counts = units.several(units.whole(1))
-        replicas = _parsed("--tested-replicas", given.tested_replicas, counts)
-        if len(replicas) != len(folders) or 1 not in replicas:
-            raise SetupError(
-                f"--tested-replicas takes a count for each of the {len(folders)} runs, in their "
-                "order, and one of them must be 1."
-            )
+    if (replicas := given.tested_replicas) and (len(replicas) != len(folders) or 1 not in replicas):
+        raise SetupError(
+            f"--tested-replicas takes a count for each of the {len(folders)} runs, in their "
+            "order, and one of them must be 1."
+        )
     entries = [read_entry(f, name) for f, name in zip(folders, _names(folders), strict=True)]
     declared = tuple(entry.settings.tested_replicas for entry in entries)
     if not replicas and min(declared) == 1 < max(declared):
         replicas = declared
-    comparison = compare(entries, tolerance, replicas)
+    comparison = compare(entries, given.tolerance, replicas or ())
     if given.format == "json":
         whole = msgspec.to_builtins(comparison) | {"summaries": [e.summary for e in entries]}
         sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(whole)) + b"\n")
@@ -59,29 +52,14 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     parser.add_argument("runs", metavar="RUN", type=Path, nargs="+", help="Run folders.")
-    parser.add_argument(
-        "--tolerance",
-        metavar="PERCENT",
-        default="10%",
-        help="How much worse a figure may be. Default: 10%%.",
-    )
-    parser.add_argument(
-        "--tested-replicas",
-        metavar="N,...",
-        help="How many replicas served each run, such as 1,2,4, for scaling efficiency. "
-        "Default: what each run was told.",
-    )
+    add = partial(add_flag, parser)
+    add("--tolerance", "PERCENT", units.percent, "How much worse a figure may be.", "10%")
+    about = "How many replicas served each run, for scaling efficiency (else what each was told)."
+    add("--tested-replicas", "N,...", units.several(units.whole(1)), about)
     parser.add_argument(
         "--format", choices=("text", "markdown", "json"), default="text", help="Default: text."
     )
     return parser
-
-
-def _parsed(flag: str, text: str, parse: Callable[[str], T]) -> T:
-    try:
-        return parse(text)
-    except ValueError as expected:
-        raise SetupError(f"{flag} takes {expected}, not '{text}'.") from None
 
 
 def _names(folders: list[Path]) -> list[str]:

@@ -3,12 +3,13 @@
 import argparse
 import json
 import re
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from functools import partial
 
 import msgspec
 
 from loadtest.config import units
+from loadtest.config.argv import add_flag
 from loadtest.config.lengths import parse_length
 from loadtest.config.options import OPTIONS
 from loadtest.tools.memory.architecture import Architecture
@@ -59,19 +60,7 @@ def _parser() -> argparse.ArgumentParser:
         "--input-tokens 2000 --output-tokens 300",
         allow_abbrev=False,
     )
-
-    def add(
-        names: str, metavar: str, parse: Callable[[str], Any], about: str, default: Any = None
-    ) -> None:
-        def read(text: str) -> Any:
-            try:
-                return parse(text)
-            except ValueError as error:
-                raise argparse.ArgumentTypeError(f"give {error}") from None
-
-        about = (about + (f" Default: {default}." if default else "")).replace("%", "%%")
-        parser.add_argument(*names.split(), metavar=metavar, type=read, help=about, default=default)
-
+    add = partial(add_flag, parser)
     parser.add_argument(
         "model",
         metavar="MODEL",

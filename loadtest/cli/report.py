@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from loadtest.config.options import JUDGED_ANEW, help_text
+from loadtest.config.options import JUDGED_ANEW, add_option
 from loadtest.config.settings import EMPTY_SLO, Flags, parse_settings
 from loadtest.engine.refusals import without_effect
 from loadtest.figures.schema import Summary
@@ -14,7 +14,7 @@ from loadtest.report.exports import EXPORTS, write_export
 from loadtest.report.files import write_reports
 from loadtest.report.screen import Screen
 from loadtest.report.terminal import print_summary
-from loadtest.runs.folder import RUN, Reader
+from loadtest.runs.folder import RUN, SUMMARY, Reader
 from loadtest.runs.records import Run
 from loadtest.runs.siblings import newer_beside
 from loadtest.verdict.summary import as_last_judged, exit_code, summarise
@@ -24,25 +24,11 @@ from servers.errors import SetupError
 _OF_A_TARGET = ("price-per-hour", "tested-replicas")
 
 
-class _Result(msgspec.Struct):
-    result: str
-
-
-class _Judgement(msgspec.Struct):
-    """As much of summary.json as says how the run was judged."""
-
-    flags: dict[str, str]
-    verdict: _Result | None = None
-
-
 def main(argv: list[str]) -> int:
     given = _arguments(argv)
     folder: Path = given.run
-    changes = {
-        option.name: option.joiner.join(texts) if option.joiner else texts[-1]
-        for option in JUDGED_ANEW
-        if (texts := getattr(given, option.field))
-    }
+    typed = {option.name: getattr(given, option.field) for option in JUDGED_ANEW}
+    changes = {name: text for name, text in typed.items() if text is not None}
     out = _checked(given.out, folder)
     _check_targets(changes, Reader(folder).run())
     exports = {name: path for name in EXPORTS if (path := vars(given)[name]) is not None}
@@ -89,9 +75,7 @@ def _arguments(argv: list[str]) -> argparse.Namespace:
             f"--{name}", dest=name, metavar="PATH", nargs="?", const="", help=wording
         )
     for option in JUDGED_ANEW:
-        parser.add_argument(
-            f"--{option.name}", metavar=option.metavar, action="append", help=help_text(option)
-        )
+        add_option(parser, option)
     given = parser.parse_args(argv)
     if not given.run:
         # In `report --requests-csv RUN`, the flag has taken the folder for its own path.
@@ -105,12 +89,9 @@ def _arguments(argv: list[str]) -> argparse.Namespace:
 def _check_targets(changes: Flags, run: Run) -> None:
     """Only a target's price and its count of replicas can change after the run."""
     own = parse_settings(run.flags)
-    for name, flags in parse_settings({"target": changes.get("target", "")}).target.items():
-        if (
-            name not in run.targets
-            or flags.keys() - {"host", *_OF_A_TARGET}
-            or ("host" in flags and flags["host"] != name)
-        ):
+    for name, flags in own.changed({"target": changes.get("target", "")}).target.items():
+        fixed = flags.keys() - {"host", *_OF_A_TARGET}
+        if name not in run.targets or fixed or flags.get("host", name) != name:
             raise SetupError(
                 f"--target takes one of the run's ({', '.join(run.targets) or 'it has none'}), "
                 "with --price-per-hour or --tested-replicas."
@@ -134,7 +115,7 @@ def _checked(out: Path | None, folder: Path) -> Path:
 def _replaced(out: Path, summary: Summary) -> str | None:
     """What the reports in `out` said, if the new ones say something else."""
     try:
-        old = msgspec.json.decode((out / "summary.json").read_bytes(), type=_Judgement)
+        old = msgspec.json.decode((out / SUMMARY).read_bytes(), type=Summary)
     except (OSError, ValueError, RecursionError):
         return None
     was, now = (

@@ -1,7 +1,7 @@
-"""A run's flags from a command line, for the verbs that take them without running Locust."""
+"""Flags from a command line, for the verbs that take them without running Locust."""
 
 import argparse
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from loadtest.config.config_file import read_config
@@ -9,7 +9,27 @@ from loadtest.config.options import GROUPS, OPTIONS, add_option
 from servers.errors import SetupError
 
 
-def add_run_flags(parser: argparse.ArgumentParser) -> None:
+def add_flag(
+    parser: argparse.ArgumentParser,
+    names: str,
+    metavar: str,
+    parse: Callable[[str], object],
+    about: str,
+    default: str | None = None,
+) -> None:
+    """One of a verb's own, under one name or several. `parse` is like those of `units`."""
+
+    def read(text: str) -> object:
+        try:
+            return parse(text)
+        except ValueError as expected:
+            raise SetupError(f"{names.split()[0]} takes {expected}, not '{text}'.") from None
+
+    about = (about + (f" Default: {default}." if default else "")).replace("%", "%%")
+    parser.add_argument(*names.split(), metavar=metavar, type=read, help=about, default=default)
+
+
+def add_run_flags(parser: argparse.ArgumentParser, hidden: Collection[str] = ()) -> None:
     parser.allow_abbrev = False  # or '--api-key SECRET' would be taken for --api-key-env
     parser.add_argument(
         "--host",
@@ -21,7 +41,8 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
     for title, options in GROUPS.items():
         group = parser.add_argument_group(title)
         for option in options:
-            add_option(group, option)
+            action = add_option(group, option)
+            action.help = argparse.SUPPRESS if option.name in hidden else action.help
 
 
 def flags_of(parsed: argparse.Namespace) -> dict[str, str]:

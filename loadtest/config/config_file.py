@@ -1,8 +1,11 @@
-"""Reads a config file into flags as one would type them. It does not know which flags exist."""
+"""Flags as one would type them, from a config file or from values. Any name is taken for one."""
 
 import io
+import json
 import re
-from collections.abc import Iterable, Iterator
+import shlex
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -23,11 +26,31 @@ def read_config(path: str) -> dict[str, str | bool]:
     return _flags(_entries(read_text(path), path), path)
 
 
+def flag_name(key: str) -> str:
+    return key.strip().lstrip("-").replace("_", "-").lower()
+
+
+def as_typed(flag: str, value: object) -> str:
+    """The text for a value of TOML's or of Python's."""
+    if isinstance(value, Mapping):
+        headers = "\n".join(f"{name}: {text}" for name, text in value.items())
+        return headers if flag == "header" else json.dumps(value)
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        parts = [as_typed(flag, part) for part in value]
+        joint = {"header": "\n", "target": " "}.get(flag, ",")
+        return shlex.join(parts) if flag == "server-args" else joint.join(parts)
+    if isinstance(value, timedelta):
+        return f"{value.total_seconds()}s"
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
 def _flags(entries: Iterable[_Entry], path: str) -> dict[str, str | bool]:
     flags: dict[str, str | bool] = {}
     lines: dict[str, int] = {}
     for line, key, value in entries:
-        flag = key.strip().lstrip("-").replace("_", "-").lower()
+        flag = flag_name(key)
         if flag == _TARGETS and isinstance(value, dict):
             flag, value = "target", _as_targets(value, path, line)
         if flag in flags:
@@ -36,8 +59,7 @@ def _flags(entries: Iterable[_Entry], path: str) -> dict[str, str | bool]:
         items = value if isinstance(value, list) else [value]
         if any(item is None or isinstance(item, dict | list) for item in items):
             raise at_line(path, line, f"{shown(flag)} must be text, a number or a list of those")
-        joint = {"header": "\n", "target": " "}.get(flag, ",")
-        flags[flag] = value if isinstance(value, bool) else joint.join(map(_as_typed, items))
+        flags[flag] = value if isinstance(value, bool) else as_typed(flag, value)
         lines[flag] = line
     return flags
 
@@ -47,12 +69,6 @@ def _as_targets(tables: dict[str, Any], path: str, line: int) -> str:
         raise at_line(path, line, "each target needs a table of its own, such as [targets.ranker]")
     own = {n: _flags(((line, f, v) for f, v in t.items()), path) for n, t in tables.items()}
     return targets_text({n: {f: str(v) for f, v in flags.items()} for n, flags in own.items()})
-
-
-def _as_typed(value: object) -> str:
-    if isinstance(value, float) and value.is_integer():
-        return str(int(value))
-    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _entries(text: str, path: str) -> Iterator[_Entry]:

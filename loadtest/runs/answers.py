@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from loadtest.runs.folder import replacing, write_json
-from servers.errors import SetupError
+from servers.errors import SetupError, or_else
 
 ANSWERS, DETECTION = "answers.jsonl", "detection.json"
 EMBEDDING_DTYPE = "<f4"
@@ -57,13 +57,11 @@ class Detection(msgspec.Struct, kw_only=True):
 
 def write_answers(folder: Path, answers: Iterable[Answer], detection: Detection | None) -> None:
     """The answers appear last and whole, so a folder that has them has everything."""
-    try:
+    with or_else(f"Cannot write to {folder}", "Free some space.", OSError):
         if detection:
             write_json(folder / DETECTION, detection)
         with replacing(folder / ANSWERS) as draft, draft.open("wb") as file:
             file.writelines(msgspec.json.encode(answer) + b"\n" for answer in answers)
-    except OSError as error:
-        raise SetupError(f"Cannot write to {folder}: {error.strerror}. Free some space.") from None
 
 
 def read_answers(folder: Path) -> Iterator[Answer | None]:
