@@ -43,7 +43,7 @@ class Check(msgspec.Struct):
 
 
 class _Figure(NamedTuple):
-    """What is checked. The first three go into its `Check`."""
+    """What is checked: how a `Check` names it, and which way is better."""
 
     key: str
     title: str
@@ -201,16 +201,11 @@ class _Pair(_Gate):
         yield self.check(_Figure("requests_per_s", "Requests/s", "per_s", "higher"), was, now, fell)
 
     def _latencies(
-        self,
-        before: Measured,
-        after: Measured,
-        parts: dict[str, bool],
-        path: str = "",
-        of: str = "",
+        self, first: Measured, other: Measured, parts: dict[str, bool], path: str = "", of: str = ""
     ) -> Iterator[Check]:
         """Each of `parts` counts always, or else only where its two intervals are apart."""
         for measure in _LATENCIES + of_kind(own(self.baseline.measures), "latency"):
-            if not ((old := before.spread_of(measure)) and (new := after.spread_of(measure))):
+            if not ((old := first.spread_of(measure)) and (new := other.spread_of(measure))):
                 continue
             for part, always in parts.items():
                 apart = _apart(*(each.intervals.get(part, (None, None)) for each in (old, new)))
@@ -239,10 +234,8 @@ class _Pair(_Gate):
             counts = (old.misses, old.samples), (new.misses, new.samples)
             found += self.share(_Figure(old.limit, old.limit), *counts)
         elif old.observed is not None and new.observed is not None:
-            measure, part = (
-                self.baseline.measure(old.metric),
-                "p50" if old.allowed >= 0.5 else "p95",
-            )
+            measure = self.baseline.measure(old.metric)
+            part = "p50" if old.allowed >= 0.5 else "p95"
             figure = _Figure(old.limit, old.limit, measure.unit)
             apart = _apart(old.interval, new.interval)
             found.append(self._latency(figure, measure, part, old.observed, new.observed, apart))
