@@ -1,18 +1,32 @@
 """A whole run against a modelled server, from flags alone."""
 
+import math
 import tempfile
 from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 
+from loadtest.config.options import DEFAULTS
 from loadtest.config.settings import parse_settings
+from loadtest.figures.schema import Summary
+from loadtest.runs.folder import Reader
+from loadtest.runs.records import FORMAT, Run, RunEnded, Server
+from loadtest.tasks import chat
 from loadtest.tools.prediction.clock import Clock
 from loadtest.tools.prediction.server import ServerModel
 from loadtest.tools.prediction.traffic import Traffic, synthetic
-from loadtest.tools.prediction.virtual import VirtualRun, describe, play
+from loadtest.tools.prediction.virtual import play
 from loadtest.tools.prediction.workers import World
 from loadtest.workload.patterns import PATTERNS
 from loadtest.workload.replay import prepare_replay
 from loadtest.workload.trace import read_trace
+
+
+@dataclass(frozen=True)
+class VirtualRun:
+    summary: Summary
+    seconds: float  # that it would have taken in real time
 
 
 def run_virtual(
@@ -23,6 +37,7 @@ def run_virtual(
     pattern: str = "steady",
     traffic: Traffic | None = None,
     out: Path | None = None,
+    gaps_kept: float = math.inf,
 ) -> VirtualRun:
     """`flags` are those of `loadtest run`, without dashes, as in {"rate": "2,4", "slo": "..."}.
 
@@ -44,13 +59,35 @@ def run_virtual(
         seed=seed,
         pattern=PATTERNS["replay" if replay else pattern],
         replay=replay,
+        gaps_kept=gaps_kept,
     )
     with tempfile.TemporaryDirectory() as scratch:
         path = out or Path(scratch)
-        run = describe(settings, path, seed, world.pattern)
-        if not world.pattern.steady or "turns" in settings.flags:
-            run.scenario = "conversation" if world.pattern.steady else world.pattern.name
-        return play(world, run, path)
+        summary = play(world, _describe(world, path), path)
+        (ended,) = (event for event in Reader(path).events() if isinstance(event, RunEnded))
+        return VirtualRun(summary, ended.at_s)
+
+
+def _describe(world: World, path: Path) -> Run:
+    flags = world.settings.flags
+    steady = "conversation" if "turns" in flags else "chat"
+    return Run(
+        format=FORMAT,
+        name=path.name,
+        started_at=datetime.now().astimezone().isoformat(timespec="seconds"),
+        scenario=steady if world.pattern.steady else world.pattern.name,
+        kind=chat.TASK.name,
+        measures=list(chat.TASK.measures.values()),
+        unit_cost="per_million_tokens",
+        pattern=world.pattern.name,
+        flags=dict(flags),
+        resolved={**DEFAULTS, **flags},
+        seed=world.seed,
+        command="",
+        server=Server(adapter="simulator", model="modelled", simulated=True),
+        versions={},
+        hardware={},
+    )
 
 
 def _as_text(value: object) -> str:

@@ -2,17 +2,11 @@ import dataclasses
 
 import pytest
 
-from loadtest.config.settings import parse_settings
 from loadtest.report.spreadsheet import stages_csv
-from loadtest.tools.prediction.clock import Clock
 from loadtest.tools.prediction.costs import Costs
 from loadtest.tools.prediction.fit import fit
 from loadtest.tools.prediction.replica import Replica
 from loadtest.tools.prediction.sources import read_sources
-from loadtest.tools.prediction.traffic import synthetic
-from loadtest.tools.prediction.virtual import describe, play
-from loadtest.tools.prediction.workers import World
-from loadtest.workload.patterns import STEADY
 from servers.errors import SetupError
 from tests.prediction.conftest import SHORT_RUN, TRUTH, record
 from tests.prediction.models import Slots
@@ -39,16 +33,16 @@ def test_one_short_run_gives_every_cost_and_limit(source):
 
 
 def test_streams_that_were_read_in_bulk_still_show_the_steps(tmp_path):
-    settings = parse_settings(SHORT_RUN)
-    server, traffic = Replica(TRUTH), synthetic(settings)
-    world = World(
-        clock=Clock(), server=server, traffic=traffic, settings=settings, seed=0, gaps_kept=1500
-    )
-    play(world, describe(settings, tmp_path, 0, STEADY), tmp_path)
+    run_virtual(Replica(TRUTH), SHORT_RUN, out=tmp_path, gaps_kept=1500)
     assert (tmp_path / "requests.jsonl").read_text().count("streamed_ms") > 100
     model = fitted(tmp_path)
     assert model.method == "steps"
     assert_near(model.costs, TRUTH, 0.1)
+
+
+def test_one_stage_leaves_nothing_to_check_the_fit_on(tmp_path):
+    with pytest.raises(SetupError, match="too little"):
+        fitted(record(tmp_path / "run", SHORT_RUN | {"concurrency": "4"}))
 
 
 def test_a_limit_that_was_never_met_is_not_made_up(tmp_path):

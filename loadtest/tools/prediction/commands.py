@@ -33,8 +33,7 @@ def _runnable(question: Question, trace: bool = True) -> tuple[dict[str, str], s
     """Lengths that `run` has no flag for become synthetic ones with the same mean and spread."""
     flags, scenario = dict(question.settings.flags), question.scenario
     if question.rescaled or (question.replay and not trace):
-        visits = sample_of(question.traffic, question.replay)
-        turns = [turn for visit in visits for turn in visit]
+        turns, _ = sample_of(question.traffic, question.replay)
         for name in ("dataset", "trace", "speed-up", "turns", "think-time"):
             flags.pop(name, None)
         flags["input-tokens"] = _like([turn.input_tokens for turn in turns])

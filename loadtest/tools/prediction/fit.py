@@ -13,7 +13,7 @@ from loadtest.tools.prediction.costs import NO_LIMIT, Costs
 from loadtest.tools.prediction.limits import Limits
 from loadtest.tools.prediction.measured import Measured
 from loadtest.tools.prediction.regression import Evidence, solve
-from loadtest.tools.prediction.sources import Sources, shares_prompts
+from loadtest.tools.prediction.sources import Sources
 from loadtest.tools.prediction.trial import repeat
 from servers.errors import SetupError
 
@@ -39,7 +39,9 @@ class Model:
 
     @property
     def error(self) -> float:
-        return statistics.median(abs(e) for check in self.checks for e in check.errors.values())
+        """Infinite for a model that nothing could check."""
+        errors = [abs(error) for check in self.checks for error in check.errors.values()]
+        return statistics.median(errors or [math.inf])
 
     def at_worst(self, slower: float) -> Costs:
         """Slower, and with no room beyond what was seen for a batch whose limit was never met."""
@@ -50,11 +52,9 @@ class Model:
 def fit(sources: Sources) -> Model:
     stages, models = sources.stages, []
     if all(stage.requests for stage in stages) and (steps := fit_steps.evidence_of(stages)):
-        known = dataclasses.replace(_known(sources, steps.limits), plans_ahead=steps.plans_ahead)
-        models.append(_checked("steps", stages, steps.evidence, steps.limits, known))
+        models.append(_checked("steps", sources, *steps))
     if fit_figures.can_fit(stages) and not (models and models[0].error < _GOOD_ERROR):
-        evidence, limits = fit_figures.evidence_of(stages)
-        models.append(_checked("stages", stages, evidence, limits, _known(sources, limits)))
+        models.append(_checked("stages", sources, *fit_figures.evidence_of(stages)))
     if not (best := min(filter(lambda m: m.checks, models), key=lambda m: m.error, default=None)):
         raise SetupError(
             "There is too little here both to fit the server and to check the fit. Measure "
@@ -70,12 +70,12 @@ def fit(sources: Sources) -> Model:
     return best
 
 
-def _known(sources: Sources, limits: Limits) -> Costs:
+def _known(sources: Sources, limits: Limits, plans_ahead: bool) -> Costs:
     """All but the costs themselves."""
     cached = sorted(tokens for stage in sources.stages for tokens in stage.cached)
     template = cached[len(cached) // 4]
     caching = True
-    if sources.run and shares_prompts(sources.run):
+    if sources.shares_prompts:
         template, caching = 0, sum(cached) > 0.05 * sum(sum(s.inputs) for s in sources.stages)
     elif template > _LONGEST_TEMPLATE:
         template = 0
@@ -85,16 +85,19 @@ def _known(sources: Sources, limits: Limits) -> Costs:
         max_batch_tokens=limits.max_batch_tokens,
         template_tokens=template,
         prefix_caching=caching,
+        plans_ahead=plans_ahead,
     )
 
 
 def _checked(
     method: Literal["steps", "stages"],
-    stages: Sequence[Measured],
+    sources: Sources,
     evidence: Evidence,
     limits: Limits,
-    known: Costs,
+    plans_ahead: bool = False,
 ) -> Model:
+    stages, known = sources.stages, _known(sources, limits, plans_ahead)
+
     def costs_without(left_out: Sequence[int]) -> Costs:
         costs = dataclasses.replace(known, **solve(evidence.without(left_out)))
         if method == "stages":

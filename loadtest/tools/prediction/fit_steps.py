@@ -7,7 +7,7 @@ steps up also cancels the noise of a token that was sent a moment late.
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -33,15 +33,8 @@ _FEWEST_SIGHTINGS = 3
 _LEAST_KV_FRACTION = 0.002
 
 
-@dataclass(frozen=True)
-class FromSteps:
-    evidence: Evidence
-    limits: Limits
-    plans_ahead: bool
-
-
-def evidence_of(stages: Sequence[Measured]) -> FromSteps | None:
-    """None if the records show too few steps."""
+def evidence_of(stages: Sequence[Measured]) -> tuple[Evidence, Limits, bool] | None:
+    """With whether the server plans a step ahead. None if the records show too few steps."""
     found = {n: steps for n, stage in enumerate(stages) if (steps := find_steps(stage.requests))}
     if not found:
         return None
@@ -57,7 +50,7 @@ def evidence_of(stages: Sequence[Measured]) -> FromSteps | None:
     kv_cache_tokens = _kv_cache_tokens([(steps, stages[n]) for n, steps in found.items()])
     limits = limits_from(seen, budget, kv_cache_tokens)
     ahead = streams and _plans_ahead(list(found.values()), costs)
-    return FromSteps(_evidence(found, costs), limits, ahead)
+    return _evidence(found, costs), limits, ahead
 
 
 def _evidence(found: dict[int, Steps], costs: Costs) -> Evidence:

@@ -7,17 +7,18 @@ measured one does. What is added here is the doubt: see `scope.py` and `ranges.p
 import dataclasses
 import math
 from collections.abc import Sequence
+from datetime import datetime
 from pathlib import Path
 
 import msgspec
 import numpy as np
 
-from loadtest.config.options import MOST_USERS
+from loadtest.config.options import DEFAULTS, MOST_USERS
 from loadtest.config.settings import Flags
 from loadtest.figures.schema import Summary
 from loadtest.runs import folder, provenance
 from loadtest.runs.fit import Fit
-from loadtest.runs.records import Run, Stage, StageBegan
+from loadtest.runs.records import FORMAT, Run, Stage, StageBegan
 from loadtest.tasks.registry import combined
 from loadtest.tools.prediction import commands, ranges, scope
 from loadtest.tools.prediction.costs import NO_LIMIT
@@ -25,7 +26,7 @@ from loadtest.tools.prediction.experiment import Experiment
 from loadtest.tools.prediction.fit import Model, fit
 from loadtest.tools.prediction.question import Question, read_question
 from loadtest.tools.prediction.sources import Sources, read_sources
-from loadtest.tools.prediction.virtual import describe, plan_for
+from loadtest.tools.prediction.virtual import plan_for
 from loadtest.verdict.summary import conclude
 from servers.errors import SetupError
 
@@ -47,15 +48,16 @@ def predict(
     sources = read_sources(paths)
     question = read_question(given, balancer, sources)
     model = fit(sources)
-    reach = scope.reach_of(question, sources, model)
-    found = _fit_record(sources, model, question, reach)
+    found = _fit_record(sources, model, question)
+    scope.add_reach(found, question, sources, model)
     run = _describe(question, sources, found, command)
-    experiment = _timed(Experiment(question, model.costs, run, sources.streams))
+    asked = question.settings, question.balancer
+    experiment = _timed(Experiment(question, model.costs, run, sources.streams, *asked))
 
     path = folder.claim_folder(out, f"predicted-{Path(question.scenario).stem}")
     run.name = path.name
     summary = experiment.play(path)
-    found.outside, found.settle = scope.outside(summary, question, sources, model)
+    scope.add_outside(found, summary, question, sources, model)
     began = (event for event in folder.Reader(path).events() if isinstance(event, StageBegan))
     applied = {event.stage.index: event.stage for event in began}
     ranges.add_ranges(found, summary, applied, experiment, model)
@@ -63,10 +65,10 @@ def predict(
 
     run.fit = msgspec.to_builtins(found)
     folder.write_json(path / folder.RUN, run)
-    return path, conclude(run, experiment.question.settings, summary.stages, [], summary.problem)
+    return path, conclude(run, experiment.settings, summary.stages, [], summary.problem)
 
 
-def _fit_record(sources: Sources, model: Model, question: Question, reach: scope.Reach) -> Fit:
+def _fit_record(sources: Sources, model: Model, question: Question) -> Fit:
     limits = dataclasses.asdict(model.limits)
     costs = dataclasses.asdict(model.costs)
     errors: dict[str, list[float]] = {}
@@ -84,19 +86,23 @@ def _fit_record(sources: Sources, model: Model, question: Question, reach: scope
         errors={name: round(float(np.quantile(each, 0.9)), 4) for name, each in errors.items()},
         confirm=commands.confirming(question),
         inherited=question.inherited,
-        most_in_flight=reach.most_in_flight,
-        longest_prompt=reach.longest_prompt,
         balancer=question.balancer,
     )
 
 
 def _describe(question: Question, sources: Sources, found: Fit, command: str) -> Run:
     task = combined([sources.task])
-    # The same question gets the same answer, unless --seed asks for another draw.
-    run = describe(question.settings, Path(), question.settings.seed or 0, question.pattern)
-    return msgspec.structs.replace(
-        run,
+    return Run(
+        format=FORMAT,
+        name="",  # its folder's, once that is claimed
+        started_at=datetime.now().astimezone().isoformat(timespec="seconds"),
         scenario=Path(question.scenario).stem,
+        pattern=question.pattern.name,
+        flags=dict(question.settings.flags),
+        resolved={**DEFAULTS, **question.settings.flags},
+        # The same question gets the same answer, unless --seed asks for another draw.
+        seed=question.settings.seed or 0,
+        hardware={},
         kind=sources.task.name,
         measures=list(task.measures.values()),
         unit_cost=task.unit_cost or "",
@@ -112,21 +118,19 @@ def _describe(question: Question, sources: Sources, found: Fit, command: str) ->
 
 def _timed(experiment: Experiment) -> Experiment:
     """With stages long enough to show a steady state, and few enough requests to compute."""
-    question = experiment.question
-    plan = plan_for(experiment.world())
-    stages, flags = plan.fixed_stages(), dict(question.settings.flags)
-    rates = [experiment.requests_a_second(stage, plan.visit_s) for stage in stages]
-    if stages and question.pattern.steady:
-        even_s = _STEADY_REQUESTS / sum(rates)
-        window_s = max(min(even_s, _LONGEST_WINDOW_S), 2 * plan.visit_s, 1)
+    settings, plan = experiment.settings, plan_for(experiment.world())
+    stages, flags = plan.fixed_stages(), dict(settings.flags)
+    if stages and plan.pattern.steady:
+        rate = sum(experiment.requests_a_second(stage, plan.visit_s) for stage in stages)
+        window_s = max(min(_STEADY_REQUESTS / rate, _LONGEST_WINDOW_S), 2 * plan.visit_s, 1)
         flags.setdefault("stage-time", f"{math.ceil(window_s)}s")
         flags.setdefault("warmup-time", f"{math.ceil(_VISITS_TO_SETTLE * plan.visit_s)}s")
-        question = dataclasses.replace(question, settings=question.settings.changed(flags))
-        stages = dataclasses.replace(plan, settings=question.settings).fixed_stages()
+        settings = settings.changed(flags)
+        stages = dataclasses.replace(plan, settings=settings).fixed_stages()
     _refuse_too_many(experiment, stages, plan.visit_s)
     experiment.run.flags = flags
     experiment.run.resolved |= flags
-    return dataclasses.replace(experiment, question=question)
+    return dataclasses.replace(experiment, settings=settings)
 
 
 def _refuse_too_many(experiment: Experiment, stages: Sequence[Stage], visit_s: float) -> None:
@@ -135,7 +139,7 @@ def _refuse_too_many(experiment: Experiment, stages: Sequence[Stage], visit_s: f
     if not stages:
         flat_out = Stage(concurrency=MOST_USERS, seconds=1, warmup_s=0)
         most_rps = experiment.requests_a_second(flat_out, visit_s)
-        count = min(most_rps, experiment.question.settings.max_rate) * _SEARCH_S
+        count = min(most_rps, experiment.settings.max_rate) * _SEARCH_S
         cure = (
             "Search a smaller fleet, which carries much the same on each replica, or give --rate."
         )

@@ -45,7 +45,7 @@ _SCALE = re.compile(r"(\d+(?:\.\d+)?|\.\d+)\s*[x×]", re.I)
 _LEAST_SCALE, _MOST_SCALE = 0.01, 100
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Question:
     settings: Settings
     pattern: Pattern
@@ -54,7 +54,7 @@ class Question:
     balancer: str | None
     names_its_server: bool  # whether these flags, given to `run`, would reach it
     traffic: traffic.Traffic
-    formula: bool  # whether the flags alone give the lengths, so that each stage can name them
+    formula: bool = False  # the flags alone give the lengths, so that each stage can name them
     rescaled: bool = False  # its lengths were changed in a way that no flag of `run` can ask for
     replay: Replay | None = None
     rows: RowCounts | None = None
@@ -67,38 +67,46 @@ def read_question(given: Flags, balancer: str | None, sources: Sources) -> Quest
     _refuse_another_server(given, sources)
     scales = _take_scales(given)
     inherited = _inherited(given, sources)
-    flags = {name: text for name, text in (inherited | given).items() if text}
-    warnings = _drop_floors(flags, given)
-    balancer = _settle_fleet(flags, given, balancer)
-    recorded = _uses_records(flags, given, sources)
+    settings = parse_settings({name: text for name, text in (inherited | given).items() if text})
+    settings, warnings = _without_floors(settings, given)
+    if balancer := balancer or ("round-robin" if settings.tested_replicas > 1 else None):
+        settings = _as_a_fleet(settings, given)
+    elif settings.replicas and not settings.slo:
+        raise SetupError(
+            "--replicas needs --balancer, to predict that fleet, or --slo, to check it against "
+            "--peak-rate."
+        )
+    recorded = _uses_records(settings.flags, given, sources)
     # Beside prompts that have lengths of their own, a length is the mean to scale them to.
     means = {}
-    if recorded or flags.keys() & {"dataset", "trace"}:
-        capped = ("output-tokens",) if "dataset" in flags and not recorded else ()
-        means = {n: _mean(n, flags.pop(n)) for n in _LENGTHS if n in given and n not in capped}
+    if recorded or settings.dataset or settings.trace:
+        capped = ("output-tokens",) if settings.dataset and not recorded else ()
+        means = {n: _mean(n, given[n]) for n in _LENGTHS if n in given and n not in capped}
     else:
-        for name in list(scales):
-            flags[name] = _scaled_length(name, parse_settings(flags), scales.pop(name))
-    pattern = _pattern(flags, given, sources)
-    for name, refusal in without_effect(parse_settings(flags), pattern, sources.task).items():
-        if name in given:
-            raise SetupError(refusal)
-        del flags[name]
-    settings = parse_settings(flags)
+        lengths = {name: _scaled_length(name, settings, scale) for name, scale in scales.items()}
+        settings, scales = settings.changed(lengths), {}
+    settings = settings.changed({}, without=means)
+    pattern = _pattern(settings.flags, given, sources)
+    idle = without_effect(settings, pattern, sources.task)
+    for refusal in (idle[name] for name in idle if name in given):
+        raise SetupError(refusal)
+    settings = settings.changed({}, without=idle)
     check_run(settings, pattern)
     bound(settings.slo, sources.task.measures.values())  # for its refusals
     question = Question(
         settings=settings,
         pattern=pattern,
-        scenario=_scenario(flags, pattern, recorded, sources),
-        inherited=[name for name in inherited if flags.get(name) == inherited[name]],
+        scenario=_scenario(settings.flags, pattern, recorded, sources),
+        inherited=[name for name in inherited if settings.flags.get(name) == inherited[name]],
         balancer=balancer,
-        names_its_server=bool(sources.run or flags.keys() & {"host", "launch"}),
+        names_its_server=bool(sources.run or settings.host or settings.launch),
         traffic=traffic.synthetic(settings),
-        formula=True,
         warnings=warnings,
     )
-    return _rescaled(_with_traffic(question, recorded, sources), scales, means)
+    _read_traffic(question, recorded, sources)
+    if scales or means:
+        _rescale(question, scales, means)
+    return question
 
 
 def _refuse_another_server(given: Flags, sources: Sources) -> None:
@@ -159,38 +167,26 @@ def _inherited(given: Flags, sources: Sources) -> dict[str, str]:
         dropped |= {*PEAK_FLAGS, "average-rate", "replicas"}
     if given.keys() & PEAK_FLAGS:
         dropped |= {*PEAK_FLAGS}
-    if PATTERNS[sources.run.pattern].steady and not sources.run.flags.keys() & {
-        "find-capacity",
-        "sweep",
-    }:
-        dropped |= {"stage-time", "warmup-time"}  # a prediction can afford longer ones
     source = sources.run.flags
+    if PATTERNS[sources.run.pattern].steady and not source.keys() & {"find-capacity", "sweep"}:
+        dropped |= {"stage-time", "warmup-time"}  # a prediction can afford longer ones
     return {n: source[n] for n in names if n in source and n not in given and n not in dropped}
 
 
-def _drop_floors(flags: dict[str, str], given: Flags) -> list[str]:
+def _without_floors(settings: Settings, given: Flags) -> tuple[Settings, list[str]]:
     """A model of the server's speed gives no answers to be scored, and runs no scenario's code."""
-    slo = parse_settings({"slo": flags.get("slo", "")}).slo
-    kept = [x for x in slo if x.measure.built_in and x.measure.kind != "quality"]
-    if not (others := ", ".join(limit.text for limit in slo if limit not in kept)):
-        return []
+    kept = [x for x in settings.slo if x.measure.built_in and x.measure.kind != "quality"]
+    if not (others := ", ".join(limit.text for limit in settings.slo if limit not in kept)):
+        return settings, []
     if "slo" in given or not kept:
         raise SetupError(f"{others} cannot be predicted. Give --slo with limits on time alone.")
-    flags["slo"] = ",".join(limit.text for limit in kept)
-    return [f"{others} cannot be predicted, and was left out of the SLO."]
+    warning = f"{others} cannot be predicted, and was left out of the SLO."
+    return settings.changed({"slo": ",".join(limit.text for limit in kept)}), [warning]
 
 
-def _settle_fleet(flags: dict[str, str], given: Flags, balancer: str | None) -> str | None:
+def _as_a_fleet(settings: Settings, given: Flags) -> Settings:
     """A fleet behind a balancer is one address with that many replicas, as in a real run."""
-    settings = parse_settings(flags)
     count = settings.tested_replicas if "tested-replicas" in given else settings.replicas
-    if not balancer and settings.tested_replicas == 1:
-        if settings.replicas and not settings.slo:
-            raise SetupError(
-                "--replicas needs --balancer, to predict that fleet, or --slo, to check it "
-                "against --peak-rate."
-            )
-        return None
     if not count:
         raise SetupError("--balancer needs --replicas, the number that it shares traffic among.")
     if count > MOST_REPLICAS:
@@ -198,15 +194,13 @@ def _settle_fleet(flags: dict[str, str], given: Flags, balancer: str | None) -> 
             f"A predicted fleet has at most {MOST_REPLICAS} replicas. Predict that many: a larger "
             "fleet carries much the same on each."
         )
-    flags["tested-replicas"] = str(count)
-    if not settings.slo:
-        flags.pop("replicas", None)
+    flags = {"tested-replicas": str(count)}
     # These two limits were set with one replica in mind.
     if "max-in-flight" not in given:
         flags["max-in-flight"] = str(min(settings.max_in_flight * count, 1_000_000))
     if "max-rate" not in given and (settings.find_capacity or settings.sweep):
         flags["max-rate"] = f"{settings.max_rate * count:.0f}"
-    return balancer or "round-robin"
+    return settings.changed(flags, without=() if settings.slo else ["replicas"])
 
 
 def _uses_records(flags: Flags, given: Flags, sources: Sources) -> bool:
@@ -255,49 +249,35 @@ def _scenario(flags: Flags, pattern: Pattern, recorded: bool, sources: Sources) 
     return "conversation" if "turns" in flags else "chat"
 
 
-def _with_traffic(question: Question, recorded: bool, sources: Sources) -> Question:
+def _read_traffic(question: Question, recorded: bool, sources: Sources) -> None:
     settings = question.settings
     if settings.trace:
         trace = read_trace(settings.trace)
         limits = settings.speed_up, settings.stage_time, sources.server.context_tokens
         replay, warnings = prepare_replay(trace, *limits)
-        rows, warnings = (
-            RowCounts(replay.read, replay.left_out, replay.too_long),
-            [*question.warnings, *trace.warnings, *warnings],
-        )
-        return dataclasses.replace(
-            question, formula=False, replay=replay, rows=rows, warnings=warnings
-        )
-    if recorded:
-        assert sources.run
+        question.replay = replay
+        question.rows = RowCounts(replay.read, replay.left_out, replay.too_long)
+        question.warnings += [*trace.warnings, *warnings]
+    elif recorded and sources.run:
         if not sources.visits:
             raise SetupError(f"{sources.names[0]} has no whole visit to take the traffic from.")
-        visits = samples.as_recorded(sources.visits)
+        question.traffic, question.rows = samples.as_recorded(sources.visits), sources.run.rows
         if settings.images_per_request and not sources.streams:
-            visits = traffic.with_images(visits, settings.images_per_request)
-        return dataclasses.replace(question, traffic=visits, formula=False, rows=sources.run.rows)
-    if settings.dataset:
+            question.traffic = traffic.with_images(question.traffic, settings.images_per_request)
+    elif settings.dataset:
         dataset = read_dataset(settings.dataset)
+        question.traffic = samples.of_dataset(dataset.packed, settings, sources.streams)
+        question.rows = RowCounts(dataset.read, dataset.left_out, dataset.changed)
+        question.warnings += dataset.warnings
         guess = "The dataset's lengths are estimated from its text, at four bytes a token"
         guess += ", and each answer is taken to run to its limit." if sources.streams else "."
-        return dataclasses.replace(
-            question,
-            traffic=samples.of_dataset(dataset.packed, settings, sources.streams),
-            formula=False,
-            rows=RowCounts(dataset.read, dataset.left_out, dataset.changed),
-            warnings=[*question.warnings, *dataset.warnings],
-            guesses=[guess],
-        )
-    return question
+        question.guesses.append(guess)
+    else:
+        question.formula = True
 
 
-def _rescaled(
-    question: Question, scales: Mapping[str, float], means: Mapping[str, float]
-) -> Question:
-    if not (scales or means):
-        return question
-    visits = traffic.sample_of(question.traffic, question.replay)
-    turns = [turn for visit in visits for turn in visit]
+def _rescale(question: Question, scales: Mapping[str, float], means: Mapping[str, float]) -> None:
+    turns, _ = traffic.sample_of(question.traffic, question.replay)
     now = {
         "input-tokens": sum(turn.input_tokens for turn in turns) / len(turns),
         "output-tokens": sum(turn.output_tokens for turn in turns) / len(turns),
@@ -305,8 +285,7 @@ def _rescaled(
     if not now["input-tokens"]:
         raise SetupError("These requests have no tokens to scale. Drop the lengths.")
     factors = [means[n] / now[n] if n in means else scales.get(n, 1) for n in _LENGTHS]
-    scaled = traffic.scaled(question.traffic, *factors)
-    return dataclasses.replace(question, traffic=scaled, rescaled=True)
+    question.traffic, question.rescaled = traffic.scaled(question.traffic, *factors), True
 
 
 def _mean(name: str, text: str) -> float:
@@ -315,8 +294,7 @@ def _mean(name: str, text: str) -> float:
             f"These requests have lengths of their own, which --{name} scales. Give it a factor "
             "such as 2x, or their new mean, such as 2000."
         )
-    settings = parse_settings({name: text})
-    return (settings.input_tokens[0] if name == "input-tokens" else settings.output_tokens).mean
+    return int(text)
 
 
 def _scaled_length(name: str, settings: Settings, scale: float) -> str:

@@ -6,6 +6,7 @@ which differ from the fitted one by the fit's own error. If the limit on a batch
 the slower one has it at the largest seen. No range is narrower than the errors of the checks.
 """
 
+import dataclasses
 import statistics
 from collections.abc import Mapping, Sequence
 
@@ -38,8 +39,8 @@ def add_ranges(
     found: Fit, summary: Summary, applied: Applied, experiment: Experiment, model: Model
 ) -> None:
     doubt = max(model.error, _LEAST_DOUBT) * (_DOUBT_OUTSIDE if found.outside else 1)
-    slower = experiment.with_costs(model.at_worst(1 + doubt))
-    faster = experiment.with_costs(model.costs.times(1 / (1 + doubt)))
+    slower = dataclasses.replace(experiment, costs=model.at_worst(1 + doubt))
+    faster = dataclasses.replace(experiment, costs=model.costs.times(1 / (1 + doubt)))
     stages = _stages_of_interest(summary, experiment)
     for figures in stages:
         stage = _trial_stage(figures, applied, experiment, _RANGE_REQUESTS / len(stages))
@@ -49,7 +50,7 @@ def add_ranges(
             for name, ms in figures_in(figures).items()
         }
     capacity = summary.verdict and summary.verdict.capacity_rps
-    if capacity and experiment.question.settings.find_capacity:
+    if capacity and experiment.settings.find_capacity:
         searches = []
         if sum(s.requests.started for s in summary.stages) < _MOST_REPEATED * experiment.replicas:
             alone = _capacity(experiment) if experiment.replicas > 1 else capacity
@@ -70,12 +71,14 @@ def add_balancers(found: Fit, summary: Summary, applied: Applied, experiment: Ex
         users, rate = (stage.concurrency or 0) // count or None, (stage.rate or 0) / count or None
         share = replace(stage, concurrency=users, rate=rate, seconds=stage.seconds * count)
         found.fleet.append(_routing(EVEN_SPLIT, experiment.on_one_replica().trial(share)))
-    found.fleet += [_routing(name, experiment.behind(name).trial(stage)) for name in BALANCERS]
+    for name in BALANCERS:
+        behind = dataclasses.replace(experiment, balancer=name)
+        found.fleet.append(_routing(name, behind.trial(stage)))
 
 
 def _stages_of_interest(summary: Summary, experiment: Experiment) -> list[StageFigures]:
     stages = [stage for stage in summary.stages if stage.role == "load" and stage.requests.ok]
-    searched = experiment.question.settings.find_capacity and summary.signed_stage
+    searched = experiment.settings.find_capacity and summary.signed_stage
     return [searched] if searched else stages
 
 

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
-from loadtest.figures.schema import StageFigures, Summary
+from loadtest.figures.schema import Spread, StageFigures, Summary
+from loadtest.runs.fit import Fit
 from loadtest.runs.records import Stage
 from loadtest.tools.prediction import commands
 from loadtest.tools.prediction.fit import Model
+from loadtest.tools.prediction.limits import Limits
 from loadtest.tools.prediction.question import Question
 from loadtest.tools.prediction.sources import Sources
 from loadtest.tools.prediction.traffic import Turn, sample_of
@@ -26,16 +27,11 @@ _ONE_LENGTH = 1.3
 _REAL_HITS = 0.15
 
 
-@dataclass(frozen=True, kw_only=True)
-class Reach:
-    """The most that a stage may need and still pass. None is no limit."""
-
-    most_in_flight: float | None
-    longest_prompt: float | None
-
-
-def reach_of(question: Question, sources: Sources, model: Model) -> Reach:
-    turns = _turns(question)
+def add_reach(found: Fit, question: Question, sources: Sources, model: Model) -> None:
+    """The most that a stage may need and still pass."""
+    lengths = [length.text for length in question.settings.input_tokens]
+    stages = [Stage(seconds=1, warmup_s=0, input_length=text) for text in lengths]
+    turns = [turn for s in stages for turn in sample_of(question.traffic, question.replay, s)[0]]
     _refuse_too_long(turns, sources, model)
     limits, most = model.limits, []
     if sources.streams and not limits.max_sequences:
@@ -45,38 +41,29 @@ def reach_of(question: Question, sources: Sources, model: Model) -> Reach:
         fits = max(_FARTHEST_BATCH * limits.most_tokens / float(held), 1)
         most += [fits] if fits < (limits.max_sequences or math.inf) else []
     longest = max(max(stage.inputs) for stage in sources.stages)
-    return Reach(
-        most_in_flight=min(most, default=None),
-        longest_prompt=_FARTHEST_PROMPT * longest if turns[0].input_tokens else None,
-    )
+    found.most_in_flight = min(most, default=None)
+    found.longest_prompt = _FARTHEST_PROMPT * longest if turns[0].input_tokens else None
 
 
-def outside(
-    summary: Summary, question: Question, sources: Sources, model: Model
-) -> tuple[list[str], str | None]:
-    """Each way in which it does, and the command that measures what is missing."""
+def add_outside(
+    found: Fit, summary: Summary, question: Question, sources: Sources, model: Model
+) -> None:
+    """Each way in which it lies outside, and the command that measures what is missing."""
+    found.outside = list(question.guesses)
     stages = [stage for stage in summary.stages if stage.requests.ok]
     if question.settings.find_capacity and summary.signed_stage:
         stages = [summary.signed_stage]
     stages = [stage for stage in stages if stage.role != "flat-out"]
     if not stages:
-        return list(question.guesses), None
-    users = max(stage.achieved_concurrency for stage in stages) / question.settings.tested_replicas
-    found = [
-        *question.guesses,
-        *_lengths(stages, sources),
-        *_batch(stages, question, sources, model),
-        *_caching(stages, sources, model),
-    ]
-    # Random arrivals take the batch to half as much again as its mean.
-    return found, commands.settling(question, math.ceil(1.5 * users)) if found else None
-
-
-def _turns(question: Question) -> list[Turn]:
-    lengths = [length.text for length in question.settings.input_tokens]
-    stages = [Stage(seconds=1, warmup_s=0, input_length=text) for text in lengths]
-    samples = (sample_of(question.traffic, question.replay, stage) for stage in stages)
-    return [turn for visits in samples for visit in visits for turn in visit]
+        return
+    found.outside += _lengths(stages, sources)
+    found.outside += _batch(stages, question.settings.tested_replicas, sources, model.limits)
+    found.outside += _caching(stages, sources, model.limits)
+    if found.outside:
+        most = max(stage.achieved_concurrency for stage in stages)
+        users = most / question.settings.tested_replicas
+        # Random arrivals take the batch to half as much again as its mean.
+        found.settle = commands.settling(question, math.ceil(1.5 * users))
 
 
 def _refuse_too_long(turns: Sequence[Turn], sources: Sources, model: Model) -> None:
@@ -113,14 +100,7 @@ def _lengths(stages: Sequence[StageFigures], sources: Sources) -> Iterator[str]:
             "cannot be told from a fixed one."
         )
     measured = max(max(map(sum, zip(s.inputs, s.outputs, strict=True))) for s in sources.stages)
-    whole = max(
-        (
-            s.input_tokens.mean + s.output_tokens.p95
-            for s in stages
-            if s.input_tokens and s.output_tokens
-        ),
-        default=0,
-    )
+    whole = max((prompt.mean + answer.p95 for _, prompt, answer in _with_tokens(stages)), default=0)
     if whole > _NEAR * measured and longest <= _NEAR * inputs.max():
         yield (
             f"With their answers, requests reach {whole:,.0f} tokens, and the longest measured "
@@ -129,9 +109,8 @@ def _lengths(stages: Sequence[StageFigures], sources: Sources) -> Iterator[str]:
 
 
 def _batch(
-    stages: Sequence[StageFigures], question: Question, sources: Sources, model: Model
+    stages: Sequence[StageFigures], replicas: int, sources: Sources, limits: Limits
 ) -> Iterator[str]:
-    limits, replicas = model.limits, question.settings.tested_replicas
     running = max(_running(stage) / replicas for stage in stages)
     if running > _NEAR * limits.most_running:
         never = "" if limits.max_sequences else " The server's limit on them was never met."
@@ -139,12 +118,8 @@ def _batch(
             f"A replica runs up to {running:,.0f} requests at once, and at most "
             f"{limits.most_running:,.0f} were measured.{never}"
         )
-    held = max(
-        _running(stage) / replicas * (stage.input_tokens.mean + stage.output_tokens.mean / 2)
-        if stage.input_tokens and stage.output_tokens
-        else 0
-        for stage in stages
-    )
+    each = _with_tokens(stages)
+    held = max((_running(s) / replicas * (i.mean + o.mean / 2) for s, i, o in each), default=0)
     if sources.streams and not limits.kv_cache_tokens and held > _NEAR * limits.most_tokens:
         yield (
             f"A replica holds {held:,.0f} tokens, and at most {limits.most_tokens:,.0f} were "
@@ -152,11 +127,16 @@ def _batch(
         )
 
 
+def _with_tokens(stages: Sequence[StageFigures]) -> list[tuple[StageFigures, Spread, Spread]]:
+    """Those that have the lengths of both prompts and answers, with these."""
+    return [(s, i, o) for s in stages if (i := s.input_tokens) and (o := s.output_tokens)]
+
+
 def _running(stage: StageFigures) -> float:
     return stage.telemetry.peak_running or stage.achieved_concurrency
 
 
-def _caching(stages: Sequence[StageFigures], sources: Sources, model: Model) -> Iterator[str]:
+def _caching(stages: Sequence[StageFigures], sources: Sources, limits: Limits) -> Iterator[str]:
     asked = max(stage.cache_hit_rate or 0 for stage in stages)
     measured = max(sum(stage.cached) / sum(stage.inputs) for stage in sources.stages)
     if asked > measured + _REAL_HITS and measured < _REAL_HITS:
@@ -164,5 +144,5 @@ def _caching(stages: Sequence[StageFigures], sources: Sources, model: Model) -> 
             f"{asked:.0%} of the prompt tokens come from a prefix cache, which the measured "
             "traffic did not use. The server is taken to have one, as vLLM does."
         )
-    elif asked > _REAL_HITS and not model.limits.kv_cache_tokens:
+    elif asked > _REAL_HITS and not limits.kv_cache_tokens:
         yield "The KV cache's size is unknown, so no prefix is ever dropped from it."

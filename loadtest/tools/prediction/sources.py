@@ -40,6 +40,7 @@ class Sources:
     warnings: list[str] = field(default_factory=list)
     run: Run | None = None  # the first, with its flags as it was last judged
     visits: list[list[Recorded]] = field(default_factory=list)  # of that run
+    shares_prompts: bool = False  # whether its synthetic prompts would have hit a prefix cache
 
     @property
     def streams(self) -> bool:
@@ -47,35 +48,24 @@ class Sources:
 
 
 def read_sources(paths: Sequence[str]) -> Sources:
-    first, *others = map(_read, paths)
-    for other in others:
-        if other.task.name != first.task.name or (
-            first.run and other.run and _identity(other.run) != _identity(first.run)
-        ):
+    each = [_read(path) for path in paths]
+    lead = next((one for one in each if one.run), each[0])
+    for other in each:
+        another_server = lead.run and other.run and _identity(other.run) != _identity(lead.run)
+        if another_server or other.task.name != lead.task.name:
             raise SetupError(
-                f"{first.names[0]} and {other.names[0]} are not of the same server, model and kind "
+                f"{lead.names[0]} and {other.names[0]} are not of the same server, model and kind "
                 "of request. Predict from each on its own."
             )
-        if other.run and not first.run:
-            simulated = first.server.simulated
-            first.run, first.visits, first.server = other.run, other.visits, replace(other.server)
-            first.server.simulated |= simulated
-        first.server.simulated |= other.server.simulated
-        first.names += other.names
-        first.stages += other.stages
-        first.warnings += other.warnings
-    if not first.stages:
+    lead.names, lead.stages = list(paths), [stage for one in each for stage in one.stages]
+    lead.warnings = [warning for one in each for warning in one.warnings]
+    lead.server.simulated = any(one.server.simulated for one in each)
+    if not lead.stages:
         raise SetupError(
             f"{', '.join(paths)} has no sound stage to fit. A stage must be valid, and must have "
             "failed few of its requests."
         )
-    return first
-
-
-def shares_prompts(run: Run) -> bool:
-    """Whether its synthetic prompts would have hit a prefix cache."""
-    settings = parse_settings(run.flags, run.resolved)
-    return bool(settings.shared_prefix) or ("turns" in run.flags and settings.turns > 1)
+    return lead
 
 
 def _identity(run: Run) -> tuple[object, ...]:
@@ -87,10 +77,8 @@ def _identity(run: Run) -> tuple[object, ...]:
 def _read(path: str) -> Sources:
     if not Path(path).expanduser().exists():
         raise SetupError(f"There is no '{path}'. Give a run folder, or a table of stages.")
-    return _read_run(path) if Path(path).expanduser().is_dir() else _read_table(path)
-
-
-def _read_table(path: str) -> Sources:
+    if Path(path).expanduser().is_dir():
+        return _read_run(path)
     stages, warnings, simulated = read_table(path)
     server = Server(adapter="openai", model=Path(path).stem, simulated=simulated)
     return Sources(names=[path], server=server, task=chat.TASK, stages=stages, warnings=warnings)
@@ -100,12 +88,14 @@ def _read_run(path: str) -> Sources:
     folder = Path(path).expanduser()
     reader, summary = Reader(folder), as_last_judged(folder)
     run = replace(reader.run(), flags=summary.flags)
-    _refuse_unfit(path, run, summary)
+    settings = parse_settings(run.flags, run.resolved)
+    shares = bool(settings.shared_prefix) or ("turns" in run.flags and settings.turns > 1)
+    _refuse_unfit(path, summary, shares)
     sound = {stage.index: stage for stage in summary.counted_stages if _sound(stage)}
     task = next(
         (t for t in BUILT_IN if t.name == run.kind), Task(name=run.kind, calls=route.TASK.calls)
     )
-    found = Sources(names=[path], server=run.server, task=task, run=run)
+    found = Sources(names=[path], server=run.server, task=task, run=run, shares_prompts=shares)
     if left_out := len(summary.counted_stages) - len(sound):
         found.warnings.append(f"{path}: {left_out} invalid or failing stages were not fitted.")
     began = {e.stage.index: e for e in reader.events() if isinstance(e, StageBegan)}
@@ -123,21 +113,21 @@ def _read_run(path: str) -> Sources:
     return found
 
 
-def _refuse_unfit(path: str, run: Run, summary: Summary) -> None:
+def _refuse_unfit(path: str, summary: Summary, shares_prompts: bool) -> None:
     one_server(summary, "A prediction")
-    if run.predicted:
+    if summary.predicted:
         raise SetupError(f"{path} is itself a prediction. Give a run that was measured.")
     if summary.terms.tested_replicas > 1:
         raise SetupError(
             f"{path} tested several replicas, whose steps cannot be told apart. Measure one, and "
             "predict the fleet with --replicas and --balancer."
         )
-    if "+" in run.kind:
+    if "+" in summary.kind:
         raise SetupError(
-            f"{path} mixes kinds of request ({run.kind}), and a fit is of one model. Run a "
+            f"{path} mixes kinds of request ({summary.kind}), and a fit is of one model. Run a "
             "scenario with one kind."
         )
-    if shares_prompts(run) and all(stage.cache_hit_rate is None for stage in summary.stages):
+    if shares_prompts and all(stage.cache_hit_rate is None for stage in summary.stages):
         raise SetupError(
             f"The prompts of {path} share their starts, but the server did not say how many tokens "
             "it had cached, so their cost is unknown. Predict from a run of the chat scenario."

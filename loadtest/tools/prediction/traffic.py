@@ -112,13 +112,14 @@ def with_images(traffic: Traffic, images: int) -> Traffic:
 
 def sample_of(
     traffic: Traffic, replay: Replay | None, stage: Stage | None = None
-) -> list[Sequence[Turn]]:
-    """Enough of its visits to show their mean lengths, and nearly their longest."""
+) -> tuple[list[Turn], int]:
+    """Enough turns to show their mean lengths and nearly their longest, and how many visits."""
     rng, stage = random.Random(0), stage or Stage(seconds=1, warmup_s=0)
     rows: Iterable[TraceRow | None] = itertools.repeat(None, _SAMPLED_VISITS)
     if replay:
         rows = replay.share(0, max(replay.count // _SAMPLED_VISITS, 1))
-    return [traffic(stage, rng, row) for row in rows]
+    visits = [traffic(stage, rng, row) for row in rows]
+    return [turn for visit in visits for turn in visit], len(visits)
 
 
 def _keys_of_row(row: TraceRow) -> list[int]:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from msgspec.structs import replace
 
-from loadtest.config.settings import parse_settings
+from loadtest.config.settings import Settings
 from loadtest.runs.records import Request, Stage
 from loadtest.tools.prediction.clock import Clock
 from loadtest.tools.prediction.costs import Costs
@@ -23,6 +23,8 @@ _ENOUGH_REQUESTS = 150
 # A queue that is going to settle has nearly done so after this many requests' times.
 _SETTLING_REQUESTS = 2.5
 _MOST_REPLAYED = 3000
+# A client that never gives up, so that a slow model shows as slow.
+_PATIENT = Settings(idle_timeout=3600, request_timeout=3600, max_in_flight=1_000_000)
 
 
 def run_trial(
@@ -57,12 +59,11 @@ def repeat(measured: Measured, costs: Costs) -> dict[str, float]:
         inputs, outputs, cached = next(lengths)
         return [Turn(inputs, outputs, cached_tokens=cached)]
 
-    never = {"idle-timeout": "1h", "request-timeout": "1h", "max-in-flight": "1000000"}
     world = World(
         clock=Clock(),
         server=Replica(costs),
         traffic=traffic,
-        settings=parse_settings({"arrivals": measured.arrivals, **never}),
+        settings=_PATIENT.changed({"arrivals": measured.arrivals}),
         seed=0,
         streams="ttft_ms_p50" in measured.figures,
         gaps_kept=0,

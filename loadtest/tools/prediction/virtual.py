@@ -2,54 +2,22 @@
 
 import random
 from contextlib import closing
-from dataclasses import dataclass, replace
-from datetime import datetime
+from dataclasses import replace
 from pathlib import Path
 
-from loadtest.config.options import DEFAULTS
-from loadtest.config.settings import Settings
 from loadtest.engine.planning.plan import Plan
 from loadtest.engine.stages import StageLoop
 from loadtest.figures.schema import Summary
 from loadtest.runs import folder
-from loadtest.runs.records import FORMAT, Run, Server, Stage
-from loadtest.tasks import chat
+from loadtest.runs.records import Run, Stage
 from loadtest.tools.prediction.workers import VirtualWatch, VirtualWorkers, World
 from loadtest.verdict.summary import conclude
-from loadtest.workload.patterns import Pattern
 
 # Enough visits to meet the longer ones of a spread of lengths.
 _TRIAL_VISITS = 5
-_MODELLED = Server(adapter="simulator", model="modelled", simulated=True)
 
 
-@dataclass(frozen=True)
-class VirtualRun:
-    summary: Summary
-    seconds: float  # that it would have taken in real time
-
-
-def describe(settings: Settings, path: Path, seed: int, pattern: Pattern) -> Run:
-    return Run(
-        format=FORMAT,
-        name=path.name,
-        started_at=datetime.now().astimezone().isoformat(timespec="seconds"),
-        scenario="chat",
-        kind=chat.TASK.name,
-        measures=list(chat.TASK.measures.values()),
-        unit_cost="per_million_tokens",
-        pattern=pattern.name,
-        flags=dict(settings.flags),
-        resolved={**DEFAULTS, **settings.flags},
-        seed=seed,
-        command="",
-        server=_MODELLED,
-        versions={},
-        hardware={},
-    )
-
-
-def play(world: World, run: Run, path: Path) -> VirtualRun:
+def play(world: World, run: Run, path: Path) -> Summary:
     """Applies the load, and writes the records into `path`."""
     plan = plan_for(world)
     run.visit_s = plan.visit_s
@@ -57,9 +25,8 @@ def play(world: World, run: Run, path: Path) -> VirtualRun:
     with closing(folder.Appender(path)) as appender:
         workers = VirtualWorkers(world, plan.visit_s)
         loop = StageLoop(run, plan, appender, workers, VirtualWatch(world))
-        began_s, problem = workers.now(), loop.run()
-    summary = conclude(run, world.settings, loop.stages, [], problem)
-    return VirtualRun(summary, workers.now() - began_s)
+        problem = loop.run()
+    return conclude(run, world.settings, loop.stages, [], problem)
 
 
 def _try_visits(world: World) -> tuple[float, float]:
