@@ -7,14 +7,14 @@ from datetime import datetime
 from pathlib import Path
 
 from loadtest.config.argv import add_run_flags, flags_of, read_flags
-from loadtest.config.settings import Flags, parse_settings
+from loadtest.config.settings import Settings, parse_settings
 from loadtest.report.screen import Screen
 from loadtest.tools.tuning import outputs, state, wording
 from loadtest.tools.tuning.costs import Costs
 from loadtest.tools.tuning.launcher import RealLauncher
 from loadtest.tools.tuning.loop import run_tune
-from loadtest.tools.tuning.plan import Launch, TunePlan
-from loadtest.tools.tuning.records import Trial, Tune
+from loadtest.tools.tuning.plan import TunePlan
+from loadtest.tools.tuning.records import Tune
 from loadtest.tools.tuning.space import Candidate, read_space
 from loadtest.verdict.summary import EXIT_MISSED, EXIT_NO_CONCLUSION, EXIT_OK
 from servers.errors import SetupError
@@ -30,11 +30,11 @@ def main(argv: list[str]) -> int:
     given = _parser().parse_args(argv)
     flags = {"time-budget": _TIME_BUDGET} | flags_of(given)
     out = flags.pop("out", None)
-    _check(flags)
+    _check(settings := parse_settings(flags))
     space = read_space(flags, given.vary, given.candidates)
     locust_flags = [f"--processes={given.processes}"] if given.processes else []
-    tune = state.new_tune(given.scenario, flags, given.vary, given.candidates, locust_flags)
-    return _carry_on(tune, flags, space, state.claim_folder(out))
+    tune = state.new_tune(given.scenario, settings, given.vary, given.candidates, locust_flags)
+    return _carry_on(tune, settings, space, state.claim_folder(out))
 
 
 def resume(path: Path, argv: list[str]) -> int:
@@ -45,43 +45,32 @@ def resume(path: Path, argv: list[str]) -> int:
     with contextlib.chdir(request.directory):
         flags = state.flags_with(request, read_flags(argv), path)
         space = read_space(flags, request.vary, request.candidates_file)
-        return _carry_on(tune, flags, space, path)
+        return _carry_on(tune, parse_settings(flags), space, path)
 
 
-def _carry_on(tune: Tune, flags: Flags, space: list[Candidate], path: Path) -> int:
-    settings = parse_settings(flags)
-    costs, launcher, screen = Costs(settings, space), RealLauncher(tune, path), Screen()
-    tune.candidates = len(space)
-
-    def before(launch: Launch) -> None:
-        name = wording.name(space[launch.candidate], launch.candidate)
-        how_long = f", for up to {launch.search_s:.0f} s of load" if launch.search_s else ""
-        screen.say(f"{launch.role.capitalize()} of {name}{how_long}")
-
-    def after(trial: Trial) -> None:
-        if tune.best:
-            tune.launch_command = outputs.launch_command(space[tune.best.candidate])
-        outputs.write(tune, costs, path)
-        outputs.print_trial(trial)
-
+def _carry_on(tune: Tune, settings: Settings, space: list[Candidate], path: Path) -> int:
+    costs, tune.candidates = Costs(settings, space), len(space)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with state.held(path):
-        outputs.write(tune, costs, path)
-        screen.bullets(settings.notices)
-        screen.path(f"Tuning {len(space):,} candidates, into", path)
-        with contextlib.suppress(KeyboardInterrupt):
-            run_tune(tune, TunePlan(costs, settings.time_budget), launcher, before, after)
-        outputs.write(tune, costs, path)
+    state.hold(path)
+    outputs.write(tune, costs, path)
+    Screen().bullets(settings.notices)
+    Screen().path(f"Tuning {len(space):,} candidates, into", path)
+    with contextlib.suppress(KeyboardInterrupt):
+        for trial in run_tune(tune, TunePlan(costs), RealLauncher(tune, path)):
+            if tune.best:
+                tune.launch_command = outputs.launch_command(space[tune.best.candidate])
+            outputs.write(tune, costs, path)
+            outputs.print_trial(trial)
+    outputs.write(tune, costs, path)
     outputs.print_result(tune, costs, path)
     word, _ = wording.outcome(tune)
     return {"pass": EXIT_OK, "fail": EXIT_MISSED}.get(word, EXIT_NO_CONCLUSION)
 
 
-def _check(flags: Flags) -> None:
-    settings = parse_settings(flags)
+def _check(settings: Settings) -> None:
     if not settings.slo:
         raise SetupError("tune needs --slo, such as --slo 'ttft_p95<500ms,errors<1%'.")
-    for name in sorted(flags.keys() & _NOT_FOR_A_TUNE):
+    for name in sorted(settings.flags.keys() & _NOT_FOR_A_TUNE):
         raise SetupError(f"--{name} does not apply to a tune. Drop it.")
     if settings.time_budget < _LEAST_BUDGET_S:
         raise SetupError("--time-budget covers the whole tune. Give it ten minutes or more.")
@@ -109,14 +98,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--candidates", metavar="FILE", help="A TOML file of servers that compete.")
     add("--processes", metavar="N", type=int, help="Worker processes for each run.")
-    add_run_flags(parser)
-    # These mean something else here, or nothing.
+    add_run_flags(parser, hidden=(*_NOT_FOR_A_TUNE, "find-capacity"))
+    # These mean something else here.
     add("--time-budget", metavar="TIME", help=f"For the whole tune. Default: {_TIME_BUDGET}.")
     add("--out", metavar="DIR", help="The tune's folder (a new one under runs/ if left out).")
-    for name in (*_NOT_FOR_A_TUNE, "find-capacity"):
-        add(
-            f"--{name}",
-            action="store" if name == "target" else "store_true",
-            help=argparse.SUPPRESS,
-        )
     return parser

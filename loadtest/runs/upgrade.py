@@ -4,10 +4,12 @@ What is written here describes releases that have shipped, so it must never chan
 """
 
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from msgspec.structs import replace
 
 from loadtest.config.measures import BUILT_IN, OF_STREAMS
+from loadtest.config.urls import HIDDEN
 from loadtest.runs.records import Request, Run
 
 # The defaults that runs had before `Run.resolved` recorded them.
@@ -31,6 +33,7 @@ _MEASURES = {
     "route": ("ttft itl e2e", "per_thousand_requests"),
 }
 _OF_A_PLUG_IN = ("ttft itl tpot e2e", "per_thousand_requests")
+NO_DIGEST = ""  # of a key that an early tune withheld. Any key matches it
 
 
 def run(run: Run) -> Run:
@@ -65,6 +68,20 @@ def is_priced_by_throughput(run: Run) -> bool:
 def sent_other_requests(run: Run, own_scenario: bool) -> bool:
     """Version 0.1 cut answers short and left repeats to the cache, but not of random prompts."""
     return "contents" not in run.digests and ("dataset" in run.flags or own_scenario)
+
+
+def tune(stored: dict[str, Any]) -> dict[str, Any]:
+    """tune.json. Version 0.1 had only rates, and marked each withheld key but a host's."""
+    named = stored["best"], stored["baseline"], stored["runner_up"]
+    for trial in filter(None, [*stored["trials"], *named]):
+        trial.setdefault("capacity", trial["capacity_rps"])
+    request = stored["request"]
+    request.setdefault("version", "0.1.0")
+    if not request.get("withheld_digests"):
+        marked = [name for name, text in request["flags"].items() if HIDDEN in text]
+        withheld = marked or ["host"] * request["keys_hidden"]
+        request["withheld_digests"] = dict.fromkeys(withheld, NO_DIGEST)
+    return stored
 
 
 def tuned_otherwise(version: str, flags: Mapping[str, str], scenario: str) -> bool:

@@ -18,18 +18,18 @@ class VirtualLauncher:
     def __init__(self, server, seed, in_force):
         self.server, self.seed, self.in_force = server, seed, in_force
 
-    def launch(self, trial, flags, limit_s):
+    def launch(self, trial, settings, limit_s):
         self.seed += 1000
         server = self.server(trial.settings, self.seed)
         if isinstance(server, str):
             trial.reason, trial.seconds = server, limit_s + STOP_S if server == "hung" else START_S
             return
-        own = {name: text for name, text in flags.items() if name not in ("launch", "server-args")}
+        own = settings.changed({}, without=("launch", "server-args")).flags
         run = run_virtual(server, own, seed=self.seed)
         if START_S + run.seconds > limit_s:
             trial.reason, trial.seconds = "stopped", limit_s + STOP_S
             return
-        read_summary(trial, run.summary, parse_settings(flags))
+        read_summary(trial, run.summary, settings)
         trial.in_force = dict(self.in_force)
         trial.start_s, trial.seconds = START_S, START_S + run.seconds
 
@@ -45,8 +45,8 @@ def virtual_tune(server, vary, seed=0, candidates=None, pick=TunePlan.pick, in_f
     }
     settings = parse_settings(flags)
     costs = Costs(settings, read_space(flags, vary, candidates))
-    tune = state.new_tune("chat", flags, vary, candidates, [])
+    tune = state.new_tune("chat", settings, vary, candidates, [])
     tune.candidates = len(costs.space)
     launcher = VirtualLauncher(server, seed, in_force)
-    run_tune(tune, TunePlan(costs, settings.time_budget, pick), launcher)
+    list(run_tune(tune, TunePlan(costs, pick), launcher))
     return tune, costs

@@ -7,6 +7,7 @@ import subprocess
 import psutil
 import pytest
 
+from loadtest.config.settings import parse_settings
 from loadtest.tools.tuning import state
 from loadtest.tools.tuning.launcher import RealLauncher
 from loadtest.tools.tuning.plan import STOP_S
@@ -89,7 +90,9 @@ def test_a_search_that_ran_out_of_time_ranks_its_candidate_but_never_signs(
     flags |= {"slo": "e2e_p50<5s", "input-tokens": "16", "output-tokens": "4"}
     flags |= {"find-capacity": "true", "time-budget": "10m", "stage-time": "3s"}
     trial = Trial(candidate=1, settings={}, role=role, result="broke")
-    RealLauncher(state.new_tune("chat", flags, [], None, []), tmp_path).launch(trial, flags, 200)
+    settings = parse_settings(flags)
+    launcher = RealLauncher(state.new_tune("chat", settings, [], None, []), tmp_path)
+    launcher.launch(trial, settings, 200)
     assert trial.result == result and not trial.capacity_rps, trial.reason
     assert bool(trial.estimate) == (role == "trial")
 

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from loadtest.config.credentials import read_credentials
 from loadtest.config.options import OPTIONS, as_arguments
-from loadtest.config.settings import Flags, parse_settings
+from loadtest.config.settings import Flags, Settings
+from loadtest.report.screen import Screen
 from loadtest.runs import folder
 from loadtest.runs.records import RunEnded
 from loadtest.tools.memory.launches import cannot_fit
@@ -15,6 +16,7 @@ from loadtest.tools.tuning.process import run_child
 from loadtest.tools.tuning.reading import is_worth_reading, read_summary
 from loadtest.tools.tuning.records import Trial, Tune
 from loadtest.tools.tuning.space import TRAFFIC_FLAGS, adapter_of
+from loadtest.tools.tuning.wording import name_of
 from loadtest.verdict.summary import EXIT_SETUP, summarise
 from servers.errors import SetupError
 
@@ -27,15 +29,17 @@ class RealLauncher:
         self._tune, self._request, self._path = tune, tune.request, path
         self._refusals: list[str | None] = []
 
-    def launch(self, trial: Trial, flags: Flags, limit_s: float) -> None:
-        settings, adapter = parse_settings(flags), adapter_of(flags)
+    def launch(self, trial: Trial, settings: Settings, limit_s: float) -> None:
+        how_long = f", for up to {settings.time_budget:.0f} s of load" * settings.find_capacity
+        Screen().say(f"{trial.role.capitalize()} of {name_of(trial)}{how_long}")
+        adapter = adapter_of(settings)
         if adapter and (why := cannot_fit(adapter, settings.model or "", settings.server_args)):
             trial.result, trial.reason = "skipped", why
             return
         began = time.monotonic()
         name = f"{len(list(self._path.glob('*.log'))) + 1:02}-{trial.role}"
         run, output = self._path / name, self._path / f"{name}.log"
-        arguments = [self._request.scenario, *_words(flags), *self._request.locust_flags]
+        arguments = [self._request.scenario, *_words(settings.flags), *self._request.locust_flags]
         code = run_child([*arguments, f"--out={run}"], output, limit_s, self._request.directory)
 
         started = (run / folder.RUN).exists()

@@ -3,10 +3,10 @@
 It knows launches only through `Launcher`, so the same loop runs real servers and modelled ones.
 """
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Protocol
 
-from loadtest.config.settings import Flags, parse_settings
+from loadtest.config.settings import Settings
 from loadtest.engine.planning.timing import round_rate
 from loadtest.tools.tuning.costs import Costs
 from loadtest.tools.tuning.plan import Launch, TunePlan
@@ -18,34 +18,26 @@ _LONGEST_TRIAL_STAGE_S = 10
 
 
 class Launcher(Protocol):
-    def launch(self, trial: Trial, flags: Flags, limit_s: float) -> None:
-        """Make a run with these flags, interrupt it after `limit_s`, and fill in the trial."""
+    def launch(self, trial: Trial, settings: Settings, limit_s: float) -> None:
+        """Make a run with these settings, interrupt it after `limit_s`, and fill in the trial."""
 
 
-def run_tune(
-    tune: Tune,
-    plan: TunePlan,
-    launcher: Launcher,
-    before: Callable[[Launch], None] = lambda launch: None,
-    after: Callable[[Trial], None] = lambda trial: None,
-) -> None:
-    """Carries on from the trials that `tune` already has."""
-    while launch := plan.next_launch(tune.trials, plan.budget_s - _spent_s(tune)):
-        before(launch)
+def run_tune(tune: Tune, plan: TunePlan, launcher: Launcher) -> Iterator[Trial]:
+    """Carries on from the trials that `tune` already has, and gives each new one as it ends."""
+    while launch := plan.next_launch(tune.trials):
         candidate = plan.costs.space[launch.candidate]
-        flags = _flags(launch, candidate.flags, tune)
         trial = Trial(
             candidate=launch.candidate,
             settings=dict(candidate.settings),
             role=launch.role,
             result="broke",
-            price_per_hour=parse_settings(flags).price_per_hour,
+            price_per_hour=candidate.run.price_per_hour,
         )
-        launcher.launch(trial, flags, launch.limit_s)
+        launcher.launch(trial, _settings(launch, candidate.run, tune), launch.limit_s)
         _check_same_server(trial, tune)
         tune.trials.append(trial)
         conclude(tune, plan.costs)
-        after(trial)
+        yield trial
     tune.complete = True
 
 
@@ -78,24 +70,20 @@ def conclude(tune: Tune, costs: Costs) -> None:
         tune.monthly_saving = saving if shown or not saving else None
 
 
-def _spent_s(tune: Tune) -> float:
-    return sum(trial.seconds for trial in tune.trials)
-
-
-def _flags(launch: Launch, own: Flags, tune: Tune) -> Flags:
-    flags = {name: text for name, text in own.items() if name != "time-budget"}  # the tune's
+def _settings(launch: Launch, own: Settings, tune: Tune) -> Settings:
+    flags: dict[str, str] = {}
+    left_out = ["time-budget"]  # the tune's
     if launch.search_s:
         flags |= {"find-capacity": "true", "time-budget": f"{launch.search_s:.0f}s"}
-    settings = parse_settings(flags)
-    if launch.role == "trial" and (settings.stage_time or 0) > _LONGEST_TRIAL_STAGE_S:
-        del flags["stage-time"]
-    if launch.start_timeout_s and "launch" in flags:
-        flags.setdefault("start-timeout", f"{launch.start_timeout_s:.0f}s")
+    if launch.role == "trial" and (own.stage_time or 0) > _LONGEST_TRIAL_STAGE_S:
+        left_out.append("stage-time")
+    if launch.start_timeout_s and own.launch and "start-timeout" not in own.flags:
+        flags["start-timeout"] = f"{launch.start_timeout_s:.0f}s"
     if launch.min_rps:
         visits = next(trial.visits_a_request for trial in tune.trials if trial.estimate)
-        rate = round_rate(launch.min_rps * visits * settings.tested_replicas)
-        flags["min-rate"] = f"{min(max(rate, settings.min_rate or 0), settings.max_rate):g}"
-    return flags
+        rate = round_rate(launch.min_rps * visits * own.tested_replicas)
+        flags["min-rate"] = f"{min(max(rate, own.min_rate or 0), own.max_rate):g}"
+    return own.changed(flags, without=left_out)
 
 
 def _check_same_server(trial: Trial, tune: Tune) -> None:

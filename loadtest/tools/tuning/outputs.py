@@ -2,14 +2,10 @@
 
 import shlex
 import sys
-from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
 from loadtest.config.credentials import read_credentials
-from loadtest.config.measures import declared
-from loadtest.config.settings import parse_settings
 from loadtest.report import text
 from loadtest.report.page import render
 from loadtest.report.plot import Chart, Point, Series
@@ -19,28 +15,19 @@ from loadtest.tools.tuning import wording
 from loadtest.tools.tuning.costs import Costs
 from loadtest.tools.tuning.records import PAGE, TUNE, Trial, Tune
 from loadtest.tools.tuning.space import Candidate, adapter_of
-from loadtest.tools.tuning.state import withheld_names
 from servers.adapter import Launch
 
 _USUAL_PORT = 8000
+_REPORT = "report.html"
+_SIMULATED = "The server was a simulator, so these figures describe no real hardware."
 _MARKS = {"pass": "solid", "dropped": "cross"}
 # Marks nearer than this share of each axis get one label, or their numbers would overprint.
 _CROWDED = 0.04
 
 
-@dataclass(frozen=True)
-class Row:
-    """One launch, on the page."""
-
-    name: str
-    trial: Trial
-    report: str | None
-    log: str | None
-
-
 def launch_command(candidate: Candidate) -> str | None:
     """The server's own command line. None for a server that was already running."""
-    settings, adapter = parse_settings(candidate.flags), adapter_of(candidate.flags)
+    settings, adapter = candidate.run, adapter_of(candidate.run)
     if not (adapter and adapter.command):
         return None
     command = adapter.command(
@@ -77,46 +64,39 @@ def print_result(tune: Tune, costs: Costs, path: Path) -> None:
     if tune.trials:
         screen.table(wording.candidates_table(tune, costs))
     screen.say()
-    for word, notice in _notices(tune):
-        screen.say(notice, f"{word}.", "yellow")
+    if tune.simulated:
+        screen.say(_SIMULATED, "Simulated.", "yellow")
     word, reason = wording.outcome(tune)
     screen.say(reason, word.upper(), STYLES[word])
     for fact in wording.headline(tune, costs):
-        screen.say(f"{fact.value}{f' ({fact.detail})' if fact.detail else ''}", f"{fact.name}:")
+        screen.say(fact.in_full, f"{fact.name}:")
     screen.bullets(wording.findings(tune, costs))
     screen.say()
     if tune.launch_command:
         screen.path("Launch it:", tune.launch_command)
     screen.path("Page:", path / PAGE)
     if not tune.complete:
-        again = "".join(f" --{name} ..." for name in withheld_names(tune.request))
+        again = "".join(f" --{name} ..." for name in tune.request.withheld_digests)
         screen.path("To carry on:", shlex.join(["loadtest", "resume", str(path)]) + again)
 
 
-def _notices(tune: Tune) -> Iterator[tuple[str, str]]:
-    if tune.simulated:
-        yield "Simulated", "The server was a simulator, so these figures describe no real hardware."
-
-
 def _page(tune: Tune, costs: Costs, path: Path) -> str:
-    def link(target: str | None) -> str | None:
+    def link(target: str | None, file: str = "") -> str | None:
         """By the run's own name, so that the folder can be moved."""
-        if not target:
-            return None
-        file = Path(target)
-        inside = file.parent.name if file.name in ("report.html", folder.SERVER_LOG) else ""
-        relative = Path(inside, file.name)
-        return quote(str(relative)) if (path / relative).exists() else None
+        whole = Path(target or "", file)
+        inside = whole.parent.name if whole.name in (_REPORT, folder.SERVER_LOG) else ""
+        relative = Path(inside, whole.name)
+        return quote(str(relative)) if target and (path / relative).exists() else None
 
     word, reason = wording.outcome(tune)
     rows = [
-        Row(wording.name(t, t.candidate), t, link(t.run and f"{t.run}/report.html"), link(t.log))
+        {"name": wording.name_of(t), "trial": t, "report": link(t.run, _REPORT), "log": link(t.log)}
         for t in tune.trials
     ]
     marks = _marks(tune, costs)
     return render(
         "tune.html",
-        notices=list(_notices(tune)),
+        notices=[("Simulated", _SIMULATED)] * tune.simulated,
         name=path.name,
         tune=tune,
         result=word,
@@ -144,7 +124,7 @@ def _marks(tune: Tune, costs: Costs) -> dict[int, Point]:
 def _scatter(tune: Tune, marks: dict[int, Point]) -> Chart:
     return Chart(
         "Cost beside candidate 1, against latency",
-        f"{declared(tune.latency, 'latency').title} p95 at its heaviest sound load, ms",
+        f"{wording.latency_name(tune)} at its heaviest sound load, ms",
         [Series("", list(marks.values()))],
         may_be_logarithmic=True,
     )

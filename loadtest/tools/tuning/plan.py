@@ -15,7 +15,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from loadtest.config.settings import Settings
 from loadtest.tools.tuning.costs import Costs
 from loadtest.tools.tuning.records import Trial
 from loadtest.tools.tuning.surrogate import Place, most_promising
@@ -57,13 +56,14 @@ class Launch:
 @dataclass(frozen=True)
 class TunePlan:
     costs: Costs
-    budget_s: float
     pick: Callable[[Mapping[int, Place], Mapping[int, float]], int] = most_promising
 
-    def next_launch(self, done: Sequence[Trial], left_s: float) -> Launch | None:
+    def next_launch(self, done: Sequence[Trial]) -> Launch | None:
+        settings = self.costs.settings
+        left_s = settings.time_budget - sum(trial.seconds for trial in done)
         # A launch that may be the last must stop within the budget too. A tiny one is halved.
         until_stop_s = max(left_s - STOP_S, left_s / 2)
-        if has_given_load(self.costs.settings):
+        if settings.rate or settings.concurrency or settings.trace:
             return self._at_the_given_load(done, until_stop_s)
         if not done:
             return self._baseline(left_s)
@@ -78,11 +78,12 @@ class TunePlan:
 
     @property
     def _sign_off_s(self) -> float:
-        return min(_SIGN_OFF_SHARE * self.budget_s, _SIGN_OFF_S[1])
+        return min(_SIGN_OFF_SHARE * self.costs.settings.time_budget, _SIGN_OFF_S[1])
 
     @property
     def _winners_s(self) -> float:
-        return max(self._sign_off_s, min(_SIGN_OFF_S[0], _WINNERS_SHARE * self.budget_s))
+        most_s = _WINNERS_SHARE * self.costs.settings.time_budget
+        return max(self._sign_off_s, min(_SIGN_OFF_S[0], most_s))
 
     def _at_the_given_load(self, done: Sequence[Trial], left_s: float) -> Launch | None:
         if not done:
@@ -169,10 +170,6 @@ class TunePlan:
         alike = [trial for trial in done if space[trial.candidate].flags.get("model") == model]
         slowest_s = max((trial.start_s or 0 for trial in alike), default=0)
         return max(_PATIENCE * slowest_s, _LEAST_PATIENCE_S) if slowest_s else None
-
-
-def has_given_load(settings: Settings) -> bool:
-    return bool(settings.rate or settings.concurrency or settings.trace)
 
 
 def _start_s(done: Sequence[Trial]) -> float:

@@ -69,10 +69,8 @@ def read_summary(trial: Trial, summary: Summary, settings: Settings) -> None:
                 verdict.capacity if trial.unit == "requests" else shown_by(verdict)[trial.unit]
             )
             trial.monthly_cost = verdict.monthly_cost
-            unsure = [load_of(s) for s in with_result(stages, "inconclusive")]
-            trial.unsure_up_to = (trial.capacity or 0) * max(unsure, default=0) / load_of(
-                shown
-            ) or None
+            if trial.capacity and (unsure := with_result(stages, "inconclusive")):
+                trial.unsure_up_to = trial.capacity * max(map(load_of, unsure)) / load_of(shown)
             if settings.peak and not verdict.replicas:
                 trial.reason += f" {verdict.notes[0]} {verdict.next_step}"
             trial.cameras = verdict.cameras.per_replica if verdict.cameras else None

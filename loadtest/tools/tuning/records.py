@@ -62,9 +62,6 @@ class Trial(msgspec.Struct, kw_only=True):
     cameras: int | None = None  # a replica
     limit_found: bool = False  # whether a heavier load was seen to fail
 
-    def __post_init__(self) -> None:
-        self.capacity = self.capacity or self.capacity_rps  # version 0.1 wrote only that
-
 
 class Request(msgspec.Struct, kw_only=True):
     """What was asked for. It holds no key."""
@@ -75,9 +72,10 @@ class Request(msgspec.Struct, kw_only=True):
     candidates_file: str | None = None
     locust_flags: list[str] = []
     directory: str  # that relative paths start from
-    keys_hidden: bool = False  # whether `flags` lost a key, which `resume` must be given again
-    withheld_digests: dict[str, str] = {}  # of those flags' texts, by a slow hash
-    version: str = "0.1.0"  # of loadtest
+    keys_hidden: bool = False  # whether `flags` lost a key
+    # The flags that did, which `resume` must be given again, each with a slow hash of its text.
+    withheld_digests: dict[str, str] = {}
+    version: str = ""  # of loadtest
     digests: dict[str, str] = {}  # of the files that it names
 
 

@@ -11,8 +11,9 @@ import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from loadtest.config.config_file import as_typed, flag_name
 from loadtest.config.options import GROUPS, LAUNCH_FLAGS, OPTIONS
-from loadtest.config.settings import Flags, parse_settings
+from loadtest.config.settings import Flags, Settings, parse_settings
 from loadtest.config.urls import origin
 from loadtest.config.withholding import is_secret_name, withheld_flags
 from loadtest.files.problems import shown
@@ -37,68 +38,69 @@ Axes = Mapping[str, Sequence[str]]
 @dataclass(frozen=True)
 class Candidate:
     settings: Mapping[str, str]  # what sets it apart: its name in the file, and the varied values
-    flags: Flags  # for `loadtest run`
+    run: Settings  # for `loadtest run`
     # Where it lies among the others: for each setting, its rank among numbers from 0 to 1, or else
     # its text. A baseline that leaves a setting to the server lies nowhere.
     place: tuple[float | str, ...] | None = None
 
     @property
+    def flags(self) -> Flags:
+        return self.run.flags
+
+    @property
     def price(self) -> float:
         """Without prices, every GPU counts as 1."""
-        return float(self.flags.get("price-per-hour", 0)) or _gpus(self.flags)
+        return self.run.price_per_hour or _gpus(self.run)
 
 
 def read_space(flags: Flags, vary: Sequence[str], candidates_file: str | None) -> list[Candidate]:
-    servers = _read_servers(candidates_file, flags) if candidates_file else {"": flags}
-    axes = _read_axes(vary) if vary or candidates_file else _usual_axes(flags)
-    if axes and not any("launch" in server for server in servers.values()):
+    shared = parse_settings(flags)
+    servers = _read_servers(candidates_file, shared) if candidates_file else {"": shared}
+    axes = _read_axes(vary) if vary or candidates_file else _usual_axes(shared)
+    if axes and not any(server.launch for server in servers.values()):
         raise SetupError("--vary needs --launch NAME, the server to start with each setting.")
     if len(servers) * math.prod(map(len, axes.values())) > MOST_CANDIDATES:
         raise SetupError(f"That makes over {MOST_CANDIDATES:,} candidates. Give fewer values.")
 
     space = []
     for name, server in servers.items():
-        own = {} if "host" in server else axes
+        own = {} if server.host else axes
         for values in itertools.product(*own.values()):
             space.append(_candidate(name, server, dict(zip(own, values, strict=True)), axes))
     name, first = next(iter(servers.items()))
-    baseline = _candidate(name, first, {} if "host" in first else _given(first, axes), axes)
+    baseline = _candidate(name, first, {} if first.host else _given(first, axes), axes)
     return [baseline, *(other for other in space if other.settings != baseline.settings)]
 
 
 def as_launched(candidate: Candidate, in_force: Mapping[str, str]) -> dict[str, str]:
     """What it comes to, with the values that its server had where the launch gave none."""
-    flags = {name: text for name, text in candidate.flags.items() if name != "price-per-hour"}
-    arguments = shlex.split(flags.pop("server-args", ""))
-    names = (word.partition("=")[0] for word in arguments if re.match(r"-\D", word))
-    given = {n.removeprefix("--").replace("_", "-"): _value(arguments, n) or "" for n in names}
-    return {**in_force, **flags, **given}
+    flags = candidate.run.changed({}, without=("price-per-hour", "server-args")).flags
+    return {**in_force, **flags, **_server_values(candidate.run)}
 
 
-def adapter_of(flags: Flags) -> Adapter | None:
-    return registry.find(flags["launch"]) if "launch" in flags else None
+def adapter_of(settings: Settings) -> Adapter | None:
+    return registry.find(settings.launch) if settings.launch else None
 
 
-def _candidate(name: str, server: Flags, values: Mapping[str, str], axes: Axes) -> Candidate:
-    flags, adapter = dict(server), adapter_of(server)
-    arguments = shlex.split(flags.pop("server-args", ""))
-    for setting, value in values.items():
-        if setting in OPTIONS:
-            flags[setting] = value
-        else:
-            negated = value == "false" and adapter and adapter.has_negation(setting)
-            switch = {"true": [f"--{setting}"], "false": [f"--no-{setting}"] * bool(negated)}
-            arguments = _without(_without(arguments, setting), f"no-{setting}")
-            arguments += switch.get(value, [f"--{setting}", value])
+def _candidate(name: str, server: Settings, values: Mapping[str, str], axes: Axes) -> Candidate:
+    flags, adapter = {n: value for n, value in values.items() if n in OPTIONS}, adapter_of(server)
+    theirs = {setting: value for setting, value in values.items() if setting not in OPTIONS}
+    replaced = {_name_of(no + setting) for setting in theirs for no in ("", "no-")}
+    arguments = [w for own, words in _by_flag(server) if own not in replaced for w in words]
+    for setting, value in theirs.items():
+        negated = value == "false" and adapter and adapter.has_negation(setting)
+        switch = {"true": [f"--{setting}"], "false": [f"--no-{setting}"] * bool(negated)}
+        arguments += switch.get(value, [f"--{setting}", value])
     if arguments:
         flags["server-args"] = shlex.join(arguments)
-    if price := parse_settings(flags).price_per_hour:
-        flags["price-per-hour"] = f"{price * _gpus(flags) / _gpus(server):.10g}"
+    run = server.changed(flags, without=["server-args"])
+    if price := run.price_per_hour:
+        run = run.changed({"price-per-hour": f"{price * _gpus(run) / _gpus(server):.10g}"})
     place = None
-    if "host" in server or all(values.get(setting) in axes[setting] for setting in axes):
+    if server.host or all(values.get(setting) in axes[setting] for setting in axes):
         ranks = tuple(_rank(values.get(setting), axes[setting]) for setting in axes)
         place = (name, *ranks) if name else ranks
-    return Candidate(({"name": name} if name else {}) | dict(values), flags, place)
+    return Candidate(({"name": name} if name else {}) | dict(values), run, place)
 
 
 def _rank(value: str | None, values: Sequence[str]) -> float | str:
@@ -107,44 +109,43 @@ def _rank(value: str | None, values: Sequence[str]) -> float | str:
     return values.index(value) / max(len(values) - 1, 1) if value else 0.5
 
 
-def _gpus(flags: Flags) -> int:
-    arguments, adapter = shlex.split(flags.get("server-args", "")), adapter_of(flags)
-    counts = (_value(arguments, name) or "" for name in (adapter.gpu_flags if adapter else ()))
+def _gpus(settings: Settings) -> int:
+    values, adapter = _server_values(settings), adapter_of(settings)
+    counts = (values.get(_name_of(flag), "") for flag in (adapter.gpu_flags if adapter else ()))
     return math.prod(int(count) or 1 for count in counts if count.isdecimal())
 
 
-def _given(flags: Flags, axes: Axes) -> dict[str, str]:
+def _given(server: Settings, axes: Axes) -> dict[str, str]:
     """The baseline's own values of the varied settings. No server starts without a model."""
-    arguments = shlex.split(flags.get("server-args", ""))
-    values = {
-        name: flags.get(name) if name in OPTIONS else _value(arguments, name) for name in axes
-    }
+    theirs = _server_values(server)
+    values = {n: server.flags.get(n) if n in OPTIONS else theirs.get(_name_of(n)) for n in axes}
     if "model" in axes:
         values["model"] = values["model"] or axes["model"][0]
     return {name: value for name, value in values.items() if value}
 
 
-def _spans(arguments: Sequence[str], name: str) -> list[range]:
-    """Where `--name`, `--name VALUE` or `--name=VALUE` stands. Some servers take `_` for `-`."""
-    spans = []
-    for at, word in enumerate(arguments):
-        flag, equals, _ = word.partition("=")
-        if flag.replace("_", "-") == (name if name[0] == "-" else f"--{name}").replace("_", "-"):
-            alone = equals or at + 1 == len(arguments) or re.match(r"-\D", arguments[at + 1])
-            spans.append(range(at, at + (1 if alone else 2)))
-    return spans
+def _name_of(flag: str) -> str:
+    """Some servers take `_` for `-`."""
+    return flag.partition("=")[0].removeprefix("--").replace("_", "-")
 
 
-def _value(arguments: Sequence[str], name: str) -> str | None:
-    if not (spans := _spans(arguments, name)):
-        return "false" if _spans(arguments, f"no-{name}") else None
-    flag, *value = (arguments[at] for at in spans[-1])
-    return value[0] if value else flag.partition("=")[2] or "true"
+def _by_flag(settings: Settings) -> list[tuple[str, list[str]]]:
+    """--server-args, cut into each `--name`, `--name VALUE` or `--name=VALUE`."""
+    found: list[tuple[str, list[str]]] = []
+    for word in settings.server_args:
+        if not found or re.match(r"-\D", word):
+            found.append((_name_of(word), []))
+        found[-1][1].append(word)
+    return found
 
 
-def _without(arguments: Sequence[str], name: str) -> list[str]:
-    taken = set(itertools.chain(*_spans(arguments, name)))
-    return [word for at, word in enumerate(arguments) if at not in taken]
+def _server_values(settings: Settings) -> dict[str, str]:
+    """A switch reads "true", and `--no-name` makes `name` read "false"."""
+    values = {
+        name: " ".join([flag.partition("=")[2], *rest]).strip() or "true"
+        for name, (flag, *rest) in _by_flag(settings)
+    }
+    return {n.removeprefix("no-"): "false" for n in values if n.startswith("no-")} | values
 
 
 def _read_axes(vary: Sequence[str]) -> Axes:
@@ -189,73 +190,63 @@ def _split(listed: str) -> list[str]:
     return [value.strip() for value in values]
 
 
-def _usual_axes(flags: Flags) -> Axes:
-    if not (adapter := adapter_of(flags)):
+def _usual_axes(settings: Settings) -> Axes:
+    if not (adapter := adapter_of(settings)):
         raise SetupError("tune needs --launch NAME, or a file of servers: --candidates FILE.")
     if not adapter.tuning:
         raise SetupError(f"{adapter.name} has no usual settings to try. Give --vary NAME=A,B,C.")
     return adapter.tuning
 
 
-def _read_servers(path: str, flags: Flags) -> dict[str, Flags]:
+def _read_servers(path: str, shared: Settings) -> dict[str, Settings]:
     """Each entry's flags, over those of the command line."""
     document = {key.lower(): value for key, value in read_toml(path).items()}
     entries = document.pop("candidate", None) or document.pop("candidates", None)
     if document or not (isinstance(entries, list) and all(isinstance(e, dict) for e in entries)):
         raise SetupError(f"{path} must hold one [[candidate]] table a server, and nothing else.")
-    servers: dict[str, Flags] = {}
+    servers: dict[str, Settings] = {}
     for number, entry in enumerate(entries, 1):
         try:
             own = _entry_flags(entry)
             name = own.pop("name", "").strip() or f"candidate {number}"
             if name in servers:
                 raise SetupError(f"the name {shown(name)} is used twice. Give each its own.")
-            replaced = _LAUNCH_ONLY if "host" in own else ("host",) if "launch" in own else ()
-            servers[name] = _merged({n: t for n, t in flags.items() if n not in replaced}, own)
-            settings = parse_settings(servers[name])
-            if bool(settings.host) == bool(settings.launch):
+            server = servers[name] = _merged(shared, own)
+            if bool(server.host) == bool(server.launch):
                 raise SetupError("give it either a host, or a server to launch.")
         except SetupError as error:
             raise SetupError(f"{path}, candidate {number}: {error}") from None
-    _check_keys(flags, servers, path)
-    if len({"price-per-hour" in server for server in servers.values()}) > 1:
+    _check_keys(shared, servers, path)
+    if len({server.price_per_hour is None for server in servers.values()}) > 1:
         raise SetupError(f"{path}: only some candidates have a price-per-hour. Give each one.")
     return servers
 
 
-def _check_keys(flags: Flags, servers: Mapping[str, Flags], path: str) -> None:
+def _check_keys(shared: Settings, servers: Mapping[str, Settings], path: str) -> None:
     """A key belongs to one origin, so the command line's cannot be for several."""
-    origins = {origin(server["host"]) if "host" in server else "" for server in servers.values()}
-    headers = parse_settings(flags).header
-    keyed = any(is_secret_name(name) for name in headers)
-    for name in ["api-key-env"] * ("api-key-env" in flags) + ["header"] * keyed:
-        if len(origins) > 1:
-            raise SetupError(
-                f"--{name} would send one key to every server of {path}. Give it in the entry of "
-                "each server that should have it."
-            )
+    origins = {origin(server.host) if server.host else "" for server in servers.values()}
+    if len(origins) > 1 and (shared.api_key_env or any(map(is_secret_name, shared.header))):
+        raise SetupError(
+            f"--{'api-key-env' if shared.api_key_env else 'header'} would send one key to every "
+            f"server of {path}. Give it in the entry of each server that should have it."
+        )
 
 
 def _entry_flags(entry: Mapping[str, object]) -> dict[str, str]:
-    flags = {}
-    for key, value in entry.items():
-        name = key.strip().lstrip("-").replace("_", "-").lower()
-        if name not in _FILE_KEYS:
+    for key in entry:
+        if flag_name(key) not in _FILE_KEYS:
             raise SetupError(
                 f"{shown(key)} is not read here. Use name, launch, model, server-args, host, "
                 "price-per-hour, or another flag that describes a server."
             )
-        items = [str(item) for item in (value if isinstance(value, list) else [value])]
-        as_words = name == "server-args" and isinstance(value, list)
-        joiner = "\n" if name == "header" else ","
-        flags[name] = shlex.join(items) if as_words else joiner.join(items)
-    return flags
+    return {flag_name(key): as_typed(flag_name(key), value) for key, value in entry.items()}
 
 
-def _merged(shared: Flags, own: Flags) -> Flags:
+def _merged(shared: Settings, own: dict[str, str]) -> Settings:
     """Arguments and headers add up, as they do when a flag is repeated."""
-    flags = {**shared, **own}
-    for name in shared.keys() & own.keys() & OPTIONS.keys():
+    replaced = _LAUNCH_ONLY if "host" in own else ("host",) if "launch" in own else ()
+    shared = shared.changed({}, without=replaced)
+    for name in shared.flags.keys() & own.keys() & OPTIONS.keys():
         if joiner := OPTIONS[name].joiner:
-            flags[name] = joiner.join((shared[name], own[name]))
-    return flags
+            own[name] = joiner.join((shared.flags[name], own[name]))
+    return shared.changed(own)

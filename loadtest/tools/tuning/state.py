@@ -3,22 +3,20 @@
 import fcntl
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
 
 from loadtest.config.credentials import read_credentials
-from loadtest.config.settings import Flags, parse_settings
-from loadtest.config.urls import HIDDEN
+from loadtest.config.settings import Flags, Settings
 from loadtest.config.withholding import public_flags, require_again, withheld_flags
 from loadtest.runs import folder, upgrade
 from loadtest.runs.digests import of_withheld
 from loadtest.runs.provenance import versions
 from loadtest.tools.tuning.reading import latency_figure
 from loadtest.tools.tuning.records import FORMAT, TUNE, Request, Tune
-from servers.errors import SetupError
+from servers.errors import SetupError, or_else
 
 
 def claim_folder(out: str | None) -> Path:
@@ -28,28 +26,22 @@ def claim_folder(out: str | None) -> Path:
     return path
 
 
-@contextmanager
-def held(path: Path) -> Iterator[None]:
-    """Two tunes in one folder would take each other's names, and each other's machine."""
-    descriptor = os.open(path, os.O_RDONLY)
+def hold(path: Path) -> None:
+    """Until this process ends. Two tunes in one folder would share its names, and the machine."""
     try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise SetupError(f"The tune in {path} is still running.") from None
-        yield
-    finally:
-        os.close(descriptor)
+        fcntl.flock(os.open(path, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise SetupError(f"The tune in {path} is still running.") from None
 
 
 def new_tune(
     scenario: str,
-    flags: Flags,
+    settings: Settings,
     vary: Sequence[str],
     candidates_file: str | None,
     locust_flags: Sequence[str],
 ) -> Tune:
-    settings = parse_settings(flags)
+    flags = settings.flags
     read_credentials(settings)  # for its refusals
     public, withheld, directory = public_flags(flags), withheld_flags(flags), str(Path.cwd())
     files = [scenario, candidates_file, *(flags.get(name) for name in _FILE_FLAGS)]
@@ -69,10 +61,8 @@ def new_tune(
 
 
 def unfinished_tune(path: Path) -> Tune:
-    try:
-        tune = msgspec.json.decode((path / TUNE).read_bytes(), type=Tune)
-    except (OSError, ValueError) as error:
-        raise SetupError(f"{path / TUNE} cannot be read ({error}). Start a new tune.") from None
+    with or_else(f"{path / TUNE} cannot be read", "Start a new tune."):
+        tune = msgspec.convert(upgrade.tune(msgspec.json.decode((path / TUNE).read_bytes())), Tune)
     request = tune.request
     if tune.format > FORMAT:
         raise SetupError(f"{path} is from a newer loadtest. Upgrade to resume it.")
@@ -93,19 +83,15 @@ def unfinished_tune(path: Path) -> Tune:
     return tune
 
 
-def withheld_names(request: Request) -> list[str]:
-    """The flags that `resume` must be given again. Version 0.1 only marked them, but for a host."""
-    marked = [name for name, text in request.flags.items() if HIDDEN in text]
-    return marked or ["host"] * request.keys_hidden
-
-
 def flags_with(request: Request, given: Flags, path: Path) -> Flags:
     """The tune's whole flags, from those that were given again."""
-    require_again(withheld_names(request), given, path)
+    require_again(request.withheld_digests, given, path)
     digests = of_withheld(withheld_flags(given), request.directory)
     for name, text in public_flags(given).items():
-        same = request.withheld_digests.get(name) in (None, digests.get(name))
-        if not (same and (name in withheld_names(request) or text == request.flags.get(name))):
+        was, now = request.flags.get(name), text
+        if name in request.withheld_digests:
+            was, now = request.withheld_digests[name], digests.get(name, text)
+        if was not in (now, upgrade.NO_DIGEST):
             raise SetupError(
                 f"--{name} is not as the tune had it. Give it as it was, or start anew."
             )

@@ -13,16 +13,20 @@ from loadtest.report.table import Column, Fact, Table, measured
 from loadtest.tools.tuning.costs import Costs
 from loadtest.tools.tuning.loop import last_words
 from loadtest.tools.tuning.records import Trial, Tune
-from loadtest.tools.tuning.space import TRAFFIC_FLAGS, Candidate
+from loadtest.tools.tuning.space import TRAFFIC_FLAGS
 
 _CAPACITIES = {"visits": "visits/s", "users": "users"}
 
 
-def name(candidate: Candidate | Trial, number: int) -> str:
-    values = [v if key == "name" else f"{key}={v}" for key, v in candidate.settings.items()]
-    if number:
+def name_of(trial: Trial) -> str:
+    values = [v if key == "name" else f"{key}={v}" for key, v in trial.settings.items()]
+    if trial.candidate:
         return ", ".join(values)
     return f"the baseline ({', '.join(values)})" if values else "the baseline"
+
+
+def latency_name(tune: Tune) -> str:
+    return f"{declared(tune.latency, 'latency').title} p95"
 
 
 def outcome(tune: Tune) -> tuple[str, str]:
@@ -30,7 +34,7 @@ def outcome(tune: Tune) -> tuple[str, str]:
     if not tune.complete:
         return "inconclusive", "The tune was stopped before its end."
     if tune.best:
-        return "pass", f"The cheapest that passed is {name(tune.best, tune.best.candidate)}."
+        return "pass", f"The cheapest that passed is {name_of(tune.best)}."
     results = {trial.result for trial in last_words(tune)}
     if results & {"ranked", "inconclusive", "dropped"}:
         return "inconclusive", "No sign-off passed. See each one's reason, or raise --time-budget."
@@ -68,7 +72,7 @@ def findings(tune: Tune, costs: Costs) -> Iterator[str]:
     if best and baseline and best.candidate:
         yield _against_the_baseline(best, baseline, tune, costs)
     if best and second and not (tune.told_apart or costs.are_equal(best, second)):
-        other = name(second, second.candidate)
+        other = name_of(second)
         if second.role == "trial" and costs.order(second) < costs.order(best):
             yield f"The trial of {other} looked as good or better, but it was not signed off."
         yield f"The best two cannot be told apart: {other} may be as good."
@@ -111,10 +115,7 @@ def candidates_table(tune: Tune, costs: Costs) -> Table:
         Column("cost", [_relative(trial, tune, costs) for trial in rows]),
         Column(_CAPACITIES.get(rows[0].unit, "capacity/s"), [text.rate(t.capacity) for t in rows]),
         Column("a month", [text.money(trial.monthly_cost, currency) for trial in rows]),
-        Column(
-            f"{declared(tune.latency, 'latency').title} p95 ms",
-            [text.number(t.latency_ms) for t in rows],
-        ),
+        Column(f"{latency_name(tune)} ms", [text.number(trial.latency_ms) for trial in rows]),
         Column("accuracy", [text.percent(trial.accuracy) for trial in rows]),
     ]
     note = (
