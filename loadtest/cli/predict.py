@@ -4,11 +4,11 @@ import argparse
 import shlex
 
 from loadtest.config.argv import add_run_flags, flags_of
+from loadtest.config.options import as_arguments
 from loadtest.config.settings import parse_settings
 from loadtest.config.withholding import public_flags
 from loadtest.report.files import write_reports
 from loadtest.report.terminal import print_summary
-from loadtest.runs import provenance
 from loadtest.tools.prediction.fleet import BALANCERS
 from loadtest.tools.prediction.predict import predict
 from loadtest.verdict.summary import exit_code
@@ -42,8 +42,7 @@ def main(argv: list[str]) -> int:
     # The lengths are left out because they may be factors, which only a prediction takes.
     settings = parse_settings({n: text for n, text in flags.items() if not n.endswith("-tokens")})
     public = public_flags(flags)
-    typed = shlex.split(provenance.command("SOURCE", public, None))[3:]
-    typed += ["--balancer", given.balancer] if given.balancer else []
+    typed = as_arguments(public | ({"balancer": given.balancer} if given.balancer else {}))
     command = shlex.join(["loadtest", "predict", *given.sources, *typed])
 
     path, summary = predict(given.sources, public, given.balancer, command, settings.out)

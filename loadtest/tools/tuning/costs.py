@@ -61,17 +61,18 @@ class Costs:
 
     def told_apart(self, better: Trial, worse: Trial) -> bool:
         """Is one still ahead at the low end of its estimate, with the other at its high end?"""
-        low, high = self._at_their_nearest(better, worse)
+        low, high = _at_their_nearest(better, worse)
         return self.order(low) < self.order(high)
 
     def surely_cheaper(self, better: Trial, worse: Trial) -> bool:
         """The same for the bill, in which a little more room may save no replica."""
-        low, high = self._at_their_nearest(better, worse)
+        low, high = _at_their_nearest(better, worse)
         return round(self.cost(low), 9) < round(self.cost(high), 9)
 
     def are_equal(self, one: Trial, other: Trial) -> bool:
         """Whether they are the same settings under two names."""
-        return self._launch(one) == self._launch(other)
+        first, second = (as_launched(self.space[t.candidate], t.in_force) for t in (one, other))
+        return first == second
 
     def repeat_gap(self, trials: Sequence[Trial]) -> float | None:
         """The most times apart that equal launches came out, where chance cannot explain it."""
@@ -83,15 +84,6 @@ class Costs:
         ]
         return max(gaps, default=None)
 
-    def _launch(self, trial: Trial) -> dict[str, str]:
-        return as_launched(self.space[trial.candidate], trial.in_force)
-
-    def _at_their_nearest(self, better: Trial, worse: Trial) -> tuple[Trial, Trial]:
-        return (
-            replace(better, capacity=_range(better)[0], replicas=None),
-            replace(worse, capacity=_range(worse)[1], replicas=None),
-        )
-
     @property
     def _peak(self) -> float:
         return (self.settings.peak or 0) / (1 - self.settings.headroom)
@@ -101,6 +93,11 @@ class Costs:
 
     def _a_request(self, trial: Trial) -> float:
         return self._price(trial) / rate if (rate := self.rate(trial)) else math.inf
+
+
+def _at_their_nearest(better: Trial, worse: Trial) -> tuple[Trial, Trial]:
+    at_low = replace(better, capacity=_range(better)[0], replicas=None)
+    return at_low, replace(worse, capacity=_range(worse)[1], replicas=None)
 
 
 def _range(trial: Trial) -> tuple[float, float]:
