@@ -105,8 +105,3 @@ class Section:
     charts: Sequence[Chart] = ()
     commands: Sequence[str] = ()
     anchor: str = ""  # its id on the page
-
-
-def measured(columns: Iterable[Column]) -> list[Column]:
-    """Without the columns that hold no figure at all."""
-    return [column for column in columns if any(cell != MISSING for cell in column.cells)]

@@ -4,12 +4,13 @@ Only a sign-off that passed has a capacity or a cost. A trial's figure is always
 winner's, as "about 1.3×", so that nobody can copy it into a budget.
 """
 
+import itertools
 from collections.abc import Iterator
 
 from loadtest.config.measures import declared
 from loadtest.figures.schema import PEAK_FLAG
 from loadtest.report import text
-from loadtest.report.table import Column, Fact, Table, measured
+from loadtest.report.table import Cell, Fact, Table
 from loadtest.tools.tuning.costs import Costs
 from loadtest.tools.tuning.loop import last_words
 from loadtest.tools.tuning.records import Trial, Tune
@@ -107,21 +108,23 @@ def candidates_table(tune: Tune, costs: Costs) -> Table:
     rows, currency = ranking(tune, costs), costs.settings.currency
     settings = dict.fromkeys(key for trial in reversed(tune.trials) for key in trial.settings)
     shown = [*(["name"] if "name" in settings else []), *(key for key in settings if key != "name")]
-    numbers = [f"{n}{'' if t.candidate else ' (baseline)'}" for n, t in enumerate(rows, 1)]
-    columns = [
-        Column("#", numbers, words=True),
-        *(Column(key, [_setting(t, key) for t in rows], words=True) for key in shown),
-        Column("result", [trial.result for trial in rows], words=True),
-        Column("cost", [_relative(trial, tune, costs) for trial in rows]),
-        Column(_CAPACITIES.get(rows[0].unit, "capacity/s"), [text.rate(t.capacity) for t in rows]),
-        Column("a month", [text.money(trial.monthly_cost, currency) for trial in rows]),
-        Column(f"{latency_name(tune)} ms", [text.number(trial.latency_ms) for trial in rows]),
-        Column("accuracy", [text.percent(trial.accuracy) for trial in rows]),
-    ]
+
+    def cells(number: int, trial: Trial) -> Iterator[Cell]:
+        yield Cell("#", f"{number}{'' if trial.candidate else ' (baseline)'}")
+        yield from (Cell(key, _setting(trial, key), words=True) for key in shown)
+        yield Cell("result", trial.result, words=True)
+        yield Cell("cost", _relative(trial, tune, costs))
+        yield Cell(_CAPACITIES.get(rows[0].unit, "capacity/s"), text.rate(trial.capacity))
+        yield Cell("a month", text.money(trial.monthly_cost, currency))
+        yield Cell(f"{latency_name(tune)} ms", text.number(trial.latency_ms))
+        yield Cell("accuracy", text.percent(trial.accuracy))
+
     note = (
         "Cost is beside the first row's. A figure marked ~ is a short trial's guess, not a quote."
     )
-    return Table("Candidates", measured(columns), note, marked_row=0 if tune.best else None)
+    return Table.of(
+        "Candidates", map(cells, itertools.count(1), rows), note, 0 if tune.best else None
+    )
 
 
 def _setting(trial: Trial, key: str) -> str:
