@@ -66,7 +66,7 @@ class Limit(msgspec.Struct, frozen=True):
         elif self.unit not in ("", unit):
             raise ValueError(f"{measure.name} is not in {self.unit}, so give a plain number")
         elif not (self.unit or measure.name.endswith(f"_{unit}")) and (
-            unit in MS_IN or (unit == "%" and (threshold or 0) > 1)
+            unit in MS_IN or (unit == "%" and (threshold or 0) >= 1)
         ):
             raise ValueError(f"give {measure.name} its unit, as in {threshold:g}{unit}")
         return replace(self, measure=measure, threshold=threshold, unit=unit)

@@ -3,10 +3,9 @@
 import numpy as np
 
 from loadtest.config.lengths import LENGTH_TOLERANCE, TEMPLATE_TOKENS
-from loadtest.config.settings import Settings
 from loadtest.figures.schema import Repeats, StageFigures
-from loadtest.figures.statistics import quantile_of
-from loadtest.figures.tally import Tally
+from loadtest.figures.statistics import quantile_of, ranked
+from loadtest.figures.tally import Mask, Tally
 
 # Under this share of the requests, cached answers cannot move a figure by more than its noise.
 _CACHED_SHARE = 0.05
@@ -34,7 +33,7 @@ def repeats(tally: Tally) -> Repeats | None:
     quick = tally.ok & (first_ms > np.maximum(_SPEED_UP * e2e_ms, e2e_ms + _SAVING_MS))
     quick &= quick.sum() >= _OF_THE_REPEATS * (tally.ok & again).sum()
     skipped = again & (inputs >= _LONG_PROMPT) & (tally["cached_tokens"] >= _WHOLLY_CACHED * inputs)
-    times_ms = tally.first_response_ms(), e2e_ms
+    times_ms = tally["first_ms"], e2e_ms
     return Repeats(
         share=float(stale[tally.ok].mean()),
         instant_share=float(instant[tally.ok].mean()),
@@ -57,16 +56,25 @@ def evidence(stage: StageFigures) -> str | None:
     return next((f"{n:.0%} {sign}" for sign, n in signs.items() if n > _CACHED_SHARE), None)
 
 
-def relies_on_routing(tally: Tally, stage: StageFigures, settings: Settings) -> bool:
-    """Whether it had cache hits that a balancer would lose by sending each request anywhere.
+def hit_rate(tally: Tally, ok: Mask, from_metrics: float | None) -> float | None:
+    """The share of these requests' input that was cached."""
+    if not np.isfinite(cached := tally["cached_tokens"][ok]).any():
+        return from_metrics
+    # Some servers leave the count out when it is zero.
+    return float(np.nansum(cached) / max(np.nansum(tally["input_tokens"][ok]), 1))
+
+
+def relies_on_routing(tally: Tally, ok: Mask, from_metrics: float | None, shared: float) -> bool:
+    """Whether one target's requests had hits that a balancer would lose by sending each anywhere.
 
     A server that does not report its hits is taken to have had those that the prompts allowed.
+    `shared` is --shared-prefix.
     """
-    if stage.cache_hit_rate is None or not stage.input_tokens:
-        return bool(tally["reuses"][tally.ok].any())
-    tokens, cached = stage.input_tokens.mean, tally["cached_tokens"]
-    common = settings.shared_prefix * tokens
-    if np.isfinite(cached[tally.ok]).any():
-        at_start = np.nan_to_num(cached[tally.ok & (tally["step"] == 0)])
-        common = quantile_of(at_start, _NEARLY_ALL) or 0
-    return stage.cache_hit_rate * tokens - common > max(LENGTH_TOLERANCE * tokens, TEMPLATE_TOKENS)
+    hits, inputs = hit_rate(tally, ok, from_metrics), ranked(tally["input_tokens"][ok])
+    if hits is None or not len(inputs):
+        return bool(tally["reuses"][ok].any())
+    tokens, cached = inputs.mean(), tally["cached_tokens"]
+    common = shared * tokens
+    if np.isfinite(cached[ok]).any():
+        common = quantile_of(np.nan_to_num(cached[ok & (tally["step"] == 0)]), _NEARLY_ALL) or 0
+    return bool(hits * tokens - common > max(LENGTH_TOLERANCE * tokens, TEMPLATE_TOKENS))

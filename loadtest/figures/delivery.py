@@ -36,8 +36,7 @@ def carried_visits_per_s(visits: Visits, stage: StageFigures) -> float | None:
     """The same for visits that ended well."""
     if not ((stage.carried_rps and stage.requests_per_visit) or stage.counts_visits):
         return None
-    whole = visits.whole()
-    good_share = float(visits.ok[whole].mean()) if whole.any() else 1.0
+    good_share = float(visits.ok[visits.ended].mean()) if visits.ended.any() else 1.0
     if not stage.counts_visits:
         by_requests = (stage.carried_rps or 0) / (stage.requests_per_visit or 1)
         offered = None if stage.whole_pattern else stage.rate
@@ -112,7 +111,7 @@ def backlog_growth(tally: Tally, visits: Visits, burst: Burst | None, whole_patt
         for delays_s in _delays_s(tally)
     ]
     waits_s = visits.between_requests_s()
-    lasted_s, ended = waits_s + visits.totals("e2e_ms") / 1000, visits.whole() & visits.ok
+    lasted_s, ended = waits_s + visits.totals("e2e_ms") / 1000, visits.timed & visits.ok
     return max(*found, growth(ended, visits.start_s, waits_s, lasted_s, np.zeros(len(visits))))
 
 
@@ -138,7 +137,7 @@ def _delays_s(tally: Tally) -> tuple[Floats, Floats]:
         beyond_s: Floats = beyond_ms.clip(0) / 1000
         return beyond_s
 
-    first_ms, streamed = tally.first_response_ms(), np.isfinite(tally["ttft_ms"])
+    first_ms, streamed = tally["first_ms"], np.isfinite(tally["ttft_ms"])
     outputs = np.nan_to_num(tally["output_tokens"])
     # A reply that comes whole takes its time from its answer's length, if it has one.
     before_first = np.where(streamed | (outputs == 0), tally["input_tokens"], outputs)

@@ -34,7 +34,7 @@ def timeline(tally: Tally, visits: Visits, own: Sequence[Measure]) -> list[Slice
     def percentiles(measure: Measure, ending: str = "") -> dict[str, list[float | None]]:
         if measure.of == "visit":
             rows, values = visits.values(measure)
-            starts_s, ok = visits.start_s[rows], (visits.whole() & visits.ok)[rows]
+            starts_s, ok = visits.start_s[rows], (visits.ended & visits.ok)[rows]
         else:
             starts_s, values, ok = tally["start_s"], tally.values(measure), tally.ok
         which = (starts_s - tally.start_s) // width_s
@@ -64,7 +64,7 @@ def recovery(tally: Tally, burst: Burst) -> Recovery:
     order = np.flatnonzero(tally.started)
     order = order[np.argsort(tally["start_s"][order])]
     times_s, ok = tally["start_s"][order] - tally.start_s, tally.ok[order]
-    first_ms, e2e_ms = tally.first_response_ms()[order], tally["e2e_ms"][order]
+    first_ms, e2e_ms = tally["first_ms"][order], tally["e2e_ms"][order]
     # Requests that the burst caught in mid-answer do not show what is normal.
     before = ok & (times_s + e2e_ms / 1000 < burst.start_s)
     found = Recovery(burst=burst, normal_ms=None, recovery_s=None)
@@ -120,26 +120,26 @@ def _longest_outage(tally: Tally, times_s: Floats, ok: Mask) -> tuple[float, flo
     return float(times_s[down]), float(times_s[up]) if up < len(ok) else None
 
 
-def steady_rise(times_s: Floats, values_ms: Floats, seconds: float, each_s: float) -> Drift | None:
+def steady_rise(times_s: Floats, values: Floats, seconds: float, each_s: float) -> Drift | None:
     """A rise through the window that is still going at its end, as settling in is not.
 
     It is fitted to each part's lower quartile, which a passing queue moves least. Samples that last
     `each_s` and span several parts share their luck, so their rise must be that many times larger.
     """
-    times_s, values_ms = times_s[np.isfinite(values_ms)], values_ms[np.isfinite(values_ms)]
-    if len(values_ms) < _PARTS * _FEWEST_IN_A_PART:
+    times_s, values = times_s[np.isfinite(values)], values[np.isfinite(values)]
+    if len(values) < _PARTS * _FEWEST_IN_A_PART:
         return None
     x = np.array([part.mean() for part in np.array_split(times_s, _PARTS)])
-    y = np.array([np.quantile(part, 0.25) for part in np.array_split(values_ms, _PARTS)])
+    y = np.array([np.quantile(part, 0.25) for part in np.array_split(values, _PARTS)])
     line, late = fit_line(x, y), fit_line(x[_PARTS // 2 :], y[_PARTS // 2 :])
     if not (line and late) or late.slope < line.slope / 3:
         return None
-    least_ms = _RISE_SHARE * y.min() * max(each_s * _PARTS / seconds, 1)
+    least = _RISE_SHARE * abs(y.min()) * max(each_s * _PARTS / seconds, 1)
     for fit, span_s, deviations in ((line, seconds, 1), (late, seconds / 2, 3)):
         stands_out = fit.slope > deviations * _RISE_DEVIATIONS * fit.slope_error
-        if stands_out and fit.slope * span_s > least_ms > 0:
-            end_ms = fit.intercept + fit.slope * seconds
-            return Drift(start=float(y[0]), end=end_ms, per_hour=fit.slope * 3600, significant=True)
+        if stands_out and fit.slope * span_s > least > 0:
+            end = fit.intercept + fit.slope * seconds
+            return Drift(start=float(y[0]), end=end, per_hour=fit.slope * 3600, significant=True)
     return None
 
 

@@ -85,42 +85,32 @@ def figures_of(
     _add_visits(stage, visits, own(run.measures), confidence)
     if np.isfinite(tally["reply_characters"]).any():
         characters = visits.totals("reply_characters")
-        stage.reply_characters = spread(ranked(characters[visits.whole() & visits.ok]))
+        stage.reply_characters = spread(ranked(characters[visits.timed & visits.ok]))
     for measure in tally.own:
         if measure.kind == "work" and (found := stage.measures.get(measure.name)):
             found.per_s = tally.per_second(tally.values(measure))
 
-    def looks_at(host: str | None) -> tuple[list[Sample], list[Sample]]:
-        """Memory counts the warm-up and the drain too: a peak there would break a server."""
-        seen, end_s = (
-            trusted([s for s in samples if s.host == host]),
-            stage.window_start_s + tally.seconds,
-        )
+    end_s = stage.window_start_s + tally.seconds
+    targets = stage.by.get("host", {}) if run.targets else {}
+    for host, server in [(None, stage), *targets.items()]:
+        rows = tally.sent_to.get(host, np.zeros(tally.count, bool))
+        if isinstance(server, Group):
+            server.requests_per_s = tally.per_second(tally["ok"], rows)
+            server.in_flight = tally.in_flight(rows)
+        seen = trusted([sample for sample in samples if sample.host == host])
+        # Memory counts the warm-up and the drain too: a peak there would break a server.
         whole = [s for s in seen if began.at_s <= s.at_s <= (ended.at_s if ended else end_s)]
-        return whole, [s for s in seen if stage.window_start_s <= s.at_s <= end_s]
-
-    whole, in_window = looks_at(None)
-    tokens_per_s = (stage.input_tokens_per_s or 0) + (stage.output_tokens_per_s or 0)
-    stage.memory = telemetry.peak_memory(whole)
-    stage.telemetry = telemetry.server_view(in_window, tokens_per_s, stage.images_per_s)
-    stage.cache_hit_rate = _cache_hit_rate(tally, stage.telemetry.prefix_hit_rate)
-    stage.relies_on_routing = caches.relies_on_routing(tally, stage, settings)
-    if pattern.fits_drift:
-        stage.drift = over_time.drift(stage.timeline, in_window, tally.seconds)
-    for host, group in stage.by.get("host", {}).items() if run.targets else ():
-        (whole, in_window), rows = looks_at(host), _mask(tally, tally.sent_to[host])
-        group.requests_per_s = tally.per_second(tally["ok"], rows)
-        group.in_flight = tally.in_flight(rows)
-        group.memory = telemetry.peak_memory(whole)
-        group.telemetry = telemetry.server_view(in_window)
+        in_window = [s for s in seen if stage.window_start_s <= s.at_s <= end_s]
+        server.memory = telemetry.peak_memory(whole)
+        server.telemetry = telemetry.server_view(in_window, server)
+        stage.relies_on_routing |= caches.relies_on_routing(
+            tally, tally.ok & rows, server.telemetry.prefix_hit_rate, settings.shared_prefix
+        )
         if pattern.fits_drift:
-            drifts = over_time.drift([], in_window, tally.seconds)
-            stage.drift |= {f"{name} of {host}": drift for name, drift in drifts.items()}
+            drifts = over_time.drift([] if host else stage.timeline, in_window, tally.seconds)
+            stage.drift |= {f"{name} of {host}" if host else name: d for name, d in drifts.items()}
+    stage.cache_hit_rate = caches.hit_rate(tally, tally.ok, stage.telemetry.prefix_hit_rate)
     return stage
-
-
-def _mask(tally: Tally, rows: Sequence[int]) -> Mask:
-    return np.bincount(rows, minlength=tally.count) > 0
 
 
 def _counts(tally: Tally, rows: "Mask | Sequence[int]") -> Counts:
@@ -146,8 +136,8 @@ def _add_visits(
     stage: StageFigures, visits: Visits, measures: Sequence[Measure], confidence: float
 ) -> None:
     """A failed visit did no work. A rate is the mean visit's amount times the visits delivered."""
-    ended_well = visits.whole() & visits.ok
-    stage.visit_ms = spread(ranked(visits.visit_ms[ended_well]), confidence)
+    ended_well = visits.ended & visits.ok
+    stage.visit_ms = spread(ranked(visits.visit_ms[visits.timed & visits.ok]), confidence)
     for measure in (measure for measure in measures if measure.of == "visit"):
         rows, values = visits.values(measure)
         _add_own(stage, measure, values := values[ended_well[rows]], confidence)
@@ -194,13 +184,6 @@ def _add_streams(stage: StageFigures, tally: Tally, confidence: float) -> None:
             stage.itl_ms.max = max(stage.itl_ms.max, float(stalls_ms.max()))
     stage.first_answer_ms = spread(ranked(tally["answer_ms"][tally.ok]))
     stage.tokens_estimated = bool((tally["estimated"] * tally["ok"]).any())
-
-
-def _cache_hit_rate(tally: Tally, from_metrics: float | None) -> float | None:
-    if not np.isfinite(cached := tally["cached_tokens"][tally.ok]).any():
-        return from_metrics
-    # Some servers leave the count out when it is zero.
-    return float(np.nansum(cached) / max(np.nansum(tally["input_tokens"][tally.ok]), 1))
 
 
 def _generator(tally: Tally, workers: int, health: Sequence[Health]) -> Generator:

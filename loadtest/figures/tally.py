@@ -61,8 +61,9 @@ def visit_key(worker: int, number: int | None) -> float:
 class Tally:
     """Columns over all of a stage's requests, NaN where a value is absent.
 
-    Beside the request's own fields: `ok`, `failed`, `gaps`, `instant_gaps`, `visit_key` and
-    `delivered` (the share of the request's work that arrived inside the window). Under each limit's
+    Beside the request's own fields: `ok`, `failed`, `gaps`, `instant_gaps`, `visit_key`, `target`,
+    `first_ms` (TTFT, or the whole time of a reply that does not stream) and `delivered` (the share
+    of the request's work that arrived inside the window). Under each limit's
     text is whether the request missed it (for ITL, its slow gaps), or NaN if it is no sample of it.
     Under "in TEXT" is whether it belongs to that limit's group. The attributes that are not columns
     cover the window's requests only.
@@ -94,7 +95,7 @@ class Tally:
         self.other_models: Counter[str] = Counter()
         self.labelled: dict[tuple[str, str], list[int]] = defaultdict(list)
         self.labelled_outside: Counter[tuple[str, str]] = Counter()  # in the warm-up and the drain
-        self.sent_to: dict[str, list[int]] = defaultdict(list)  # by target, in the whole stage
+        self._targets: dict[str | None, int] = {}
         self.grades = Grades()
         self.count = 0
         requests = iter(requests)
@@ -109,6 +110,8 @@ class Tally:
         self.ok: Mask = self.started & (self["ok"] > 0)
         self.failed: Mask = self.started & (self["failed"] > 0)
         self.cancelled: Mask = self.started & ~self.ok & ~self.failed
+        # In the whole stage. A run with one address has the one target None.
+        self.sent_to = {name: self["target"] == number for name, number in self._targets.items()}
         self._group_the_usual()
 
     def __getitem__(self, name: str) -> Floats:
@@ -129,10 +132,6 @@ class Tally:
         busy_s = (ends_s - np.maximum(self["start_s"], self.start_s)).clip(0)
         return float(busy_s[rows].sum()) / self.seconds
 
-    def first_response_ms(self) -> Floats:
-        """TTFT, or the whole time of replies that do not stream."""
-        return np.where(np.isnan(self["ttft_ms"]), self["e2e_ms"], self["ttft_ms"])
-
     def inside(self, times_s: Floats) -> Mask:
         return (times_s >= self.start_s) & (times_s < self.end_s)
 
@@ -143,7 +142,8 @@ class Tally:
         for request in requests:
             ok, failed = request.outcome == "ok", request.outcome == "failed"
             key = visit_key(request.worker, request.visit)
-            row = [*_copy(request), ok, failed, len(request.gaps_us), key]
+            target = self._targets.setdefault(request.host, len(self._targets))
+            row = [*_copy(request), ok, failed, len(request.gaps_us), key, target]
             row += [request.measures.get(measure.name) for measure in self.own]
             row += [misses.count(request, limit, self._usual) for limit in self._slo]
             if grouped:
@@ -154,17 +154,9 @@ class Tally:
                 self._note(request, self.count)
             elif request.labels:
                 self.labelled_outside.update(request.labels.items())
-            if request.host:
-                self.sent_to[request.host].append(self.count)
             self.count += 1
-        names = [
-            *_COPIED,
-            "ok",
-            "failed",
-            "gaps",
-            "visit_key",
-            *(f"own {m.name}" for m in self.own),
-        ]
+        names = [*_COPIED, "ok", "failed", "gaps", "visit_key", "target"]
+        names += [f"own {measure.name}" for measure in self.own]
         names += [limit.text for limit in self._slo] + [f"in {limit.text}" for limit in grouped]
         columns = np.array(rows, float).reshape(-1, len(names)).T
         table = dict(zip(names, columns, strict=True))
@@ -192,8 +184,8 @@ class Tally:
                 pool(histogram, measured & (table[f"in {limit.text}"] > 0))
         table["instant_gaps"] = per_request(gaps_us < _CHUNK_IN_A_BURST_US)
 
-        first_ms = np.where(np.isnan(table["ttft_ms"]), table["e2e_ms"], table["ttft_ms"])
-        first_s = table["start_s"] + first_ms / 1000
+        table["first_ms"] = np.where(np.isnan(table["ttft_ms"]), table["e2e_ms"], table["ttft_ms"])
+        first_s = table["start_s"] + table["first_ms"] / 1000
         last_s = first_s + np.fmax(per_request(gaps_us) / 1e6, table["streamed_ms"] / 1000)
         delivered = (self.inside(first_s) & self.inside(last_s)).astype(float)
         for row in np.flatnonzero(

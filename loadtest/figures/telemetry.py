@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from loadtest.figures.schema import Memory, Telemetry
+from loadtest.config.measures import BUILT_IN
+from loadtest.figures.schema import Measured, Memory, Telemetry
 from loadtest.figures.statistics import Floats
 from loadtest.runs.sample import Sample
 
@@ -27,9 +28,7 @@ def peak_memory(samples: Sequence[Sample]) -> Memory:
     )
 
 
-def server_view(
-    samples: Sequence[Sample], tokens_per_s: float = 0, images_per_s: float | None = None
-) -> Telemetry:
+def server_view(samples: Sequence[Sample], work: Measured) -> Telemetry:
     def per(total: str, count: str, scale: float = 1) -> float | None:
         above, below = _increase(samples, total), _increase(samples, count)
         return above / below * scale if above is not None and below else None
@@ -37,6 +36,8 @@ def server_view(
     hit_rate = per("prefix_hits", "prefix_queries")
     phases = {phase: per(f"{phase}_seconds", "requests", 1000) for phase in _PHASES}
     watts = _watts(samples)
+    tokens_per_s = sum(work.per_s(BUILT_IN[f"{side}_tokens"]) or 0 for side in ("input", "output"))
+    images_per_s = work.per_s(BUILT_IN["images"])
     return Telemetry(
         peak_running=_peak(samples, "running"),
         peak_waiting=_peak(samples, "waiting"),

@@ -20,6 +20,9 @@ _OUTCOMES = ("ok", "failed", "cancelled", "dropped")
 _CAME_BACK = ("", "for more", "to poll")
 # In a closed loop, a visit that has made this many requests, none of them a turn, never ends.
 _ENDLESS = 50
+# A visit hangs once it has lasted this many times the longest that ended. This share of them may,
+# without hiding anything that a percentile could show.
+_HUNG, _MAY_HANG = 2, 0.01
 
 
 class Visits:
@@ -69,15 +72,25 @@ class Visits:
         """The visits of the same classes as these."""
         return np.isin(self._kinds, self._kinds[rows])
 
-    def whole(self) -> Mask:
-        """The window's visits that made a request, up to the first that the stage's end cut off.
+    @cached_property
+    def ended(self) -> Mask:
+        """The window's visits, up to the first that the stage's end cut off.
 
         Of the later ones only the quick had the time to finish, so they would flatter the server.
+        One that hung did not lack time, and must not hide all that came after it.
         """
-        cut_off = self.start_s[self.started & self.cancelled]
-        asked: Mask = self.started & (self._requests > 0)
-        whole: Mask = asked & (self.start_s < cut_off.min(initial=math.inf))
-        return whole
+        over, lasted_ms = self.ok | self.failed, self.visit_ms + self._think_ms
+        cut_off = self.started & self.cancelled
+        hung = cut_off & (lasted_ms > _HUNG * lasted_ms[over].max(initial=0))
+        excused = int(min(hung.sum(), _MAY_HANG * self.started.sum()))
+        edge_s = np.sort(self.start_s[cut_off])[excused:].min(initial=math.inf)
+        ended: Mask = self.started & over & (self.start_s < edge_s)
+        return ended
+
+    @cached_property
+    def timed(self) -> Mask:
+        """Those that `ended` and made a request. The time of any other is not the server's."""
+        return self.ended & (self._requests > 0)
 
     def requests_each(self) -> float | None:
         """The mean for a visit, unless those that the stage's end cut off leave it in doubt."""
@@ -132,8 +145,7 @@ class Visits:
         if not early.any():
             return 0.0
         reaches_s = np.where(self.cancelled, math.inf, self._last_request_s() - self.start_s)
-        # One visit in a hundred may hang without hiding anything that a percentile could show.
-        return max(float(np.quantile(reaches_s[early], 0.99, method="higher")), 0.0)
+        return max(float(np.quantile(reaches_s[early], 1 - _MAY_HANG, method="higher")), 0.0)
 
     def _last_request_s(self) -> Floats:
         known, rows = self._rows

@@ -226,7 +226,7 @@ NO_BACKLOG = Need(
 )
 NO_DRIFT = Need(
     "no drift",
-    "Latency drifted up from {start:,.1f} to {end:,.1f} ms, which would break {limit} {when}.",
+    "Its samples drifted {change}, which would break {limit} {when}.",
     "Find what grows, such as a leak or a queue. If it levels off, a longer --warmup-time and "
     "--stage-time will show that.",
 )

@@ -288,19 +288,20 @@ def _drift(
     limit: Limit, found: LimitResult, samples: Samples, evidence: Evidence
 ) -> Shortfall | None:
     """A limit that is met over the window, but would not be for long."""
-    if not (limit.threshold_ms and found.observed_ms):
+    if limit.threshold is None or found.observed is None:
         return None
     seconds, times_s = evidence.tally.seconds, samples.start_s - evidence.tally.start_s
     spread = evidence.stage.visit_ms if limit.metric == "visit" else evidence.stage.e2e_ms
-    each_s = spread.p50 / 1000 if spread else 0
-    times_ms, pattern = samples.value * MS_IN[limit.unit], PATTERNS[evidence.run.pattern]
-    if not (drift := over_time.steady_rise(times_s, times_ms, seconds, each_s)):
+    each_s, pattern = spread.p50 / 1000 if spread else 0, PATTERNS[evidence.run.pattern]
+    sign = -1 if limit.is_floor else 1  # a floor is a limit on the negative
+    if not (drift := over_time.steady_rise(times_s, sign * samples.value, seconds, each_s)):
         return None
     if pattern.work_varies and not over_time.same_work_throughout(evidence.tally):
         return None  # the trace itself grew heavier
-    left_s = max(limit.threshold_ms - found.observed_ms, 0) / drift.per_hour * 3600
+    left_s = max(sign * (limit.threshold - found.observed), 0) / drift.per_hour * 3600
     if left_s > max(pattern.horizon_s, seconds):
         return None
     when = f"in {left_s / 3600:.0f} hours" if left_s > 7200 else f"in {left_s / 60:.0f} minutes"
     when = when if left_s > 120 else "within two minutes"
-    return claim.NO_DRIFT.unmet(start=drift.start, end=drift.end, limit=limit.text, when=when)
+    change = f"from {sign * drift.start:,.4g} to {sign * drift.end:,.4g} {limit.unit.strip('%')}"
+    return claim.NO_DRIFT.unmet(change=change.strip(), limit=limit.text, when=when)

@@ -92,14 +92,14 @@ def _of_requests(limit: Limit, tally: Tally) -> tuple[Mask, Samples]:
 def values_of(limit: Limit, tally: Tally) -> Floats:
     """Each request's value of what the limit is about."""
     if limit.metric == "ttft" or limit.threshold is None:
-        return tally.first_response_ms()
+        return tally["first_ms"]
     return tally["tpot_ms"] if limit.metric == "itl" else tally.values(limit.measure)
 
 
 def _of_visits(limit: Limit, visits: Visits) -> tuple[Mask, Samples]:
     chosen, missed = visits.under(limit), ~visits.ok
     if limit.threshold_ms:
-        chosen = chosen & visits.whole()
+        chosen = chosen & visits.timed
         missed = visits.failed | (visits.visit_ms > limit.threshold_ms)
         # One that was cut off says nothing, unless it had already taken too long.
         chosen |= visits.under(limit) & visits.cancelled & missed
@@ -117,7 +117,7 @@ def _of_numbers(limit: Limit, visits: Visits) -> tuple[Mask, Samples]:
     lost = gaps_in_a_failure(counts[gave].sum(), gave.sum())
     means = np.where(gave, sums / np.maximum(counts, 1), np.nan)
     counts, misses = np.where(failed, lost, counts), np.where(failed, lost, misses)
-    chosen = visits.under(limit) & visits.whole() & (gave | failed)
+    chosen = visits.under(limit) & visits.ended & (gave | failed)
     return chosen, Samples(
         visits.start_s, counts.astype(float), misses.astype(float), failed, means
     )
@@ -139,11 +139,11 @@ def weigh(
         values: Ranked = tally.gaps_under[limit] if limit.metric == "itl" else ranked(each)
         if several and limit.measure.of == "visit":
             rows, numbers = visits.values(limit.measure)
-            values = ranked(numbers[(visits.under(limit) & visits.whole() & visits.ok)[rows]])
+            values = ranked(numbers[(visits.under(limit) & visits.ended & visits.ok)[rows]])
         _add_percentile(found, limit, values, confidence)
         if several:
             shared = _gaps_worth_one(samples, limit, confidence)
-        elif stage.rate and (not stage.whole_pattern or _just_under(found)):
+        elif stage.rate and (not stage.whole_pattern or _just_met(found)):
             runs = _runs(each, limit, confidence)
     # In a search two stages must pass, so each needs only the square root of the risk.
     in_pairs = 1 - math.sqrt(1 - confidence) if stage.role != "load" else confidence
@@ -169,10 +169,11 @@ def _add_percentile(found: LimitResult, limit: Limit, values: Ranked, confidence
         found.interval_ms = low, high
 
 
-def _just_under(found: LimitResult) -> bool:
+def _just_met(found: LimitResult) -> bool:
     """A pattern's delays come in runs by design, and would again, so only a near miss is chance."""
-    threshold = found.threshold or 0
-    return _PATTERN_MARGIN * threshold < (found.observed or 0) <= threshold
+    low, high = found.observed or 0, found.threshold or 0
+    low, high = (high, low) if found.is_floor else (low, high)
+    return _PATTERN_MARGIN * high < low <= high
 
 
 def weigh_accuracy(

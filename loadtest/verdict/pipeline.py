@@ -8,6 +8,7 @@ more than enough.
 import dataclasses
 from collections.abc import Mapping, Sequence
 
+from loadtest.config.lengths import falls_short
 from loadtest.config.measures import BUILT_IN, Measure
 from loadtest.config.settings import Settings
 from loadtest.cost.prices import monthly_bill, pricing_of, to_cents, unit_costs
@@ -62,7 +63,9 @@ def add_targets(
         signed_rps = (
             (signed.carried_rps or 0) * signed.targets[name].requests.ok / signed.requests.ok
         )
-        room = 1 if target.limiting or not signed_rps else _room(name, signed, signed_rps, peers)
+        # Unless another is known to be the cause, this one may be why no heavier load passed.
+        spared = limiting and not target.limiting and signed_rps
+        room = _room(name, signed, signed_rps, peers) if spared else 1
         times = room / own.tested_replicas
         target.carried_rps = signed_rps * times
         target.replicas = verdict.replicas and fleet.replicas_for(verdict, settings, times)
@@ -102,6 +105,9 @@ def _room(
     def unstrained(group: Group) -> bool:
         if group.requests.ok < max(group.requests.started, usual.requests.ok):
             return False
+        was_long, now_long = usual.output_tokens, group.output_tokens
+        if was_long and now_long and falls_short(now_long.mean, was_long.mean):
+            return False
         pairs = [(usual.e2e_ms, group.e2e_ms), (usual.ttft_ms, group.ttft_ms)]
         return all(
             now and now.p95 <= (was.intervals["p95"][1] or was.max) for was, now in pairs if was
@@ -114,7 +120,7 @@ def _room(
             load_of(stage) / load_of(signed), (stage.targets[name].requests_per_s or 0) / signed_rps
         )
         for stage in steady
-        if unstrained(stage.targets[name])
+        if unstrained(stage.targets[name]) and not stage.other_models
     )
     return max([1, *shown])
 

@@ -56,9 +56,13 @@ def altered_rows(rows: RowCounts | None, limits: Iterable[LimitResult]) -> Short
 
 
 def mean_lengths(tally: Tally, side: str) -> tuple[float, float]:
-    """The tokens a request had and was asked to have. One that asked for none got its wish."""
+    """The tokens a request had and was asked to have. One that asked for none got its wish.
+
+    A target that was never asked for a length is left out, or it would dilute the one that was.
+    """
     real, asked = tally[f"{side}_tokens"], tally[f"asked_{side}_tokens"]
-    if not (known := tally.ok & np.isfinite(real)).any():
+    held = np.isin(tally["target"], tally["target"][np.isfinite(asked)]) | np.isnan(asked).all()
+    if not (known := tally.ok & held & np.isfinite(real)).any():
         return 0.0, 0.0
     return float(real[known].mean()), float(np.where(np.isnan(asked), real, asked)[known].mean())
 

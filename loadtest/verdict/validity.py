@@ -69,7 +69,7 @@ def lag_that_shows(tally: Tally) -> str | None:
     """Take the generator's lag out of each request, and see whether a percentile moves."""
     if not tally.ok.any():
         return None
-    measured = tally.first_response_ms()[tally.ok]
+    measured = tally["first_ms"][tally.ok]
     lag = _lag_ms(tally)
     reported, without_lag = ranked(measured), ranked(measured - lag)
     for name, share in QUANTILES.items():
