@@ -100,7 +100,7 @@ def test_the_page_shows_the_year_and_lines_that_cross_at_the_break_even(budget):
     assert budget(plan)["monthly"]["yearly_total"] == 12 * 2920
     assert "35,040" in page and "Under an average of 1.39 requests/s, “hosted API”" in page
     serving = make_budget(tomllib.loads(plan), Path("plan")).serving["chat"]
-    for line in break_even_chart(serving, "chat", None).series:
+    for line in break_even_chart(serving, None).series:
         xs, ys = zip(*((point.x, point.y) for point in line.points), strict=True)
         assert np.interp(2 / 1.44, xs, ys) == pytest.approx(1460)  # one replica's month
         assert np.interp(6, xs, ys) == pytest.approx({"hosted API": 6307.2}.get(line.name, 4380))

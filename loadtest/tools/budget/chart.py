@@ -16,7 +16,7 @@ _PAST_FORECAST, _PAST_BREAK_EVEN = 2, 1.3
 _LABEL_ROOM = 0.2
 
 
-def break_even_chart(serving: Serving, title: str, currency: str | None) -> Chart:
+def break_even_chart(serving: Serving, currency: str | None) -> Chart:
     changes = [rate for rate, _ in _leaders(serving)[1:]]
     reach = max(_PAST_FORECAST * serving.average_rate, _PAST_BREAK_EVEN * min(changes, default=0))
     reach = min(reach, serving.compared_up_to_rps)
@@ -28,7 +28,7 @@ def break_even_chart(serving: Serving, title: str, currency: str | None) -> Char
         apart = abs(changes[0] - serving.average_rate) > _LABEL_ROOM * reach
         uprights.append((changes[0], "break-even" if apart else ""))
     return Chart(
-        f"{title}: a month with tax{f' ({currency})' if currency else ''}",
+        f"A month with tax{f' ({currency})' if currency else ''}",
         "average requests/s",
         [Series(way_name(way), _line(way, serving, stretches, reach)) for way in ways],
         uprights=uprights,

@@ -21,13 +21,13 @@ class Stretch(NamedTuple):
     scaling: float
 
 
-def fixed_replicas(sizing: Sizing) -> int:
-    return _replicas(sizing, sizing.peak_rate)
+def replicas_at(sizing: Sizing, rate: float) -> int:
+    return max(replicas_needed(rate, sizing.capacity_rps, sizing.headroom, 0), 1) + sizing.spares
 
 
 def scaling_replicas(sizing: Sizing) -> float:
     """The mean over a day."""
-    return round(sum(share * _replicas(sizing, rate) for rate, share in _day(sizing)), 12)
+    return round(sum(share * replicas_at(sizing, rate) for rate, share in _day(sizing)), 12)
 
 
 def reserve_share(sizing: Sizing) -> float:
@@ -55,10 +55,6 @@ def growth(sizing: Sizing) -> Iterator[Stretch]:
         for _, more_fixed, more_scaling in here:
             fixed, scaling = fixed + more_fixed, scaling + more_scaling
         low = high
-
-
-def _replicas(sizing: Sizing, rate: float) -> int:
-    return max(replicas_needed(rate, sizing.capacity_rps, sizing.headroom, 0), 1) + sizing.spares
 
 
 def _day(sizing: Sizing) -> list[tuple[float, float]]:

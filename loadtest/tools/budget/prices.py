@@ -86,11 +86,8 @@ def api_request(work: Work, replica: Replica) -> float:
 
 def api_warnings(work: Work, replica: Replica) -> Iterator[str]:
     terms, cached = work.ways.get("api", {}), replica.cache_hit_rate or 0
-    if (
-        terms.get("per_million_input_tokens")
-        and CACHED_INPUT not in terms
-        and cached >= _FEW_CACHED
-    ):
+    full_price = terms.get("per_million_input_tokens") and CACHED_INPUT not in terms
+    if full_price and cached >= _FEW_CACHED:
         yield (
             f"{cached:.0%} of its input is cached, and the API is costed at the full price for all "
             f"of it. Most charge less: add api.{CACHED_INPUT}."

@@ -8,7 +8,7 @@ from loadtest.report.spreadsheet import csv_text
 from loadtest.tools.budget import headline
 from loadtest.tools.budget.chart import break_even_chart, break_even_words
 from loadtest.tools.budget.figures import Budget
-from loadtest.tools.budget.tables import Cell, all_sheets, notes, sheets_by_topic
+from loadtest.tools.budget.tables import Cell, notes, sheets
 
 
 def as_json(budget: Budget) -> str:
@@ -19,10 +19,10 @@ def as_json(budget: Budget) -> str:
 def as_markdown(budget: Budget) -> str:
     parts = [
         "# Budget",
-        *(f"> **Warning:** {markdown.escaped(note)}" for note in _warnings(budget)),
-        *(markdown.markdown_table(sheet.table) for sheet in all_sheets(budget)),
+        *(f"> **Warning:** {markdown.escaped(note)}" for note in notes(budget, "warnings")),
+        *(markdown.markdown_table(sheet.table) for _, sheet in sheets(budget)),
         "## Assumptions",
-        markdown.bullets(_assumptions(budget)),
+        markdown.bullets(notes(budget, "assumptions")),
     ]
     return "\n\n".join(parts) + "\n"
 
@@ -30,55 +30,36 @@ def as_markdown(budget: Budget) -> str:
 def as_csv(budget: Budget) -> str:
     """One figure a row, so that a spreadsheet can filter it or pivot it."""
     rows: list[list[Cell]] = [["table", "row", "column", "value"]]
-    rows += [["Warnings", "", "", note] for note in _warnings(budget)]
-    for sheet in all_sheets(budget):
+    rows += [["Warnings", "", "", note] for note in notes(budget, "warnings")]
+    for _, sheet in sheets(budget):
         for name, *cells in sheet.rows:
             rows += [[sheet.title, name, *pair] for pair in zip(sheet.headings, cells, strict=True)]
-    rows += [["Assumptions", "", "", note] for note in _assumptions(budget)]
+    rows += [["Assumptions", "", "", note] for note in notes(budget, "assumptions")]
     values = ([cell if isinstance(cell, str) else cell.value for cell in row] for row in rows)
     return csv_text(values, line_end="\n")
 
 
 def as_html(budget: Budget, plan_name: str) -> str:
-    topics = sheets_by_topic(budget)
-    charts = {
-        service: [
-            (
-                break_even_chart(serving, name or service, budget.currency),
-                break_even_words(serving, budget.currency),
-            )
-            for name, case in budget.every_case.items()
-            if (serving := case.serving.get(service))
-        ]
-        for service in topics.services
-    }
     return page.render(
         "budget.html",
         plan_name=plan_name,
         currency=budget.currency,
         notices=list(headline.notices(budget)),
         tiles=list(headline.tiles(budget)),
-        topics=topics,
-        charts=charts,
-        warnings=_warnings(budget),
-        assumptions=_assumptions(budget),
+        sheets=sheets(budget),
+        break_even_chart=break_even_chart,
+        break_even_words=break_even_words,
+        warnings=notes(budget, "warnings"),
+        assumptions=notes(budget, "assumptions"),
     )
 
 
 def print_budget(budget: Budget) -> None:
     screen = Screen()
-    for note in _warnings(budget):
+    for note in notes(budget, "warnings"):
         screen.say(note, label="Warning:", style="yellow")
-    for sheet in all_sheets(budget):
+    for _, sheet in sheets(budget):
         screen.table(sheet.table)
     screen.say()
     screen.say(label="Assumptions")
-    screen.bullets(_assumptions(budget))
-
-
-def _warnings(budget: Budget) -> list[str]:
-    return notes(budget, lambda case: case.warnings)
-
-
-def _assumptions(budget: Budget) -> list[str]:
-    return notes(budget, lambda case: case.assumptions)
+    screen.bullets(notes(budget, "assumptions"))

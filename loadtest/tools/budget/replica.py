@@ -59,11 +59,8 @@ def find_replica(work: Work, runs: Runs) -> Replica:
         )
     elif warning := _other_lengths(replica, work):
         replica = replace(replica, basis=typed, warnings=(warning, *replica.warnings))
-    stated = {
-        name: value
-        for name in ("input_tokens", "output_tokens", "cache_hit_rate", "cold_start_s")
-        if (value := getattr(work, name)) is not None
-    }
+    names = "input_tokens", "output_tokens", "cache_hit_rate", "cold_start_s"
+    stated = {name: value for name in names if (value := getattr(work, name)) is not None}
     return replace(replica, **stated)
 
 

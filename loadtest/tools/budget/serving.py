@@ -34,7 +34,7 @@ class _Offer:
 
 def cost_service(service: Service, replica: Replica, tax: float) -> Serving:
     sizing, average = _sizing(service, replica), service.average_rate
-    fixed, scaling = fleet.fixed_replicas(sizing), fleet.scaling_replicas(sizing)
+    fixed, scaling = fleet.replicas_at(sizing, service.peak_rate), fleet.scaling_replicas(sizing)
     if fixed - service.spares > MOST_REPLICAS:
         raise SetupError(
             f"{service.key} needs {fixed:,} replicas, and the limit is {MOST_REPLICAS:,}. "

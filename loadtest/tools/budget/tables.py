@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from loadtest.report import text
 from loadtest.report.table import Table
 from loadtest.tools.budget.figures import (
     Basis,
     Budget,
-    Case,
     JobQuote,
     JobWay,
     Monthly,
@@ -43,6 +42,7 @@ class Sheet:
     title: str
     headings: list[str]
     rows: list[Row]
+    charted: Serving | None = None  # the page draws its break-even under the table
 
     @property
     def table(self) -> Table:
@@ -51,48 +51,33 @@ class Sheet:
         return Table.of_rows(self.title, ["", *self.headings], rows, "", max(totals, default=None))
 
 
-@dataclass(frozen=True)
-class Topics:
-    month: Sheet | None
-    services: dict[str, tuple[Sheet, list[Sheet]]]  # the fleet, and each case's ways to pay
-    paid_once: list[Sheet]
-
-
-def sheets_by_topic(budget: Budget) -> Topics:
+def sheets(budget: Budget) -> Iterator[tuple[str, Sheet]]:
+    """Each after the topic that it comes under on the page."""
     cases, currency = budget.every_case, budget.currency
-    monthly = {name: case.monthly for name, case in cases.items()}
-    topics = Topics(_month(monthly, currency) if any(monthly.values()) else None, {}, [])
+    if any(case.monthly for case in cases.values()):
+        yield "Running costs", _month({n: case.monthly for n, case in cases.items()}, currency)
     for service in dict.fromkeys(name for case in cases.values() for name in case.serving):
         serving = {name: case.serving.get(service) for name, case in cases.items()}
-        ways = [_ways(_both(service, n), one, currency) for n, one in serving.items() if one]
-        topics.services[service] = Sheet(f"Fleet: {service}", list(cases), _fleet(serving)), ways
+        yield f"Serving: {service}", Sheet(f"Fleet: {service}", list(cases), _fleet(serving))
+        for name, one in serving.items():
+            if one:
+                yield f"Serving: {service}", _ways(_both(service, name), one, currency)
     for job in dict.fromkeys(name for case in cases.values() for name in case.jobs):
         quotes = {name: case.jobs.get(job) for name, case in cases.items()}
-        topics.paid_once.append(_job(job, quotes, currency))
+        yield "Paid once", _job(job, quotes, currency)
         for name, quote in quotes.items():
             if quote and len(quote.ways) > 1:
-                topics.paid_once.append(_job_ways(_both(job, name), quote, currency))
-    training = {name: case.training for name, case in cases.items()}
-    if any(training.values()):
-        topics.paid_once.append(_training(training, currency))
-    return topics
+                yield "Paid once", _job_ways(_both(job, name), quote, currency)
+    if any(case.training for case in cases.values()):
+        yield "Paid once", _training({n: case.training for n, case in cases.items()}, currency)
 
 
-def all_sheets(budget: Budget) -> Iterator[Sheet]:
-    topics = sheets_by_topic(budget)
-    if topics.month:
-        yield topics.month
-    for fleet, ways in topics.services.values():
-        yield from (fleet, *ways)
-    yield from topics.paid_once
-
-
-def notes(budget: Budget, pick: Callable[[Case], list[str]]) -> list[str]:
-    """Warnings or assumptions, each once, naming its cases unless it holds for all."""
+def notes(budget: Budget, kind: Literal["warnings", "assumptions"]) -> list[str]:
+    """Each once, naming its cases unless it holds for all."""
     cases = budget.every_case
     holders: dict[str, list[str]] = {}
     for name, case in cases.items():
-        for note in dict.fromkeys(pick(case)):
+        for note in dict.fromkeys(getattr(case, kind)):
             holders.setdefault(note, []).append(name)
     return [
         note if len(names) == len(cases) else f"({', '.join(names)}) {note}"
@@ -212,7 +197,7 @@ def _ways(title: str, serving: Serving, currency: str | None) -> Sheet:
         headings.append("Cheapest at mean requests/s")
         for row, way in zip(rows, serving.ways, strict=True):
             row.append(_ranges(way.cheapest_rps, serving.compared_up_to_rps))
-    return Sheet(f"Ways to pay: {title}", headings, rows)
+    return Sheet(f"Ways to pay: {title}", headings, rows, charted=serving)
 
 
 def _ranges(ranges: list[tuple[float, float]] | None, up_to: float) -> str:
@@ -229,9 +214,7 @@ def _ranges(ranges: list[tuple[float, float]] | None, up_to: float) -> str:
 
 def way_name(way: Way | JobWay) -> str:
     name = _NAMES.get(way.way, way.way)
-    if isinstance(way, Way) and way.way in SCALING_WAYS:
-        return f"{name}, {way.fleet}"
-    return name
+    return f"{name}, {way.fleet}" if isinstance(way, Way) and way.way in SCALING_WAYS else name
 
 
 def _basis(basis: Basis) -> str:

@@ -57,9 +57,8 @@ def _case(plan: Plan, runs: Runs) -> Case:
         serving = case.serving[name] = cost_service(service, replica, plan.tax)
         chosen = next(way for way in serving.ways if way.chosen)
         charges.append((f"Serving: {name}", to_cents(chosen.before_tax), True))
-        note(
-            name, service, replica, assumptions.of_service(service, replica, serving, plan.currency)
-        )
+        assumed = assumptions.of_service(service, replica, serving, plan.currency)
+        note(name, service, replica, assumed)
     for name, item in plan.monthly.items():
         amount = cents(item.quantity * item.price, f"monthly.{shown(name)}")
         charges.append((name, amount, item.taxed))
