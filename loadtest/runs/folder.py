@@ -14,7 +14,7 @@ import msgspec
 from loadtest.runs import upgrade
 from loadtest.runs.records import FORMAT, Event, Request, Run, Visit
 from loadtest.runs.sample import Sample
-from servers.errors import SetupError
+from servers.errors import SetupError, or_else
 
 T = TypeVar("T")
 
@@ -26,7 +26,7 @@ FILES_OF_LINES = (EVENTS, REQUESTS, VISITS, TELEMETRY)
 def claim_folder(out: str | None, scenario: str) -> Path:
     """Make the run's folder. If its name is in use, it becomes NAME-2, NAME-3 and so on."""
     wanted = Path(out or f"runs/{scenario}-{datetime.now():%Y%m%d-%H%M%S}").expanduser().resolve()
-    try:
+    with or_else(f"Cannot make the run folder {wanted}", "Choose another with --out.", OSError):
         for attempt in itertools.count(1):
             path = wanted.with_name(f"{wanted.name}-{attempt}") if attempt > 1 else wanted
             path.mkdir(parents=True, exist_ok=True)
@@ -34,10 +34,6 @@ def claim_folder(out: str | None, scenario: str) -> Path:
                 with suppress(FileExistsError):  # another run took it just now
                     (path / REQUESTS).touch(exist_ok=False)
                     break
-    except OSError as error:
-        raise SetupError(
-            f"Cannot make the run folder {wanted}: {error.strerror}. Choose another with --out."
-        ) from None
     return path
 
 
@@ -110,23 +106,16 @@ class Reader:
         self.damaged: dict[str, int] = {}
 
     def run(self) -> Run:
-        try:
-            data = (self.path / RUN).read_bytes()
+        path, cure = self.path / RUN, "Give the folder that a run printed at its end."
+        with or_else(f"{self.path} is not a run folder", cure, OSError, ValueError):
+            data = path.read_bytes()
+        with or_else(f"{path} is damaged", "Restore it from a copy.", ValueError, RecursionError):
             version = msgspec.json.decode(data, type=dict[str, Any]).get("format")
             if isinstance(version, int) and version > FORMAT:
                 raise SetupError(
                     f"{self.path} has format {version}, from a newer loadtest. Upgrade to read it."
                 )
             return upgrade.run(msgspec.json.decode(data, type=Run))
-        except OSError:
-            raise SetupError(
-                f"{self.path} is not a run folder: it has no readable {RUN}. "
-                "Give the folder that a run printed at its end."
-            ) from None
-        except (ValueError, RecursionError) as error:
-            raise SetupError(
-                f"{self.path / RUN} is damaged ({error}). Restore it from a copy."
-            ) from None
 
     def events(self) -> list[Event]:
         return list(self._lines(EVENTS, msgspec.json.Decoder(Event)))

@@ -69,12 +69,16 @@ class Pattern:
     who = "user"  # what --concurrency counts
     steady = True  # its stages are points on one curve of latency against load
     takes_turns = False  # each visit waits for the last, so it proves users, and no rate
+    own_clock = False  # a trace or a camera says when its visits come
     has_frames = False  # a visit can be dropped
     as_a_whole = False  # it passes or fails as a shape, whose `rate` is only its base or its mean
     over_time = False  # how it changes as it goes is the point of running it
     fits_drift = False
     work_varies = False  # later requests may be heavier than earlier ones
     horizon_s = 3600  # how far ahead a drift is followed
+    # Refusals: of a load that is set by none of its `flags`, and of a setting that is left out.
+    other_load: str | None = None
+    required: tuple[str, str] | None = None  # the setting's name, and what to say
     # Advice, where that of a need does not suit it.
     lighter: str | None = None
     longer: str | None = None
@@ -85,15 +89,19 @@ class Pattern:
 
     def is_open(self, settings: Settings) -> bool:
         """Whether its visits come whatever the server does."""
-        return self.draws_arrivals(settings)
+        return self.own_clock or self.draws_arrivals(settings)
 
     def draws_arrivals(self, settings: Settings) -> bool:
         unasked = not (self.steady or settings.concurrency)
-        return bool(settings.rate or settings.find_capacity or settings.sweep or unasked)
+        asked = settings.rate or settings.find_capacity or settings.sweep
+        return bool(asked or unasked) and not self.own_clock
 
     def problems(self, settings: Settings, loads: Sequence[str]) -> Iterator[str]:
         """`loads` are the flags given that set a load."""
-        return iter(())
+        if self.other_load and set(loads) - set(self.flags):
+            yield self.other_load
+        if self.required and not getattr(settings, self.required[0]):
+            yield self.required[1]
 
     def stages(self, settings: Settings, usual: Stage, replay: Replay | None) -> list[Stage]:
         """Those that are known beforehand. `usual` has the times of one."""
@@ -133,10 +141,7 @@ class _Soak(Pattern):
     flags = ("concurrency", "rate")
     steady, over_time, fits_drift = False, True, True
     horizon_s = 24 * 3600  # it is run to learn about days
-
-    def problems(self, settings: Settings, loads: Sequence[str]) -> Iterator[str]:
-        if set(loads) - set(self.flags):
-            yield "A soak holds one load. Give --rate or --concurrency."
+    other_load = "A soak holds one load. Give --rate or --concurrency."
 
 
 class _Shape(Pattern):
@@ -152,10 +157,7 @@ class _Shape(Pattern):
 class _Spike(_Shape):
     name = "spike"
     flags, own_flags = ("rate", "spike-rate"), ("spike-rate", "spike-time")
-
-    def problems(self, settings: Settings, loads: Sequence[str]) -> Iterator[str]:
-        if set(loads) - {"rate"}:
-            yield "A spike takes its base load from --rate, and its burst from --spike-rate."
+    other_load = "A spike takes its base load from --rate, and its burst from --spike-rate."
 
     def stages(self, settings: Settings, usual: Stage, replay: Replay | None) -> list[Stage]:
         """The burst is a quarter of the way in, which leaves most of the stage for the recovery."""
@@ -179,17 +181,8 @@ class _Spike(_Shape):
 class _Replay(_Shape):
     name = "replay"
     flags = ("trace", "speed-up")
-    work_varies = True
-
-    def is_open(self, settings: Settings) -> bool:
-        return True
-
-    def draws_arrivals(self, settings: Settings) -> bool:
-        return False
-
-    def problems(self, settings: Settings, loads: Sequence[str]) -> Iterator[str]:
-        if not settings.trace:
-            yield "The replay scenario needs --trace PATH."
+    own_clock = work_varies = True
+    required = "trace", "The replay scenario needs --trace PATH."
 
     def stages(self, settings: Settings, usual: Stage, replay: Replay | None) -> list[Stage]:
         assert replay
@@ -204,24 +197,14 @@ class _Cameras(Pattern):
     name = "cameras"
     flags, own_flags = ("concurrency", "fps"), ("fps", "frame-stride")
     implied = (IMPLIED_DROPS,)
-    who, steady, has_frames = "camera", False, True
+    who, steady, own_clock, has_frames = "camera", False, True, True
     lighter = "Use fewer cameras, a lower --fps or a larger --frame-stride."
     try_more = "try other numbers of cameras with --concurrency"
+    other_load = "Cameras keep their own clocks. Give their number with --concurrency, and --fps."
+    required = "fps", "Cameras need --fps, the frames that each one takes a second."
 
     def of(self, stage: Load) -> Pattern:
         return self
-
-    def is_open(self, settings: Settings) -> bool:
-        return True
-
-    def draws_arrivals(self, settings: Settings) -> bool:
-        return False
-
-    def problems(self, settings: Settings, loads: Sequence[str]) -> Iterator[str]:
-        if set(loads) - {"concurrency"}:
-            yield "Cameras keep their own clocks. Give their number with --concurrency, and --fps."
-        if not settings.fps:
-            yield "Cameras need --fps, the frames that each one takes a second."
 
     def starts(self, share: Share) -> Iterator[Start]:
         count = share.stage.concurrency or 0

@@ -50,15 +50,12 @@ class EarlyEnd:
         """Would it fail even if every sample still to come were good?"""
         visits = (self._stage.rate or 0) * self._stage.seconds
         whole = max(visits / self._visits, 1) if self._visits else 0
-        return not self.proved_s and any(
-            0 < count.limit.allowed * count.samples * whole < count.misses
-            and self._fails(count, count.samples * whole)
-            for count in self._counts
-        )
+        return not self.proved_s and any(self._fails(c, c.samples * whole) for c in self._counts)
 
     def _fails(self, count: MissCount, samples: float) -> bool:
         allowed, confidence = count.limit.allowed, self._settings.confidence
-        return decide(count.misses, samples, allowed, confidence) == "fail"
+        over = 0 < allowed * samples < count.misses
+        return over and decide(count.misses, samples, allowed, confidence) == "fail"
 
     def _into_window_s(self, request: Request) -> float:
         return request.start_s - self._stage.warmup_s

@@ -57,8 +57,3 @@ def closed_stage(users: int, cycle_s: float, timing: Timing, least_s: float = _W
         seconds=round(cycles * cycle_s, 2),
         warmup_s=timing.warmup_s(max(_WARMUP_S, cycle_s)),
     )
-
-
-def ceiling(stages: Sequence[StageFigures]) -> float:
-    """The most visits a second that a flat-out stage delivered; 0 if there is none."""
-    return max(map(visits_a_second, flat_out(stages)), default=0.0)

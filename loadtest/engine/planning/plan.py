@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import msgspec
+from msgspec.structs import replace
 
 from loadtest.config.settings import Settings
 from loadtest.cost.split import mixes
@@ -18,8 +18,8 @@ from loadtest.verdict.capacity import find_capacity
 from loadtest.workload.patterns import OPENING_S_A_USER, Pattern
 from loadtest.workload.replay import Replay
 
-# A bundled server is for trying loadtest out, so its stages are short.
-_WINDOW_S, _BUNDLED_WINDOW_S, _WARMUP_S, _BUNDLED_WARMUP_S = 30, 10, 5, 2
+# A window and its warm-up. A bundled server is for trying loadtest out, so its stages are short.
+_USUAL_S, _BUNDLED_S = (30, 5), (10, 2)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,14 +33,6 @@ class Plan:
     replay: Replay | None = None
 
     @property
-    def stage_s(self) -> float:
-        return self.timing.window_s(_BUNDLED_WINDOW_S if self._bundled else _WINDOW_S)
-
-    @property
-    def warmup_s(self) -> float:
-        return self.timing.warmup_s(_BUNDLED_WARMUP_S if self._bundled else _WARMUP_S)
-
-    @property
     def timing(self) -> Timing:
         return Timing(self.settings, self.request_s, self.visit_s)
 
@@ -49,12 +41,11 @@ class Plan:
         return self.settings.find_capacity or self.settings.sweep
 
     @property
-    def _bundled(self) -> bool:
-        return not (self.settings.host or self.settings.launch or self.settings.target)
-
-    @property
     def _usual(self) -> Stage:
-        return Stage(seconds=self.stage_s, warmup_s=self.warmup_s)
+        settings, timing = self.settings, self.timing
+        bundled = not (settings.host or settings.launch or settings.target)
+        window_s, warmup_s = _BUNDLED_S if bundled else _USUAL_S
+        return Stage(seconds=timing.window_s(window_s), warmup_s=timing.warmup_s(warmup_s))
 
     def fixed_stages(self) -> list[Stage]:
         """The stages that are known beforehand: none in a search or a sweep."""
@@ -71,7 +62,7 @@ class Plan:
             stage, _ = self._adapt(loads, elapsed_s)
         if stage is None and self.settings.measure_cost_split:
             stage = self._cost_split(loads, len(done) - len(loads))
-        return stage and msgspec.structs.replace(stage, index=len(done))
+        return stage and replace(stage, index=len(done))
 
     def outlook(self, done: Sequence[StageFigures], elapsed_s: float) -> Outlook | None:
         """For the stage that `next_stage` gives, if it belongs to a search or a sweep."""
@@ -84,7 +75,7 @@ class Plan:
     def _completed(self, stage: Stage, length: str | None) -> Stage:
         users, spawn_rate = stage.concurrency or 1, self.settings.spawn_rate
         ramp_s = users / spawn_rate if spawn_rate else 0
-        return msgspec.structs.replace(
+        return replace(
             stage,
             ramp_s=ramp_s,
             warmup_s=max(stage.warmup_s, ramp_s, (users - 1) * OPENING_S_A_USER),
@@ -106,10 +97,8 @@ class Plan:
             if stage := planner.next_stage():
                 outlook = planner.outlook()
                 later_s = (len(lengths) - turn) * kind([], timing, left_s).outlook().left_s
-                return (
-                    self._completed(stage, length),
-                    dataclasses.replace(outlook, left_s=outlook.left_s + later_s),
-                )
+                outlook = dataclasses.replace(outlook, left_s=outlook.left_s + later_s)
+                return self._completed(stage, length), outlook
         return None, None
 
     def _cost_split(self, loads: Sequence[StageFigures], done: int) -> Stage | None:
@@ -120,7 +109,5 @@ class Plan:
             return None
         inputs, outputs = mixes(base.input_tokens.mean, base.output_tokens.mean)[done]
         users = base.concurrency or max(round(base.achieved_concurrency), 1)
-        stage = self._completed(
-            msgspec.structs.replace(self._usual, concurrency=users), str(inputs)
-        )
-        return msgspec.structs.replace(stage, role="cost-split", output_length=str(outputs))
+        stage = self._completed(replace(self._usual, concurrency=users), str(inputs))
+        return replace(stage, role="cost-split", output_length=str(outputs))

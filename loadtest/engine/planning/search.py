@@ -22,7 +22,7 @@ import msgspec
 
 from loadtest.config.slo import Limit, with_implied
 from loadtest.engine.planning.boundary import Boundary, find_boundary
-from loadtest.engine.planning.flat_out import ceiling, next_ramp_stage
+from loadtest.engine.planning.flat_out import next_ramp_stage
 from loadtest.engine.planning.outlook import Outlook
 from loadtest.engine.planning.signs import (
     dead_end,
@@ -34,7 +34,7 @@ from loadtest.engine.planning.signs import (
 from loadtest.engine.planning.timing import Timing, round_rate
 from loadtest.figures.binomial import samples_needed
 from loadtest.figures.schema import StageFigures
-from loadtest.figures.sweep import flat_out
+from loadtest.figures.sweep import flat_out, visits_a_second
 from loadtest.runs.records import Stage
 from loadtest.verdict.capacity import find_capacity, load_of, with_result
 
@@ -87,8 +87,9 @@ class Search:
         self._settings = timing.settings
         self._tried = [stage for stage in stages if stage.slo]
         self._proofs = [stage for stage in stages if stage.role == "proof"]
-        self._found = find_capacity(self._tried, confirm=True)
-        self._signed = load_of(self._found.carried) if self._found.carried else 0.0
+        found = find_capacity(self._tried, confirm=True)
+        self._signed = load_of(found.carried) if found.carried else 0.0
+        self._failed = load_of(found.broke) if found.broke else math.inf
         self._lowest = self._settings.min_rate or round_rate(_IDLE / timing.request_s)
         self._missed = min((load_of(s) for s in self._tried if looks_missed(s)), default=math.inf)
         self._met = max((load_of(s) for s in self._tried if looks_met(s)), default=0.0)
@@ -110,7 +111,8 @@ class Search:
             return Outlook(left_s=0)
         low = self._signed or self._met
         above = (load_of(s) for s in self._tried if looks_missed(s) and load_of(s) > low)
-        high = min(above, default=ceiling(self._stages) if stage.rate else 0)
+        ceiling = max(map(visits_a_second, flat_out(self._stages)), default=0)
+        high = min(above, default=ceiling if stage.rate else 0)
         # About one proof in two passes.
         proofs = 0 if self._signed else 2 * self._passes_wanted(stage.rate or math.inf) - 1
         proof_s = self._timing.takes_s(self._proof_at(stage.rate or self._settings.max_rate))
@@ -156,7 +158,7 @@ class Search:
         return None if known or enough or not self._fits(stage, *proofs) else stage
 
     def _prove(self) -> Stage | None:
-        if any(load_of(stage) <= self._lowest for stage in with_result(self._tried, "fail")):
+        if self._failed <= self._lowest:
             return None
         rate = self._within_bounds(min(self.boundary.rate_with(_AIM), self._retreat()))
         hurried = not self._signed and not self._fits(*[self._proof_at(rate)] * _USUAL_PROOFS)
@@ -183,11 +185,10 @@ class Search:
     def _bound(self) -> Stage | None:
         if not self._signed or self._unusable < math.inf:
             return None
-        failed = load_of(self._found.broke) if self._found.broke else math.inf
-        heaviest = max(load_of(stage) for stage in self._tried if load_of(stage) < failed)
+        heaviest = max(load_of(stage) for stage in self._tried if load_of(stage) < self._failed)
         rates = (min(round_rate(self._signed * x), self._settings.max_rate) for x in _UPPER_ENDS)
         rate = next((rate for rate in rates if rate > heaviest), math.inf)
-        return self._scout_at(rate) if rate * _LARGE_GAIN < failed else None
+        return self._scout_at(rate) if rate * _LARGE_GAIN < self._failed else None
 
     # Choosing a proof's rate
 
@@ -265,8 +266,7 @@ class Search:
         return 1 if self._passed >= rate else 2
 
     def _within_bounds(self, rate: float) -> float:
-        failed = load_of(self._found.broke) if self._found.broke else math.inf
-        rate = round_rate(min(rate, _UNDER_FAILED * failed, _UNDER_UNUSABLE * self._unusable))
+        rate = round_rate(min(rate, _UNDER_FAILED * self._failed, _UNDER_UNUSABLE * self._unusable))
         return min(max(rate, self._lowest), self._settings.max_rate)
 
     @cached_property
