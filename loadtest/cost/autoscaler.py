@@ -30,8 +30,7 @@ def advise(
     verdict: Verdict, stages: Sequence[StageFigures], settings: Settings, run: Run
 ) -> Autoscaler | None:
     """None unless the verdict has a capacity."""
-    signed = next((stage for stage in stages if stage.index == verdict.capacity_stage), None)
-    limit_rps = verdict.sizing_rps or verdict.capacity_rps
+    signed, limit_rps = verdict.signed_among(stages), verdict.sizing_rps or verdict.capacity_rps
     if not (limit_rps and signed and signed.e2e_ms) or verdict.needs_routing:
         return None
     usable_rps = limit_rps * (1 - settings.headroom)

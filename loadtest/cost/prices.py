@@ -94,7 +94,5 @@ def price_stage(
     for group in (group for groups in stage.by.values() for group in groups.values()):
         if group.input_tokens:
             outputs = group.output_tokens.mean if group.output_tokens else 0
-            millions = group.input_tokens.mean * cost.per_million_input_tokens
-            group.cost_per_request = (
-                millions + outputs * (cost.per_million_output_tokens or 0)
-            ) / 1e6
+            as_inputs = group.input_tokens.mean + outputs * (pricing.output_cost_ratio or 0)
+            group.cost_per_request = as_inputs * cost.per_million_input_tokens / 1e6

@@ -47,13 +47,13 @@ class _Counts:
             return None
         by: dict[str, dict[str, Score]] = {}
         for dimension, value in sorted(self.groups, key=in_reading_order):
-            score = _score(self.groups[dimension, value], confidence)
-            by.setdefault(dimension, {})[value] = score
-        whole = _score(self.overall, confidence)
+            seen = self.groups[dimension, value]
+            by.setdefault(dimension, {})[value] = score(seen[True], seen.total(), confidence)
+        whole = score(self.overall[True], self.overall.total(), confidence)
         return Accuracy(whole.correct, whole.graded, whole.share, whole.interval, by=by)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Scored:
     """The pass over the whole set."""
 
@@ -109,13 +109,10 @@ def read_scored(folder: Path, confidence: float) -> Scored | None:
     remarks = [f"{ANSWERS} has {damaged:,} damaged line(s), which were left out."] * bool(damaged)
     if accuracy := counts.accuracy(confidence):
         accuracy.left_out = unjudged + damaged
-        for label, score in accuracy.by.get(CLASS, {}).items():
-            score.false_positives = mistaken_for[label]
-            score.false_negatives = score.graded - score.correct
+        for label, one in accuracy.by.get(CLASS, {}).items():
+            one.false_positives, one.false_negatives = mistaken_for[label], one.graded - one.correct
         remarks += _chance_remark(accuracy, confidence)
-    return Scored(
-        accuracy=accuracy, detection=read_detection(folder), outcomes=outcomes, remarks=remarks
-    )
+    return Scored(accuracy, read_detection(folder), outcomes, remarks)
 
 
 @functools.lru_cache(maxsize=4096)  # a thousand classes have few different counts
@@ -131,8 +128,7 @@ def share_interval(hits: int, count: int, confidence: float) -> tuple[float, flo
     return (_STEPS - upper(count - hits)) / _STEPS, upper(hits) / _STEPS
 
 
-def _score(answers: Counter[bool], confidence: float) -> Score:
-    correct, graded = answers[True], answers.total()
+def score(correct: int, graded: int, confidence: float) -> Score:
     return Score(correct, graded, correct / graded, share_interval(correct, graded, confidence))
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from loadtest.figures.schema import Summary
 from loadtest.runs.folder import Reader
-from loadtest.runs.records import Request, StageBegan
+from loadtest.runs.records import StageBegan
 
 _OF_A_SUCCESS = (
     *("ttft_ms", "tpot_ms", "e2e_ms", "answer_ms"),
@@ -30,27 +30,21 @@ def flat_requests(folder: Path, summary: Summary) -> Iterator[dict[str, Any]]:
     for request in reader.requests():
         if stage := planned.get(request.stage):
             end_s = stage.warmup_s + windows_s.get(stage.index, 0)
+            ok = request.outcome == "ok"
             yield {
                 "stage": stage.index,
                 "in_window": stage.warmup_s <= request.start_s < end_s,
                 "outcome": request.outcome,
                 "rate": stage.rate,
                 "concurrency": stage.concurrency,
-                **_own_columns(request),
+                "start_s": request.start_s,
+                "elapsed_ms": request.e2e_ms,
+                **{name: getattr(request, name) if ok else None for name in _OF_A_SUCCESS},
+                **{name: getattr(request, name) for name in _OF_ANY},
+                **{f"measure_{name}": value for name, value in request.measures.items() if ok},
                 "task": request.task or run.kind.partition("+")[0],
                 "model": request.other_model or request.model or run.server.model,
                 **({"host": request.host} if request.host else {}),
                 **marks,
                 **{f"label_{name}": value for name, value in request.labels.items()},
             }
-
-
-def _own_columns(request: Request) -> dict[str, Any]:
-    ok = request.outcome == "ok"
-    return {
-        "start_s": request.start_s,
-        "elapsed_ms": request.e2e_ms,
-        **{name: getattr(request, name) if ok else None for name in _OF_A_SUCCESS},
-        **{name: getattr(request, name) for name in _OF_ANY},
-        **{f"measure_{name}": value for name, value in request.measures.items() if ok},
-    }

@@ -7,16 +7,13 @@ no request is a sample of them.
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from types import MappingProxyType
 
 from loadtest.config.measures import OF_STREAMS
 from loadtest.config.slo import Limit
 from loadtest.runs.records import Request
 
-_NONE: Mapping[str, str] = MappingProxyType({})
 
-
-def falls_under(request: Request, limit: Limit, usual: Mapping[str, str] = _NONE) -> bool:
+def falls_under(request: Request, limit: Limit, usual: Mapping[str, str]) -> bool:
     """In a mixed run, an embedding has no first token, and must not dilute a limit on that."""
     measure = limit.measure
     if measure.of != "request" or measure.name == "accuracy":
@@ -29,7 +26,7 @@ def falls_under(request: Request, limit: Limit, usual: Mapping[str, str] = _NONE
     return not limit.group or limit.covers(groups_of(request, usual))
 
 
-def groups_of(request: Request, usual: Mapping[str, str] = _NONE) -> Mapping[str, str]:
+def groups_of(request: Request, usual: Mapping[str, str]) -> Mapping[str, str]:
     """Its labels and target, and its task and model, which it names only if not the `usual`."""
     labels = request.labels | {"host": request.host} if request.host else request.labels
     if not (request.task or request.model or usual):
@@ -38,10 +35,12 @@ def groups_of(request: Request, usual: Mapping[str, str] = _NONE) -> Mapping[str
     return {**usual, **{name: value for name, value in named.items() if value}, **labels}
 
 
-def missed(request: Request, limit: Limit, usual: Mapping[str, str] = _NONE) -> bool | None:
-    """None if the request is no sample of the limit. ITL's samples are gaps: see `slow_gaps`."""
-    if limit.metric == "itl" or not falls_under(request, limit, usual):
+def missed(request: Request, limit: Limit, usual: Mapping[str, str]) -> int | None:
+    """Whether it did, or for ITL its slow gaps. None if the request is no sample of the limit."""
+    if not falls_under(request, limit, usual):
         return None
+    if limit.metric == "itl":
+        return slow_gaps(request, limit)
     if limit.metric == "valid":
         return None if request.valid is None else not request.valid
     if request.outcome == "failed" or limit.threshold is None:
@@ -50,13 +49,6 @@ def missed(request: Request, limit: Limit, usual: Mapping[str, str] = _NONE) -> 
     if value is None and limit.metric == "ttft":
         value = request.e2e_ms  # it showed nothing before its end, so its user waited that long
     return None if value is None else limit.crossed_by(value)
-
-
-def count(request: Request, limit: Limit, usual: Mapping[str, str] = _NONE) -> int | None:
-    """`missed`, or for ITL the request's slow gaps."""
-    if limit.metric != "itl":
-        return missed(request, limit, usual)
-    return slow_gaps(request, limit) if falls_under(request, limit, usual) else None
 
 
 def slow_gaps(request: Request, limit: Limit) -> int:

@@ -1,5 +1,6 @@
 """summary.json, as records. A figure that was not measured is None, never 0."""
 
+from collections.abc import Iterable
 from typing import Any, Literal
 
 import msgspec
@@ -66,11 +67,8 @@ class Cost(msgspec.Struct, kw_only=True):
 
     def per(self, unit: str) -> float | None:
         """By the name of a field, or of a measure."""
-        return (
-            getattr(self, unit)
-            if unit in self.__struct_fields__
-            else (self.measures or {}).get(unit)
-        )
+        own = self.measures or {}
+        return getattr(self, unit) if unit in self.__struct_fields__ else own.get(unit)
 
 
 class Memory(msgspec.Struct, kw_only=True):
@@ -269,11 +267,6 @@ class Accuracy(Score):
     left_out: int = 0  # labelled images that could not be judged
     lost_under_load: float = 0.0  # how far the share fell, on the images that the stage sent
 
-    @property
-    def misses(self) -> float:
-        """What a floor on accuracy counts against `graded`. Load never earns credit."""
-        return min(self.graded, self.graded - self.correct + self.lost_under_load * self.graded)
-
 
 class UnderLoad(msgspec.Struct, kw_only=True):
     """Whether an image's answer in a stage differed from its answer on the idle server."""
@@ -296,7 +289,7 @@ class Autoscaler(msgspec.Struct, kw_only=True):
     reserve_replicas: int | None  # the same in replicas, on the way up to the peak
 
 
-class Cameras(msgspec.Struct, kw_only=True):
+class Cameras(msgspec.Struct):
     per_replica: int
     fps: float  # frames that a camera makes
     frame_stride: int  # it sends one in this many
@@ -444,6 +437,9 @@ class Verdict(msgspec.Struct, kw_only=True):
         others = {"visits": self.capacity_visits_per_s, "users": self.capacity_users}
         return others.get(self.unit, self.capacity_rps)
 
+    def signed_among(self, stages: Iterable[StageFigures]) -> StageFigures | None:
+        return next((stage for stage in stages if stage.index == self.capacity_stage), None)
+
 
 class Terms(msgspec.Struct, kw_only=True):
     """The sign-off flags, as values."""
@@ -536,5 +532,4 @@ class Summary(msgspec.Struct, kw_only=True):
 
     @property
     def signed_stage(self) -> StageFigures | None:
-        index = self.verdict.capacity_stage if self.verdict else None
-        return next((stage for stage in self.stages if stage.index == index), None)
+        return self.verdict.signed_among(self.stages) if self.verdict else None

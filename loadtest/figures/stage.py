@@ -8,7 +8,7 @@ import numpy as np
 from loadtest.config.measures import BUILT_IN, Measure, own
 from loadtest.config.settings import Settings
 from loadtest.figures import caches, delivery, over_time, telemetry
-from loadtest.figures.accuracy import Scored, in_reading_order, share_interval
+from loadtest.figures.accuracy import Scored, in_reading_order, score
 from loadtest.figures.schema import (
     Counts,
     Generator,
@@ -16,7 +16,6 @@ from loadtest.figures.schema import (
     ItlSample,
     Measured,
     OwnFigures,
-    Score,
     StageFigures,
 )
 from loadtest.figures.statistics import Floats, ranked, spread
@@ -40,7 +39,9 @@ def figures_of(
 ) -> StageFigures:
     plan, health, pattern = began.stage, ended.health if ended else [], PATTERNS[run.pattern]
     confidence = settings.confidence
+    ok, failed = int(tally["ok"].sum()), int(tally["failed"].sum())
     users = [worker.mean_users for worker in health if worker.mean_users is not None]
+    checked = tally["valid"][tally.started & np.isfinite(tally["valid"])]
     stage = StageFigures(
         index=plan.index,
         role=plan.role,
@@ -65,10 +66,10 @@ def figures_of(
         images_per_s=tally.per_second(tally["images"]),
         whole_pattern=pattern.as_a_whole,
         warmup_failed=int(tally["failed"][tally["start_s"] < tally.start_s].sum()),
-        all_requests=_all_requests(tally),
+        all_requests=Counts(ok, failed, tally.count - ok - failed),
         counts_visits=visits.depend_on_speed(),
         other_models=dict(tally.other_models.most_common()),
-        valid_answers=_valid_answers(tally, confidence),
+        valid_answers=score(int(checked.sum()), len(checked), confidence) if len(checked) else None,
         repeats=caches.repeats(tally),
         frames=visits.frames() if pattern.has_frames else None,
         generator=_generator(tally, began.workers, health),
@@ -146,11 +147,6 @@ def _add_visits(
             stage.measures[measure.name].per_s = each * stage.visits_per_s
 
 
-def _all_requests(tally: Tally) -> Counts:
-    ok, failed = int(tally["ok"].sum()), int(tally["failed"].sum())
-    return Counts(ok, failed, tally.count - ok - failed)
-
-
 def _requests_per_visit(tally: Tally, visits: Visits) -> float | None:
     """A visit that made no request counts too, where there are records of visits.
 
@@ -161,16 +157,6 @@ def _requests_per_visit(tally: Tally, visits: Visits) -> float | None:
     firsts = tally.started & (tally["step"] == 0)
     begun = visits.started & ~visits.dropped if len(visits) else firsts
     return int(tally.started.sum()) / int(begun.sum()) if begun.any() else None
-
-
-def _valid_answers(tally: Tally, confidence: float) -> Score | None:
-    checked = tally["valid"][tally.started & np.isfinite(tally["valid"])]
-    valid, asked = int(checked.sum()), len(checked)
-    return (
-        Score(valid, asked, valid / asked, share_interval(valid, asked, confidence))
-        if asked
-        else None
-    )
 
 
 def _add_streams(stage: StageFigures, tally: Tally, confidence: float) -> None:

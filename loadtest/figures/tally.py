@@ -63,10 +63,9 @@ class Tally:
 
     Beside the request's own fields: `ok`, `failed`, `gaps`, `instant_gaps`, `visit_key`, `target`,
     `first_ms` (TTFT, or the whole time of a reply that does not stream) and `delivered` (the share
-    of the request's work that arrived inside the window). Under each limit's
-    text is whether the request missed it (for ITL, its slow gaps), or NaN if it is no sample of it.
-    Under "in TEXT" is whether it belongs to that limit's group. The attributes that are not columns
-    cover the window's requests only.
+    of the request's work that arrived inside the window). Under each limit's text is what
+    `misses.missed` says of the request, and under "in TEXT" whether it belongs to that limit's
+    group. The attributes that are not columns cover the window's requests only.
 
     `usual` gives the task and the model of a request whose record names none. `own` are the
     measures that are not built in.
@@ -145,7 +144,7 @@ class Tally:
             target = self._targets.setdefault(request.host, len(self._targets))
             row = [*_copy(request), ok, failed, len(request.gaps_us), key, target]
             row += [request.measures.get(measure.name) for measure in self.own]
-            row += [misses.count(request, limit, self._usual) for limit in self._slo]
+            row += [misses.missed(request, limit, self._usual) for limit in self._slo]
             if grouped:
                 row += [limit.covers(misses.groups_of(request, self._usual)) for limit in grouped]
             rows.append(row)
@@ -213,7 +212,7 @@ class Tally:
             self.messages.setdefault(kind, request.message or "")
         if request.other_model:
             self.other_models[request.other_model] += 1
-        for label in misses.groups_of(request).items():
+        for label in misses.groups_of(request, {}).items():
             self.labelled[label].append(row)
         if request.grades:
             self.grades.add(request.grades)

@@ -10,7 +10,7 @@ which makes it a fail.
 its fleet. Every output reads their `Shortfall` records, and decides nothing itself.
 """
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from loadtest.figures.schema import Result, Shortfall
@@ -28,7 +28,7 @@ PROOF_S = 60
 
 _LIGHTER = "A lower load should help: try one, or let --find-capacity look for it."
 LIGHTER_SEARCH = "A lower load may help: lower any --min-rate, or raise --time-budget."
-_LONGER = "Lengthen --stage-time."
+LONGER = "Lengthen --stage-time."
 
 
 @dataclass(frozen=True)
@@ -50,9 +50,11 @@ class Need:
         )
 
 
-def result_of(shortfalls: Iterable[Shortfall]) -> Result:
+def conclusion(shortfalls: Sequence[Shortfall]) -> tuple[Result, str]:
+    """The result, and the reasons that decide it."""
     results = {shortfall.result for shortfall in shortfalls}
-    return "fail" if "fail" in results else "inconclusive" if results else "pass"
+    result: Result = "fail" if "fail" in results else "inconclusive" if results else "pass"
+    return result, " ".join(each.reason for each in shortfalls if each.result == result)
 
 
 # This server: the figures are its own, and whole.
@@ -64,12 +66,7 @@ COMPLETE = Need(
 )
 VALID = Need("valid", "The stage is invalid, so it proves nothing about the server.", "{cause}")
 MEASURED = Need("measured", "No stage was measured{what}.", "Raise --time-budget, or run it again.")
-FINISHED = Need(
-    "finished",
-    "Some of its requests were cancelled before their end.",
-    _LIGHTER,
-    lighter_helps=True,
-)
+FINISHED = Need("finished", "Some of its requests were cancelled.", _LIGHTER, lighter_helps=True)
 
 WITHIN_THE_FIT = Need(
     "within the fit",
@@ -127,7 +124,7 @@ WHOLE_VISITS = Need(
     "The stage was too short for whole visits, so their later requests were not measured in full.",
     "Set --warmup-time to at least one visit's time, thinking included{about}, or leave it out.",
 )
-EVERY_GROUP = Need("every group", "No request with {groups} was measured.", _LONGER)
+EVERY_GROUP = Need("every group", "No request with {groups} was measured.", LONGER)
 ROWS = Need(
     "rows",
     "Of the file's {read:,} rows, {left_out:,} were left out and {changed:,} were changed.",

@@ -4,14 +4,14 @@ Demand is sized only in a unit that the run has proved.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from loadtest.config.settings import Settings
-from loadtest.cost.cameras import sign_off_cameras
-from loadtest.cost.prices import monthly_bill, replicas_needed, unit_costs
+from loadtest.cost.prices import HOURS_A_MONTH, monthly_bill, replicas_needed, unit_costs
 from loadtest.figures.schema import (
     PEAK_FLAG,
     PER_UNIT,
+    Cameras,
     Pricing,
     Shortfall,
     StageFigures,
@@ -42,10 +42,10 @@ class _Demand:
     headroom: float = 0
     spares: int = 0
 
-    def replicas(self) -> int | None:
-        if not self.shown:
-            return None
-        return replicas_needed(self.amount, self.shown, self.headroom, self.spares)
+    def replicas(self, times: float = 1) -> int:
+        """0 if nothing was shown."""
+        each = times * (self.shown or 0)
+        return replicas_needed(self.amount, each, self.headroom, self.spares) if each else 0
 
 
 def shown_by(verdict: Verdict) -> dict[Unit, float | None]:
@@ -60,8 +60,7 @@ def shown_by(verdict: Verdict) -> dict[Unit, float | None]:
 
 def replicas_for(verdict: Verdict, settings: Settings, times: float = 1) -> int | None:
     """For all the demand, of replicas that each carry so many `times` the verdict's capacity."""
-    demands = (replace(d, shown=(d.shown or 0) * times) for d in _demands(verdict, settings))
-    needed = [demand.replicas() or 0 for demand in demands]
+    needed = [demand.replicas(times) for demand in _demands(verdict, settings)]
     return max(needed) if all(needed) else None
 
 
@@ -82,7 +81,9 @@ def add_fleet(
         verdict.replicas, verdict.next_step = None, unsized.cure
         verdict.notes.insert(0, unsized.reason)
     if stage.frames:
-        verdict.cameras = sign_off_cameras(stage, settings, pricing)
+        cameras = int(verdict.capacity_users or 0)
+        each = pricing.hourly_cost * HOURS_A_MONTH / cameras if pricing and cameras else None
+        verdict.cameras = Cameras(cameras, settings.fps or 0, settings.frame_stride, each)
     if not pricing:
         return
     ratio, each_rps = pricing.output_cost_ratio, (stage.carried_rps or 0) / settings.tested_replicas
@@ -107,7 +108,7 @@ def shortfall(
     """
     if not (planned := settings.replicas) or not (demands := _demands(verdict, settings)):
         return None
-    demand = max(demands, key=lambda demand: demand.replicas() or 0)
+    demand = max(demands, key=_Demand.replicas)
     if planned <= demand.spares:
         why = f"With --replicas {planned} and --spares {demand.spares}, no replica is left"
         cure = "Plan more replicas, or fewer spares."
@@ -124,11 +125,9 @@ def shortfall(
         cure = f"Plan {needed:,} replicas." if needed else "Plan more, and try lower loads."
         return claim.FLEET.unmet("fail", why=f"{why}, and {failed[unit]:.4g} failed.", cure=cure)
     why += ", which was neither shown to pass nor to fail."
-    return (
-        claim.FLEET.unmet(why=why, cure=f"Plan {needed:,} replicas, or {try_more}.")
-        if needed
-        else None
-    )
+    if not needed:
+        return None
+    return claim.FLEET.unmet(why=why, cure=f"Plan {needed:,} replicas, or {try_more}.")
 
 
 def _unsized(verdict: Verdict, settings: Settings) -> Shortfall | None:

@@ -47,17 +47,16 @@ def judge(evidence: Evidence) -> Judgement:
     stage = evidence.stage
     tested = {limit: _test(limit, evidence) for limit in evidence.slo}
     results = [found for limit, (found, _) in tested.items() if not limit.implied]
-    shortfalls = [claim.VALID.unmet(cause=stage.warnings[0])] if not stage.valid else []
     if stage.valid:
         shortfalls = sorted(_shortfalls(evidence, tested), key=lambda s: s.result != "fail")
     else:
+        shortfalls = [claim.VALID.unmet(cause=stage.warnings[0])]
         for found in results:
             found.result, found.reason = "inconclusive", shortfalls[0].reason
-    result = claim.result_of(shortfalls)
-    reasons = [shortfall.reason for shortfall in shortfalls if shortfall.result == result]
+    result, reason = claim.conclusion(shortfalls)
     return Judgement(
         result=result,
-        reason=" ".join(reasons) or "Every limit is met.",
+        reason=reason or "Every limit is met.",
         limits=results,
         implied=[found for limit, (found, _) in tested.items() if limit.implied],
         backlog_growing=stage.backlog_growing,
@@ -99,11 +98,7 @@ def _shortfalls(
 ) -> Iterator[Shortfall]:
     """In the order in which a reader should mend them: a want of samples comes last."""
     tally, stage, settings = evidence.tally, evidence.stage, evidence.settings
-    of_limits = [
-        shortfall
-        for limit, (found, _) in tested.items()
-        if (shortfall := _of_limit(limit, found, evidence))
-    ]
+    of_limits = [s for x, (found, _) in tested.items() if (s := _of_limit(x, found, evidence))]
     yield from (shortfall for shortfall in of_limits if shortfall.result == "fail")
     if evidence.growth:
         yield _of_backlog(evidence)
@@ -125,12 +120,12 @@ def _shortfalls(
     if stage.requests.cancelled or stage.abandoned:
         yield claim.FINISHED.unmet()
     if not stage.backlog_growing:
-        met = [(limit, *pair) for limit, pair in tested.items() if share_used(pair[0]) <= 1]
         worsening = (
             _bad_ending(x, samples)
             or _hidden_stall(x, samples, stage)
             or _drift(x, found, samples, evidence)
-            for x, found, samples in met
+            for x, (found, samples) in tested.items()
+            if share_used(found) <= 1
         )
         yield from itertools.islice(filter(None, worsening), 1)
     unsure = [shortfall for shortfall in of_limits if shortfall.result != "fail"]
@@ -146,11 +141,9 @@ def _failed_visits(evidence: Evidence) -> Iterator[Shortfall]:
     for limit in (x for x in evidence.slo if x.metric == "errors" and not x.group):
         if binomial.decide(failed, count, limit.allowed, _IMPLIED_DOUBT) == "fail":
             shown = binomial.decide(failed, count, limit.allowed, confidence) == "fail"
-            yield claim.NOT_BROKEN.unmet(
-                "fail" if shown else "inconclusive",
-                count=f"{limit.text}: {failed:,} of {count:,} visits failed.",
-                look="The table of errors has the reasons.",
-            )
+            said = f"{limit.text}: {failed:,} of {count:,} visits failed."
+            look = "The table of errors has the reasons."
+            yield claim.NOT_BROKEN.unmet("fail" if shown else "inconclusive", count=said, look=look)
 
 
 def _of_backlog(evidence: Evidence) -> Shortfall:
@@ -179,21 +172,19 @@ def _beyond_the_fit(evidence: Evidence) -> Iterator[Shortfall]:
 
 
 def _of_limit(limit: Limit, found: LimitResult, evidence: Evidence) -> Shortfall | None:
-    stage, count = evidence.stage, found.reason
+    stage, count, rows = evidence.stage, found.reason, evidence.run.rows
     if limit.implied:
         if binomial.decide(found.misses, found.samples, limit.allowed, _IMPLIED_DOUBT) != "fail":
             return None
         count += f" (That limit holds where the SLO has none on {limit.metric}.)"
     scored = stage.accuracy if limit.metric == "accuracy" else None
-    if (
-        scored
-        and scored.left_out > claim.MOST_ROWS_LEFT_OUT * scored.graded
-        and found.result != "fail"
-    ):
+    unknown = scored and scored.left_out > claim.MOST_ROWS_LEFT_OUT * scored.graded
+    if scored and unknown and found.result != "fail":
         return claim.LABELS_KNOWN.unmet(limit=limit.text, left_out=scored.left_out)
     if found.result == "pass":
         return None
-    if scored and found.samples_needed and _all_were_seen(scored.graded, evidence):
+    all_were_seen = stage.under_load or (scored and rows and scored.graded >= rows.read)
+    if scored and found.samples_needed and all_were_seen:
         return claim.MORE_EXAMPLES.unmet(count=count)
     if not found.samples:
         need = claim.SOME_SAMPLES if stage.requests.started else claim.SAMPLES
@@ -208,11 +199,6 @@ def _of_limit(limit: Limit, found: LimitResult, evidence: Evidence) -> Shortfall
         look = f"Most failures were {error}. Look at the server's log."
         return _need_behind(error).unmet(found.result, count=count, error=error, look=look)
     return _of_misses(limit, found, count, evidence)
-
-
-def _all_were_seen(graded: int, evidence: Evidence) -> bool:
-    rows = evidence.run.rows
-    return bool(evidence.stage.under_load or (rows and graded >= rows.read))
 
 
 def _need_behind(error: str) -> claim.Need:
@@ -260,10 +246,8 @@ def _bad_ending(limit: Limit, samples: Samples) -> Shortfall | None:
     count = max(round(_LAST_SHARE * len(samples.counts)), _FEWEST_LAST)
     last = samples.where(np.arange(len(samples.counts))[-count:])
     share = last.miss_share()
-    if (
-        share <= 0.5
-        or binomial.decide(share * count, count, limit.allowed, 1 - _BY_CHANCE) != "fail"
-    ):
+    beyond_chance = binomial.decide(share * count, count, limit.allowed, 1 - _BY_CHANCE) == "fail"
+    if share <= 0.5 or not beyond_chance:
         return None
     misses, total = int(last.misses.sum()), int(last.counts.sum())
     return claim.ENDS_WELL.unmet(limit=limit.text, misses=misses, samples=total)
@@ -303,5 +287,5 @@ def _drift(
         return None
     when = f"in {left_s / 3600:.0f} hours" if left_s > 7200 else f"in {left_s / 60:.0f} minutes"
     when = when if left_s > 120 else "within two minutes"
-    change = f"from {sign * drift.start:,.4g} to {sign * drift.end:,.4g} {limit.unit.strip('%')}"
+    change = f"from {sign * drift.start:,.5g} to {sign * drift.end:,.5g} {limit.unit.strip('%')}"
     return claim.NO_DRIFT.unmet(change=change.strip(), limit=limit.text, when=when)

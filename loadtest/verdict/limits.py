@@ -116,11 +116,9 @@ def _of_numbers(limit: Limit, visits: Visits) -> tuple[Mask, Samples]:
     gave, failed = visits.ok & (counts > 0), visits.failed & visits.like(rows)
     lost = gaps_in_a_failure(counts[gave].sum(), gave.sum())
     means = np.where(gave, sums / np.maximum(counts, 1), np.nan)
-    counts, misses = np.where(failed, lost, counts), np.where(failed, lost, misses)
+    numbered, missed = (np.where(failed, float(lost), column) for column in (counts, misses))
     chosen = visits.under(limit) & visits.ended & (gave | failed)
-    return chosen, Samples(
-        visits.start_s, counts.astype(float), misses.astype(float), failed, means
-    )
+    return chosen, Samples(visits.start_s, numbered, missed, failed, means)
 
 
 def weigh(
@@ -147,7 +145,7 @@ def weigh(
             runs = _runs(each, limit, confidence)
     # In a search two stages must pass, so each needs only the square root of the risk.
     in_pairs = 1 - math.sqrt(1 - confidence) if stage.role != "load" else confidence
-    _decide(found, shared, confidence, runs, in_pairs)
+    _decide(found, shared, runs, confidence, in_pairs)
     unit = _UNITS.get(limit.metric, "numbers" if several else f"{limit.measure.of}s")
     found.reason = _sentence(found, unit, in_runs=runs.length > 1)
     if several and found.result == "inconclusive" and found.samples:
@@ -187,7 +185,7 @@ def weigh_accuracy(
     lost = stage.accuracy.lost_under_load * graded if stage.accuracy else 0
     found = _counted(limit, graded, min(graded - correct + round(lost), graded))
     repeats = stage.accuracy.graded / rows if stage.accuracy and rows else 1
-    _decide(found, max(repeats, 1), confidence)
+    _decide(found, max(repeats, 1), _NO_RUNS, confidence, confidence)
     found.reason = _sentence(found, _UNITS[limit.metric], in_runs=False) + "."
     return found
 
@@ -212,14 +210,9 @@ def _counted(limit: Limit, samples: int, misses: int) -> LimitResult:
 
 
 def _decide(
-    found: LimitResult,
-    shared: float,
-    confidence: float,
-    runs: _Runs = _NO_RUNS,
-    in_pairs: float | None = None,
+    found: LimitResult, shared: float, runs: _Runs, confidence: float, in_pairs: float
 ) -> None:
     """`shared` samples count as one, and so does a run of those, for a second test."""
-    in_pairs = in_pairs or confidence
     share, allowed = found.misses / max(found.samples, 1), found.allowed
 
     def test(worth_one: float, confidence: float) -> Result:
@@ -232,9 +225,8 @@ def _decide(
     if runs.length > 1 and (found.result == "pass" or brief):
         again = test(runs.length, in_pairs if found.result == "pass" else confidence)
         found.result = found.result if again == found.result else "inconclusive"
-    if found.result == "inconclusive" and (
-        needed := binomial.samples_needed(share, allowed, confidence)
-    ):
+    needed = found.result == "inconclusive" and binomial.samples_needed(share, allowed, confidence)
+    if needed:
         in_runs = (binomial.samples_needed(share, allowed, in_pairs) or 0) * runs.length
         in_runs = min(in_runs, runs.enough)
         found.samples_needed = math.ceil(max(needed * shared, in_runs, found.samples + 1))
@@ -247,9 +239,8 @@ def _sentence(found: LimitResult, unit: str, in_runs: bool) -> str:
     text = f"{found.limit}: {found.misses:,} of {found.samples:,} {unit} {verb}"
     if found.threshold is not None and found.failed:
         how_many = "all" if found.failed == found.misses else f"{found.failed:,}"
-        text += f", {how_many} of them by failing" + " and not by being slow" * bool(
-            found.threshold_ms
-        )
+        text += f", {how_many} of them by failing"
+        text += " and not by being slow" if found.threshold_ms else ""
     if found.result != "inconclusive":
         return text
     if found.samples_needed:

@@ -4,21 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from loadtest.config.settings import Settings
-from loadtest.figures.schema import (
-    PER_UNIT,
-    LimitResult,
-    Memory,
-    Pricing,
-    Shortfall,
-    StageFigures,
-    Telemetry,
-    Unit,
-    Verdict,
-)
+from loadtest.figures.schema import PER_UNIT, Pricing, Shortfall, StageFigures, Unit, Verdict
+from loadtest.runs.records import Run
 from loadtest.verdict import claim, fleet
-from loadtest.verdict.capacity import Capacity, by_input_length, find_capacity, load_of
-from loadtest.verdict.limits import share_used
-from loadtest.workload.patterns import STEADY, Pattern
+from loadtest.verdict.capacity import Capacity, by_input_length, find_capacity, load_of, with_result
+from loadtest.verdict.causes import hints, limiting
+from loadtest.workload.patterns import PATTERNS, STEADY, Pattern
 
 _WORST_FIRST = ("fail", "inconclusive", "pass")
 # Two lengths that passed the same load differ in capacity by chance, by up to this much.
@@ -73,10 +64,8 @@ def sign_off(
     settings: Settings,
     pricing: Pricing | None,
     problem: str | None,
-    *,
-    pattern: Pattern = STEADY,
+    run: Run | None = None,
     several_replicas: Shortfall | None = None,
-    routing_known: bool = False,
 ) -> Verdict:
     """A sweep over input lengths is signed for the hardest.
 
@@ -86,7 +75,8 @@ def sign_off(
         return _short_of_a_pass(claim.COMPLETE.unmet(problem=problem))
     if not (sweep := by_input_length(stages)):
         return _short_of_a_pass(claim.MEASURED.unmet(what=""))
-    verdicts = {}
+    verdicts, pattern = {}, PATTERNS[run.pattern] if run else STEADY
+    routing_known = bool(settings.routing or (run and run.fit and run.fit.get("balancer")))
     for length, group in sweep.items():
         tried = [stage for stage in stages if stage.input_length == length]
         found = find_capacity(tried, confirm=settings.find_capacity)
@@ -108,13 +98,10 @@ def sign_off(
     return verdict
 
 
-def _short_of_a_pass(shortfall: Shortfall) -> Verdict:
-    return Verdict(
-        result=shortfall.result,
-        reason=shortfall.reason,
-        next_step=shortfall.cure,
-        shortfalls=[shortfall],
-    )
+def _short_of_a_pass(*shortfalls: Shortfall) -> Verdict:
+    result, reason = claim.conclusion(shortfalls)
+    cure = shortfalls[0].cure
+    return Verdict(result=result, reason=reason, next_step=cure, shortfalls=list(shortfalls))
 
 
 def _hardest(verdicts: dict[str | None, Verdict], stages: Sequence[StageFigures]) -> str | None:
@@ -144,8 +131,8 @@ def _verdict(tried: _Tried, pricing: Pricing | None, routing_known: bool) -> Ver
         if failed.get(unit, 0) > (verdict.capacity or 0):
             verdict.capacity_upper = failed[unit]
             verdict.capacity_upper_rps = failed[unit] if unit == "requests" else None
-        verdict.limiting = _limiting(found.broke)
-        verdict.hints = list(hints(found.broke.memory, found.broke.telemetry))
+        verdict.limiting = limiting(found.broke)
+        verdict.hints = list(hints(found.broke))
     too_few = fleet.shortfall(verdict, settings, failed, tried.how_to_try_more)
     if too_few and verdict.result != "fail":
         verdict.result, verdict.next_step = too_few.result, too_few.cure
@@ -188,10 +175,8 @@ def _passed(stage: StageFigures, tried: _Tried) -> Verdict:
         carried = f"{verdict.capacity:,.10g} user{'s' * (verdict.capacity != 1)} at once"
     if stage.frames:
         # A camera belongs to one replica, and sends at its own rate whatever the window caught.
-        cameras, fps = (
-            (stage.concurrency or 0) // tested,
-            (settings.fps or 0) / settings.frame_stride,
-        )
+        cameras = (stage.concurrency or 0) // tested
+        fps = (settings.fps or 0) / settings.frame_stride
         verdict.capacity_users, verdict.sizing_rps = cameras, cameras * fps
         carried = f"{cameras:,} camera{'s' * (cameras != 1)} at {fps:.4g} frames/s"
     who = "The pipeline, as tested," if stage.targets else "One replica"
@@ -242,11 +227,7 @@ def _notes(signed: StageFigures, tried: _Tried) -> Iterator[str]:
                 f"Stage {stage.index + 1} passed at {tried.load(stage)}, but is not signed for. "
                 f"{objection.reason}"
             )
-    unsure = [
-        stage
-        for stage in stages
-        if stage.slo and stage.slo.result == "inconclusive" and load_of(stage) > load_of(signed)
-    ]
+    unsure = [s for s in with_result(stages, "inconclusive") if load_of(s) > load_of(signed)]
     if unsure and not found.broke and (above := min(unsure, key=load_of)).slo:
         yield f"Stage {above.index + 1}, at {tried.load(above)}, could not tell. {above.slo.reason}"
 
@@ -255,15 +236,13 @@ def _not_passed(tried: _Tried) -> Verdict:
     """It is a fail only if the lightest load failed: any lighter one might yet pass."""
     broke, stages, settings = tried.found.broke, tried.stages, tried.settings
     open_to_doubt = [stage for stage in stages if not broke or load_of(stage) < load_of(broke)]
-    too_high = broke and not open_to_doubt and _could_go_lower(broke, settings)
-    if broke and too_high:
+    if broke and not open_to_doubt and _could_go_lower(broke, settings):
         verdict = _short_of_a_pass(claim.LIGHT_ENOUGH.unmet(load=tried.load(broke)))
     else:
         verdict = _nearest_miss(tried, open_to_doubt)
-    if broke and broke.slo and (open_to_doubt or too_high):
-        verdict.notes = [
-            f"Stage {broke.index + 1} failed at {tried.load(broke)}. {broke.slo.reason}"
-        ]
+    if broke and broke.slo and verdict.result != "fail":
+        failed = f"Stage {broke.index + 1} failed at {tried.load(broke)}."
+        verdict.notes = [f"{failed} {broke.slo.reason}"]
     return verdict
 
 
@@ -284,14 +263,9 @@ def _nearest_miss(tried: _Tried, open_to_doubt: list[StageFigures]) -> Verdict:
             opening = "The server did not carry this pattern." if stage.whole_pattern else opening
         if len(stages) > 1:
             opening += f" In stage {stage.index + 1}, at {tried.load(stage)}:"
-    result = claim.result_of(shortfalls)
-    reasons = [shortfall.reason for shortfall in shortfalls if shortfall.result == result]
-    return Verdict(
-        result=result,
-        reason=" ".join([opening, *reasons]),
-        next_step=tried.cure(shortfalls[0]),
-        shortfalls=list(shortfalls),
-    )
+    verdict = _short_of_a_pass(*shortfalls)
+    verdict.reason, verdict.next_step = f"{opening} {verdict.reason}", tried.cure(shortfalls[0])
+    return verdict
 
 
 def _could_go_lower(broke: StageFigures, settings: Settings) -> bool:
@@ -307,35 +281,3 @@ def _distance_from_a_pass(stage: StageFigures) -> tuple[bool, bool, int]:
     needs = {shortfall.need for shortfall in stage.slo.shortfalls} if stage.slo else set()
     lacks_more = needs != {claim.SAMPLES.name}
     return not stage.valid, lacks_more, round(load_of(stage)) if lacks_more else -stage.requests.ok
-
-
-def _limiting(stage: StageFigures) -> str:
-    assert stage.slo
-    failed = [x for x in (*stage.slo.limits, *stage.slo.implied) if x.result == "fail"]
-    if not failed:
-        return "a growing backlog" if stage.backlog_growing else "failed visits"
-    # Failures miss every limit, so where they alone explain the misses, they are the cause.
-    for limit in failed:
-        if limit.metric == "errors" and not any(map(_beyond_its_threshold, failed)):
-            return limit.limit
-    return max(failed, key=lambda limit: (limit.metric != "errors", share_used(limit))).limit
-
-
-def _beyond_its_threshold(limit: LimitResult) -> bool:
-    beyond = (limit.observed or 0) - (limit.threshold or 0) if limit.observed is not None else 0
-    return beyond < 0 if limit.is_floor else beyond > 0
-
-
-def hints(memory: Memory, seen: Telemetry) -> Iterator[str]:
-    """What the telemetry suggests about the lowest load that failed."""
-    if (kv := memory.peak_kv_cache_fraction or 0) > 0.95:
-        yield f"The KV cache was full ({kv:.0%}): more GPU memory or a smaller cache type may help."
-    if seen.preemptions:
-        yield f"The server preempted {seen.preemptions:,.0f} requests to free its KV cache."
-    if (seen.mean_waiting or 0) >= 0.5:
-        yield f"Requests queued at the server, up to {seen.peak_waiting:,.0f} at once."
-    if seen.gpu_utilisation is not None and seen.gpu_utilisation < 0.5:
-        yield (
-            f"The GPU was idle {1 - seen.gpu_utilisation:.0%} of the time: look at the CPU, the "
-            "batch size or the network."
-        )

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -23,7 +24,7 @@ from loadtest.figures.accuracy import read_scored
 from loadtest.figures.schema import Break, Pricing, Shortfall, StageFigures, Summary, Terms, Verdict
 from loadtest.figures.sweep import measure_sweep
 from loadtest.runs import upgrade
-from loadtest.runs.folder import EVENTS, Reader
+from loadtest.runs.folder import EVENTS, SUMMARY, Reader
 from loadtest.runs.records import (
     FORMAT,
     Event,
@@ -38,19 +39,29 @@ from loadtest.runs.records import (
 )
 from loadtest.runs.sample import Sample
 from loadtest.telemetry.replicas import JUMPED
-from loadtest.verdict import cautions, claim, pipeline, traffic
+from loadtest.verdict import cautions, claim, pipeline
 from loadtest.verdict.capacity import load_of
 from loadtest.verdict.sign_off import sign_off
 from loadtest.verdict.stage import measure_stage
 from loadtest.verdict.terms import limits_of
-from loadtest.workload.patterns import PATTERNS
-from servers.errors import SetupError
+from servers.errors import SetupError, or_else
 
 EXIT_OK, EXIT_SETUP, EXIT_MISSED, EXIT_NO_CONCLUSION = 0, 2, 3, 4
 _LEAST_WINDOW_S = 0.001  # keeps a stage that has failures to show, however early it was cut short
 _KILLED = "It was killed, or is still running."
 Record = TypeVar("Record", Request, Visit)
 _SIGN_OFF = frozenset(option.name for option in JUDGED_ANEW)
+# What summary.json repeats from run.json.
+_OF_THE_RUN = (
+    *("name", "started_at", "scenario", "kind", "pattern", "server", "command", "versions"),
+    *("rows", "predicted", "fit", "measures", "unit_cost", "targets"),
+)
+
+
+class _Judged(msgspec.Struct):
+    """As much of summary.json as is read back."""
+
+    flags: dict[str, str]
 
 
 def summarise(folder: Path, changes: Flags | None = None, problem: str | None = None) -> Summary:
@@ -62,10 +73,8 @@ def _summarise(folder: Path, flags: Flags, problem: str | None = None) -> Summar
     reader = Reader(folder)
     run = reader.run()
     settings = parse_settings(flags, run.resolved)
-    for refusal in (
-        *sign_off_problems(settings),
-        *(target_problems(settings) if run.targets else ()),
-    ):
+    of_targets = target_problems(settings) if run.targets else ()
+    for refusal in (*sign_off_problems(settings), *of_targets):
         raise SetupError(refusal)
     limits_of(run, settings)  # for its refusals
     events, samples = reader.events(), reader.samples()
@@ -81,7 +90,7 @@ def _summarise(folder: Path, flags: Flags, problem: str | None = None) -> Summar
     indexes, stages = sorted(began), []
     all_requests = upgrade.requests(run, reader.requests())
     records = _by_stage(all_requests, indexes), _by_stage(reader.visits(), indexes)
-    for (index, requests), (_, visits) in zip(*records, strict=True):
+    for index, requests, visits in zip(indexes, *records, strict=True):
         if (seconds := _window_s(folder, began[index], ended.get(index))) > 0:
             window = began[index], ended.get(index), seconds
             stages.append(measure_stage(*window, requests, samples, settings, run, visits, scored))
@@ -93,7 +102,7 @@ def _summarise(folder: Path, flags: Flags, problem: str | None = None) -> Summar
         summary.warnings += scored.remarks
         summary.concerns += scored.remarks
     summary.warnings += [
-        cautions.DAMAGED.about(name=name, count=count).text
+        f"{name} has {count:,} damaged line(s), which were left out. Restore it from a copy."
         for name, count in reader.damaged.items()
     ]
     return summary
@@ -114,28 +123,14 @@ def _breaks(events: Sequence[Event]) -> tuple[list[Break], str | None]:
 
 
 def as_last_judged(folder: Path, changes: Flags | None = None) -> Summary:
-    """The run under the limits and prices of its last report, with any `changes` to those."""
-    own = Reader(folder).run().flags
-    last = _changed(last_flags(folder), changes or {})
+    """The run under the sign-off flags that its last report kept, with any `changes` to those."""
+    last = own = Reader(folder).run().flags
+    failure, cure = f"{folder / SUMMARY} cannot be read", f"Rebuild it: loadtest report {folder}"
+    with or_else(failure, cure, OSError, ValueError, RecursionError), suppress(FileNotFoundError):
+        last = msgspec.json.decode((folder / SUMMARY).read_bytes(), type=_Judged).flags
+    judged = {name: text for name, text in last.items() if name in _SIGN_OFF}
     kept = {name: text for name, text in own.items() if name not in _SIGN_OFF}
-    return _summarise(folder, {**kept, **last})
-
-
-def last_flags(folder: Path) -> Flags:
-    """The sign-off flags of the last judgement: `loadtest report` keeps them in summary.json."""
-
-    class Judged(msgspec.Struct):
-        flags: dict[str, str]
-
-    try:
-        flags = msgspec.json.decode((folder / "summary.json").read_bytes(), type=Judged).flags
-    except (FileNotFoundError, NotADirectoryError):
-        flags = Reader(folder).run().flags
-    except (OSError, ValueError, RecursionError):
-        raise SetupError(
-            f"{folder / 'summary.json'} cannot be read. Rebuild it: loadtest report {folder}"
-        ) from None
-    return {name: text for name, text in flags.items() if name in _SIGN_OFF}
+    return _summarise(folder, {**kept, **_changed(judged, changes or {})})
 
 
 def conclude(
@@ -150,75 +145,47 @@ def conclude(
     targets = {name: settings.of_target(name) for name in run.targets}
     several_replicas = next(_several_replicas(run, settings, samples), None)
     settings = pipeline.as_one_replica(settings, targets) if targets else settings
-    ratio, pattern = output_cost_ratio(counted), PATTERNS[run.pattern]
-    pricing, verdict = pricing_of(settings, ratio), None
+    pricing, verdict, signed = pricing_of(settings, output_cost_ratio(counted)), None, None
     if settings.slo:
-        verdict = sign_off(
-            stages,
-            settings,
-            pricing,
-            problem,
-            pattern=pattern,
-            several_replicas=several_replicas,
-            routing_known=bool(settings.routing or (run.fit or {}).get("balancer")),
-        )
+        verdict = sign_off(stages, settings, pricing, problem, run, several_replicas)
+        signed = verdict.signed_among(counted)
         if targets:
             pipeline.add_targets(verdict, counted, settings, targets, run.measures)
         else:
             verdict.autoscaler = advise(verdict, counted, settings, run)
-    signed = next((s for s in counted if verdict and s.index == verdict.capacity_stage), None)
-    for stage in stages if pricing else ():
-        assert pricing
+    for stage in stages:
         # The signed stage has one cost, that of its capacity.
         at_capacity = stage is signed and not upgrade.is_priced_by_throughput(run)
-        price_stage(
-            stage, pricing, settings.tested_replicas, stage.carried_rps if at_capacity else None
-        )
+        rate = stage.carried_rps if at_capacity else None
+        if pricing:
+            price_stage(stage, pricing, settings.tested_replicas, rate)
 
-    noted = [cautions.Caution.of(shortfall) for shortfall in traffic.cached(counted, run)]
-    unpriced = [name for name, own in targets.items() if own.price_per_hour is None]
-    if 0 < len(unpriced) < len(targets):
-        noted.append(cautions.UNPRICED.about(names=" and ".join(unpriced)))
-    if settings.measure_cost_split and not ratio and not problem:
-        noted.append(cautions.NO_COST_SPLIT)
-    if pattern.steady and not (verdict or settings.sweep or problem):
-        noted += cautions.of_saturation(counted)
+    noted = list(cautions.of_run(run, settings, counted, targets, complete=not problem))
     warnings = [*run.warnings, *dict.fromkeys(p for sample in samples for p in sample.problems)]
     warnings += [caution.text for caution in noted]
     concerns = [caution.text for caution in noted if caution.headline]
     concerns += _stage_concerns([signed] if signed else counted, verdict)
     flags = dict(settings.flags)
+    terms = {name: getattr(settings, name) for name in Terms.__struct_fields__}
+    terms["slo"] = [limit.text for limit in settings.slo]
     gpus = next((sample.gpus for sample in samples if sample.gpus), None)
     return Summary(
         format=FORMAT,
         complete=not problem,
         problem=problem,
-        name=run.name,
-        started_at=run.started_at,
-        scenario=run.scenario,
-        kind=run.kind,
-        pattern=run.pattern,
-        server=run.server,
         flags=flags,
-        command=run.command,
-        versions=run.versions,
         hardware=run.hardware | ({"server GPUs": ", ".join(gpus)} if gpus else {}),
         pricing=pricing,
         warnings=warnings,
         assumptions=list(_assumptions(run, settings, pricing, stages, verdict)),
         stages=stages,
         verdict=verdict,
-        terms=_terms(settings),
+        terms=Terms(**terms),
         resolved=DEFAULTS | {n: t for n, t in run.resolved.items() if n in DEFAULTS} | flags,
         notices=list(settings.notices),
         concerns=concerns,
         sweep=measure_sweep(counted, run.command) if settings.sweep else None,
-        rows=run.rows,
-        predicted=run.predicted,
-        fit=run.fit,
-        measures=run.measures,
-        unit_cost=run.unit_cost,
-        targets=run.targets,
+        **{name: getattr(run, name) for name in _OF_THE_RUN},
     )
 
 
@@ -264,12 +231,6 @@ def exit_code(summary: Summary) -> int:
     return {"fail": EXIT_MISSED, "inconclusive": EXIT_NO_CONCLUSION}.get(word, EXIT_OK)
 
 
-def _terms(settings: Settings) -> Terms:
-    values = {name: getattr(settings, name) for name in Terms.__struct_fields__}
-    values["slo"] = [limit.text for limit in settings.slo]
-    return Terms(**values)
-
-
 def _changed(flags: Flags, changes: Flags) -> Flags:
     """An exchange rate belongs to its currency, so a new currency never inherits the old rate."""
     merged = {**flags, **changes}
@@ -286,19 +247,16 @@ def _changed(flags: Flags, changes: Flags) -> Flags:
     return merged
 
 
-def _by_stage(
-    records: Iterable[Record], indexes: list[int]
-) -> Iterator[tuple[int, Iterable[Record]]]:
-    """Each stage with its records, which the file holds in the order of the stages."""
+def _by_stage(records: Iterable[Record], indexes: list[int]) -> Iterator[Iterable[Record]]:
+    """Each stage's records, which the file holds in the order of the stages."""
     waiting = list(indexes)
     known = (record for record in records if record.stage in indexes)
     for index, group in itertools.groupby(known, lambda record: record.stage):
         if index in waiting:
-            while (earlier := waiting.pop(0)) != index:
-                yield earlier, ()
-            yield index, group
-    for index in waiting:
-        yield index, ()
+            while waiting.pop(0) != index:
+                yield ()
+            yield group
+    yield from (() for _ in waiting)
 
 
 def _window_s(folder: Path, began: StageBegan, ended: StageEnded | None) -> float:

@@ -16,13 +16,9 @@ def limits_of(run: Run, settings: Settings) -> tuple[Limit, ...]:
     """Each target has the limit on errors too, or another's many requests would hide its own."""
     slo = with_implied(bound(settings.slo, run.measures), *PATTERNS[run.pattern].implied)
     errors = next((x for x in slo if x.metric == "errors" and not x.group), IMPLIED_ERRORS)
-    of_targets = (
-        replace(
-            errors, text=errors.text.replace("<", f"[host={n}]<"), group=("host", n), implied=True
-        )
-        for n in run.targets
-    )
-    return with_implied(slo, *of_targets)
+    texts = {name: errors.text.replace("<", f"[host={name}]<") for name in run.targets}
+    each = (replace(errors, text=t, group=("host", n), implied=True) for n, t in texts.items())
+    return with_implied(slo, *each)
 
 
 def bound(slo: Iterable[Limit], measures: Iterable[Measure]) -> tuple[Limit, ...]:
@@ -32,9 +28,7 @@ def bound(slo: Iterable[Limit], measures: Iterable[Measure]) -> tuple[Limit, ...
     def fitted(limit: Limit) -> Limit:
         if not (measure := known.get(limit.metric)):
             names = ", ".join(name for name in known if name not in SHARES)
-            raise SetupError(
-                f"--slo: this run's replies have no {limit.metric}. It measures {names}."
-            )
+            raise SetupError(f"--slo: this run's replies have no {limit.metric}, only {names}.")
         try:
             return limit.bound(measure)
         except ValueError as error:

@@ -121,10 +121,8 @@ def shorter_answers(stage: StageFigures, lighter: StageFigures) -> Shortfall | N
             deviation = max(here.deviation or 0, there.deviation or 0)
             noise = 4 * deviation * math.sqrt(1 / here.count + 1 / there.count)
             if falls_short(here.mean, there.mean, noise):
-                need = claim.ANSWER_LENGTH
-                return need.unmet(
-                    got=here.mean, unit=unit, wanted=there.mean, of="of a lighter load"
-                )
+                of = "of a lighter load"
+                return claim.ANSWER_LENGTH.unmet(got=here.mean, unit=unit, wanted=there.mean, of=of)
     return None
 
 

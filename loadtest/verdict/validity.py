@@ -36,7 +36,7 @@ def faults_of_the_run(tally: Tally, began: StageBegan, ended: StageEnded | None)
 
 def lags(tally: Tally, stage: StageFigures) -> Iterator[str]:
     """The faults that more cores would mend."""
-    if (lag := lag_that_shows(tally)) and _lagged_requests(tally) > _FEW:
+    if (lag := lag_that_shows(tally)) and (_lag_ms(tally) > TOLERANCE_MS).sum() > _FEW:
         yield f"{lag}. {MORE_CORES}"
     blurred = tally["blurred_gaps"][tally.ok & np.isnan(tally["streamed_ms"])].sum()
     if blurred > max(5, 0.01 * (gaps := tally["gaps"][tally.ok].sum())):
@@ -76,11 +76,8 @@ def lag_that_shows(tally: Tally) -> str | None:
         truth = quantile(without_lag, share)
         added = quantile(reported, share) - truth
         if added > max(TOLERANCE_MS, TOLERANCE_SHARE * truth):
-            cause = (
-                "event-loop lag"
-                if tally["read_lag_ms"][tally.ok].sum() > lag.sum() / 2
-                else "send lag"
-            )
+            in_reading = tally["read_lag_ms"][tally.ok].sum() > lag.sum() / 2
+            cause = "event-loop lag" if in_reading else "send lag"
             return f"the generator's {cause} added up to {added:.0f} ms to latency at {name}"
     return None
 
@@ -88,7 +85,3 @@ def lag_that_shows(tally: Tally) -> str | None:
 def _lag_ms(tally: Tally) -> Floats:
     """The most that the generator can have added to each good request's first response."""
     return (tally["send_lag_ms"] * tally["scheduled"] + tally["read_lag_ms"])[tally.ok]
-
-
-def _lagged_requests(tally: Tally) -> int:
-    return int((_lag_ms(tally) > TOLERANCE_MS).sum())

@@ -167,6 +167,21 @@ def test_the_target_that_limits_is_the_one_that_slowed_and_the_other_needs_fewer
     assert verdict.monthly_cost == (2 * 10 + 8 * 1) * 730
 
 
+def test_no_target_is_blamed_for_visits_that_slowed_elsewhere():
+    def stage(rate, waited_ms):
+        requests, visits = [], []
+        for n in range(12 * rate):
+            for step, host in enumerate(SERVERS):
+                ms = 20 + n % 10 + rate / 1000
+                requests.append(Request(0, n / rate, "ok", ms, visit=n, step=step, host=host))
+            visits.append(Visit(0, n / rate, "ok", 60 + waited_ms, number=n, requests=2))
+        return measured(requests, plan={"rate": rate}, run=run, visits=visits, **flags)
+
+    run, flags = run_of(kind="route", targets=SERVERS), {"slo": "visit_p90<1s", "target": TARGETS}
+    verdict = concluded([stage(10, 0), stage(40, 2000)], run, **flags).verdict
+    assert verdict.limiting and not any(target.limiting for target in verdict.targets.values())
+
+
 def test_one_load_does_not_show_which_target_limits():
     assert not any(target.limiting for target in pipeline({40: 300}).targets.values())
 

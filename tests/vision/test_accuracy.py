@@ -46,7 +46,7 @@ def test_a_stage_reports_the_whole_set_whatever_it_sent(folder):
     grades = Grades()
     grades.add([Grade(True, "0.png", "cat")] * 50)
     accuracy, under_load = grades.figures(read_scored(folder(classified(pairs)), 0.95), 0.95)
-    assert (accuracy.correct, accuracy.graded, accuracy.misses) == (7, 10, 3)
+    assert (accuracy.correct, accuracy.graded) == (7, 10)
     cat = accuracy.by["class"]["cat"]
     assert (cat.graded, cat.false_positives, cat.false_negatives) == (4, 2, 1)
     assert accuracy.by["light"]["day"].graded == 5
@@ -58,7 +58,7 @@ def test_answers_that_go_wrong_under_load_count_against_a_floor_in_proportion(fo
     grades = Grades()
     grades.add([Grade(True, "0.png", "cat"), Grade(False, "1.png", "dog")])
     accuracy, under_load = grades.figures(scored, 0.95)
-    assert (accuracy.share, accuracy.misses, under_load.changed_images) == (1, 500, 1)
+    assert (accuracy.share, accuracy.lost_under_load, under_load.changed_images) == (1, 0.5, 1)
 
 
 def test_without_a_pass_an_image_still_counts_once_and_a_prompt_each_time():
