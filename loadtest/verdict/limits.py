@@ -92,14 +92,14 @@ def _of_requests(limit: Limit, tally: Tally) -> tuple[Mask, Samples]:
 def values_of(limit: Limit, tally: Tally) -> Floats:
     """Each request's value of what the limit is about."""
     if limit.metric == "ttft" or limit.threshold is None:
-        return tally.first_response_ms()
+        return tally["first_ms"]
     return tally["tpot_ms"] if limit.metric == "itl" else tally.values(limit.measure)
 
 
 def _of_visits(limit: Limit, visits: Visits) -> tuple[Mask, Samples]:
     chosen, missed = visits.under(limit), ~visits.ok
     if limit.threshold_ms:
-        chosen = chosen & visits.whole()
+        chosen = chosen & visits.timed
         missed = visits.failed | (visits.visit_ms > limit.threshold_ms)
         # One that was cut off says nothing, unless it had already taken too long.
         chosen |= visits.under(limit) & visits.cancelled & missed
@@ -116,11 +116,9 @@ def _of_numbers(limit: Limit, visits: Visits) -> tuple[Mask, Samples]:
     gave, failed = visits.ok & (counts > 0), visits.failed & visits.like(rows)
     lost = gaps_in_a_failure(counts[gave].sum(), gave.sum())
     means = np.where(gave, sums / np.maximum(counts, 1), np.nan)
-    counts, misses = np.where(failed, lost, counts), np.where(failed, lost, misses)
-    chosen = visits.under(limit) & visits.whole() & (gave | failed)
-    return chosen, Samples(
-        visits.start_s, counts.astype(float), misses.astype(float), failed, means
-    )
+    numbered, missed = (np.where(failed, float(lost), column) for column in (counts, misses))
+    chosen = visits.under(limit) & visits.ended & (gave | failed)
+    return chosen, Samples(visits.start_s, numbered, missed, failed, means)
 
 
 def weigh(
@@ -139,15 +137,15 @@ def weigh(
         values: Ranked = tally.gaps_under[limit] if limit.metric == "itl" else ranked(each)
         if several and limit.measure.of == "visit":
             rows, numbers = visits.values(limit.measure)
-            values = ranked(numbers[(visits.under(limit) & visits.whole() & visits.ok)[rows]])
+            values = ranked(numbers[(visits.under(limit) & visits.ended & visits.ok)[rows]])
         _add_percentile(found, limit, values, confidence)
         if several:
             shared = _gaps_worth_one(samples, limit, confidence)
-        elif stage.rate and (not stage.whole_pattern or _just_under(found)):
+        elif stage.rate and (not stage.whole_pattern or _just_met(found)):
             runs = _runs(each, limit, confidence)
     # In a search two stages must pass, so each needs only the square root of the risk.
     in_pairs = 1 - math.sqrt(1 - confidence) if stage.role != "load" else confidence
-    _decide(found, shared, confidence, runs, in_pairs)
+    _decide(found, shared, runs, confidence, in_pairs)
     unit = _UNITS.get(limit.metric, "numbers" if several else f"{limit.measure.of}s")
     found.reason = _sentence(found, unit, in_runs=runs.length > 1)
     if several and found.result == "inconclusive" and found.samples:
@@ -169,10 +167,11 @@ def _add_percentile(found: LimitResult, limit: Limit, values: Ranked, confidence
         found.interval_ms = low, high
 
 
-def _just_under(found: LimitResult) -> bool:
+def _just_met(found: LimitResult) -> bool:
     """A pattern's delays come in runs by design, and would again, so only a near miss is chance."""
-    threshold = found.threshold or 0
-    return _PATTERN_MARGIN * threshold < (found.observed or 0) <= threshold
+    low, high = found.observed or 0, found.threshold or 0
+    low, high = (high, low) if found.is_floor else (low, high)
+    return _PATTERN_MARGIN * high < low <= high
 
 
 def weigh_accuracy(
@@ -186,7 +185,7 @@ def weigh_accuracy(
     lost = stage.accuracy.lost_under_load * graded if stage.accuracy else 0
     found = _counted(limit, graded, min(graded - correct + round(lost), graded))
     repeats = stage.accuracy.graded / rows if stage.accuracy and rows else 1
-    _decide(found, max(repeats, 1), confidence)
+    _decide(found, max(repeats, 1), _NO_RUNS, confidence, confidence)
     found.reason = _sentence(found, _UNITS[limit.metric], in_runs=False) + "."
     return found
 
@@ -211,14 +210,9 @@ def _counted(limit: Limit, samples: int, misses: int) -> LimitResult:
 
 
 def _decide(
-    found: LimitResult,
-    shared: float,
-    confidence: float,
-    runs: _Runs = _NO_RUNS,
-    in_pairs: float | None = None,
+    found: LimitResult, shared: float, runs: _Runs, confidence: float, in_pairs: float
 ) -> None:
     """`shared` samples count as one, and so does a run of those, for a second test."""
-    in_pairs = in_pairs or confidence
     share, allowed = found.misses / max(found.samples, 1), found.allowed
 
     def test(worth_one: float, confidence: float) -> Result:
@@ -231,9 +225,8 @@ def _decide(
     if runs.length > 1 and (found.result == "pass" or brief):
         again = test(runs.length, in_pairs if found.result == "pass" else confidence)
         found.result = found.result if again == found.result else "inconclusive"
-    if found.result == "inconclusive" and (
-        needed := binomial.samples_needed(share, allowed, confidence)
-    ):
+    needed = found.result == "inconclusive" and binomial.samples_needed(share, allowed, confidence)
+    if needed:
         in_runs = (binomial.samples_needed(share, allowed, in_pairs) or 0) * runs.length
         in_runs = min(in_runs, runs.enough)
         found.samples_needed = math.ceil(max(needed * shared, in_runs, found.samples + 1))
@@ -246,9 +239,8 @@ def _sentence(found: LimitResult, unit: str, in_runs: bool) -> str:
     text = f"{found.limit}: {found.misses:,} of {found.samples:,} {unit} {verb}"
     if found.threshold is not None and found.failed:
         how_many = "all" if found.failed == found.misses else f"{found.failed:,}"
-        text += f", {how_many} of them by failing" + " and not by being slow" * bool(
-            found.threshold_ms
-        )
+        text += f", {how_many} of them by failing"
+        text += " and not by being slow" if found.threshold_ms else ""
     if found.result != "inconclusive":
         return text
     if found.samples_needed:

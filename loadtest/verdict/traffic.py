@@ -56,9 +56,13 @@ def altered_rows(rows: RowCounts | None, limits: Iterable[LimitResult]) -> Short
 
 
 def mean_lengths(tally: Tally, side: str) -> tuple[float, float]:
-    """The tokens a request had and was asked to have. One that asked for none got its wish."""
+    """The tokens a request had and was asked to have. One that asked for none got its wish.
+
+    A target that was never asked for a length is left out, or it would dilute the one that was.
+    """
     real, asked = tally[f"{side}_tokens"], tally[f"asked_{side}_tokens"]
-    if not (known := tally.ok & np.isfinite(real)).any():
+    held = np.isin(tally["target"], tally["target"][np.isfinite(asked)]) | np.isnan(asked).all()
+    if not (known := tally.ok & held & np.isfinite(real)).any():
         return 0.0, 0.0
     return float(real[known].mean()), float(np.where(np.isnan(asked), real, asked)[known].mean())
 
@@ -117,10 +121,8 @@ def shorter_answers(stage: StageFigures, lighter: StageFigures) -> Shortfall | N
             deviation = max(here.deviation or 0, there.deviation or 0)
             noise = 4 * deviation * math.sqrt(1 / here.count + 1 / there.count)
             if falls_short(here.mean, there.mean, noise):
-                need = claim.ANSWER_LENGTH
-                return need.unmet(
-                    got=here.mean, unit=unit, wanted=there.mean, of="of a lighter load"
-                )
+                of = "of a lighter load"
+                return claim.ANSWER_LENGTH.unmet(got=here.mean, unit=unit, wanted=there.mean, of=of)
     return None
 
 
