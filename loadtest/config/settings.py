@@ -72,13 +72,19 @@ class Settings(
 
     def of_target(self, name: str) -> "Settings":
         """As a run against that address alone would have them."""
-        own = self.target.get(name, {"host": name} if is_address(name) else {})
-        if name == self.own_name:
-            return self.changed(own) if name in self.target else self
-        if not own.keys() & {"host", "launch"}:
-            raise SetupError(f"'{name}' has no address. Give it one: --target '{name} --host URL'")
+        own, at_home = dict(self.target.get(name, {})), name == self.own_name
+        address = own.get("host") or own.get("launch")
+        if at_home and address and name_of(address) != name:
+            raise SetupError(f"--target {name} has the name of the run's own server. Rename it.")
+        if not (at_home or address):
+            if not is_address(name):
+                cure = f"Give it one: --target '{name} --host URL'"
+                raise SetupError(f"'{name}' has no address. {cure}")
+            own["host"] = name
         try:
-            return self.changed(with_replicas(own), without=(*OF_ONE_ADDRESS, "target"))
+            return self.changed(
+                with_replicas(own), ("target", *(() if at_home else OF_ONE_ADDRESS))
+            )
         except SetupError as error:
             raise SetupError(f"In --target {name}: {error}") from None
 
@@ -146,7 +152,6 @@ def target_problems(settings: Settings) -> Iterator[str]:
     """Flags that are for one server, in a run that has several."""
     if settings.replicas:
         yield "--replicas plans one server's fleet. With targets, --peak-visits sizes each one's."
-    for name in sorted(
-        settings.flags.keys() & {"measure-cost-split", "cold-start", "doubling-time"}
-    ):
-        yield f"--{name} is for one server. Run that target by itself."
+    for name in ("cold-start", "doubling-time", "measure-cost-split"):
+        if name in settings.flags:
+            yield f"--{name} is for one server. Run that target by itself."

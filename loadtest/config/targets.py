@@ -16,8 +16,8 @@ OF_ONE_ADDRESS = (
     *("server-pid", "server-metrics-url", "gpus", "gpu-metrics-url", "provider", "precision"),
     *("api-key-env", "header", "extra-body", "tested-replicas", "price-per-hour"),
 )
-# A target has the run's, unless it gives its own.
-_INHERITED = ("ca-file", "endpoint", "start-timeout")
+# Of these three more, a target has the run's, unless it gives its own.
+TARGET_FLAGS = (*OF_ONE_ADDRESS, "ca-file", "endpoint", "start-timeout")
 _ADDED_UP = {"header": "\n", "server-args": " "}
 _FORM = "a name and then its flags, such as 'ranker --host URL --price-per-hour 0.5'"
 
@@ -36,9 +36,9 @@ def parse_targets(text: str) -> Targets:
         name, equals, value = word.removeprefix("--").partition("=")
         if not word.startswith("-"):
             flags = targets.setdefault(name_of(word), {})
-            flags |= {"host": word} if is_address(word) else {}
-        elif name not in (*OF_ONE_ADDRESS, *_INHERITED):
-            raise ValueError(f"only the flags {', '.join((*OF_ONE_ADDRESS, *_INHERITED))}")
+            flags |= whole_address(word)
+        elif name not in TARGET_FLAGS:
+            raise ValueError(f"only the flags {', '.join(TARGET_FLAGS)}")
         elif flags is None or not (value := value if equals else next(words, "")):
             raise ValueError(_FORM)
         elif name in flags and name in _ADDED_UP:
@@ -54,10 +54,14 @@ def targets_text(targets: Mapping[str, Mapping[str, str]]) -> str:
     for name, flags in targets.items():
         words.append(name)
         for flag, text in flags.items():
-            if (flag, text) != ("host", name):
-                parts = text.split("\n") if flag == "header" else [text]
-                words += [word for part in parts for word in (f"--{flag}", part)]
+            for part in text.split("\n") if flag == "header" else [text]:
+                words += [f"--{flag}", part]
     return shlex.join(words)
+
+
+def whole_address(host: str) -> dict[str, str]:
+    """The --host of a target that is known by its address, if its name leaves some of that out."""
+    return {"host": host} if name_of(host) != host else {}
 
 
 def is_address(host: str) -> bool:

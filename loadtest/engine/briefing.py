@@ -7,8 +7,10 @@ import msgspec
 from loadtest.config.measures import Measure
 from loadtest.engine.workers import Workers
 from loadtest.runs.records import Request
-from loadtest.tasks.task import Checked, Inputs
-from servers.protocols.http import Response
+from loadtest.tasks.task import Call, Checked, Inputs
+from loadtest.transport.client import Client
+from loadtest.transport.message import SLICE_BYTES, slices
+from loadtest.transport.sender import encode
 
 
 class Target(msgspec.Struct, frozen=True, kw_only=True):
@@ -18,9 +20,7 @@ class Target(msgspec.Struct, frozen=True, kw_only=True):
     protocol: str | None
     launched_url: str | None
     keep_alive: bool
-    # The leading target's are the briefing's own.
-    checked: Checked | None
-    inputs: Inputs | None
+    checked: Checked
 
 
 class Briefing(msgspec.Struct, tag=True, frozen=True, kw_only=True):
@@ -40,10 +40,11 @@ class Briefing(msgspec.Struct, tag=True, frozen=True, kw_only=True):
     given: list[str]  # as in `Scenario`
     only_chats: bool  # the same
     inputs: Inputs
-    checked: Checked
+    inputs_apart: dict[str, Inputs]  # of the tasks that read files of their own
     targets: dict[str, Target]
     lead: str
     several: bool  # whether records name their target
+    # `RealWorkers.brief` fills in the rest.
     rows_used: int = 0  # of the dataset, before this briefing
     worker: int = 0
     workers: int = 1
@@ -57,15 +58,16 @@ class Attempt(msgspec.Struct, frozen=True):
     retry_after: str | None = None
 
     @classmethod
-    def of(cls, path: str, reply: Response) -> "Attempt":
-        return cls(path, reply.headers.get("location"), reply.headers.get("retry-after"))
+    def of(cls, client: Client, call: Call) -> "Attempt":
+        target = next(slices(encode(client, call), SLICE_BYTES)).split(b" ", 2)[1].decode()
+        headers = call.response.headers
+        return cls(target.partition("?")[0], headers.get("location"), headers.get("retry-after"))
 
 
 class TrialVisits(msgspec.Struct, tag=True, frozen=True, kw_only=True):
     """One visit of each class, made on the idle server with its thinking counted and not waited."""
 
-    requests: list[Request] = []
-    attempts: list[Attempt] = []  # one for each request
+    requests: list[tuple[Request, Attempt]] = []
     visit_s: float = 0  # the longest
     closing: list[str] = []  # the targets whose connections do not last
     wanted: tuple[str, str] | None = None  # a target and a task to check, which ended the visit
@@ -74,8 +76,6 @@ class TrialVisits(msgspec.Struct, tag=True, frozen=True, kw_only=True):
 
 
 class RealWorkers(Workers, Protocol):
-    rows_used: int  # of the dataset, by all of them so far
-
     def brief(self, briefing: Briefing) -> None:
         """Returns once each is ready, or raises SetupError."""
 

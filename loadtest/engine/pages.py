@@ -2,40 +2,34 @@
 
 from functools import partial
 
-from loadtest.config.credentials import Credentials
-from loadtest.config.settings import Settings
 from loadtest.config.urls import full_url, origin
+from loadtest.engine.trials import ServerTrials
 from loadtest.tasks.task import Checked
 from loadtest.telemetry.pages import read_gpu_page, read_server_page
 from loadtest.telemetry.reading import Reading
 from loadtest.telemetry.sampler import Sources
 from loadtest.telemetry.scrape import scrape
-from loadtest.transport.link import ServerLink
 from servers import registry
 from servers.adapter import Adapter
 from servers.errors import SetupError
 
 
 def sources_of(
-    settings: Settings,
-    adapter: Adapter,
-    link: ServerLink,
-    url: str,
-    credentials: Credentials,
-    checked: Checked,
+    trials: ServerTrials, checked: Checked, pid: int | None
 ) -> tuple[Sources, list[str]]:
     """What to read, and any warning. Behind a balancer, the usual page is some one replica's."""
+    settings, adapter = trials.settings, trials.adapter
     named = [full_url(page) for page in settings.server_metrics_url]
-    alone = settings.tested_replicas == 1 and adapter.metrics_path
+    usual = adapter.metrics_path if settings.tested_replicas == 1 else None
     sources = Sources(
         adapter=adapter.name,
         model=checked.model,
-        metrics_urls=named or ([link.url_of(adapter.metrics_path or "")] if alone else []),
+        metrics_urls=named or ([trials.link.client.url_of(usual)] if usual else []),
         metrics=dict(checked.server.metrics),
-        headers=credentials.headers,
-        key_origin=origin(url),
+        headers=trials.credentials.headers,
+        key_origin=origin(trials.url),
         ca_file=settings.ca_file,
-        pid=None,
+        pid=pid,
         gpu_urls=[full_url(page) for page in settings.gpu_metrics_url],
         gpus=list(settings.gpus),
     )

@@ -5,13 +5,14 @@ Whoever gives a flag believes that the figures reflect it, so passing it over wo
 
 from collections.abc import Collection, Iterator
 
-from loadtest.config.options import LAUNCH_FLAGS, LOAD_FLAGS
+from loadtest.config.options import LOAD_FLAGS
 from loadtest.config.settings import EMPTY_SLO, Settings, sign_off_problems
 from loadtest.tasks.registry import BUILT_IN
 from loadtest.tasks.task import Task
 from loadtest.workload.patterns import PATTERNS, Pattern
 from servers.errors import SetupError
 
+_LAUNCHED = "a server that loadtest starts, not --host"
 # Only the scenario's code can use these, and it must name one of the members to do so.
 _MEMBERS = {
     "turns": ("turns",),
@@ -48,8 +49,8 @@ def without_effect(
 
     `members` are the attributes that the scenario's code names, where there is such code.
     """
-    unmet = (condition for condition in _conditions(settings, pattern) if not condition[1])
-    needs = {name: need for names, _, need in unmet for name in names.split()}
+    conditions = _conditions(settings, pattern)
+    needs = {name: need for names, met, need in conditions if not met for name in names.split()}
     for name, users in _MEMBERS.items():
         if members is not None and not any(user in members for user in users):
             needs[name] = f"a scenario that uses self.{users[0]}"
@@ -85,10 +86,11 @@ def _conditions(settings: Settings, pattern: Pattern) -> list[tuple[str, object,
     chooses = s.find_capacity or s.sweep
     priced = s.price_per_hour is not None or any("price-per-hour" in t for t in s.target.values())
     reads_gpus = s.server_pid or s.gpu_metrics_url or s.server_metrics_url or not s.host
-    addresses = s.host or "", *s.server_metrics_url, *s.gpu_metrics_url
-    addresses += tuple(s.of_target(name).host or "" for name in s.target)
+    hosts = [s.host or "", *(s.of_target(name).host or "" for name in s.target)]
+    addresses = *hosts, *s.server_metrics_url, *s.gpu_metrics_url
     return [
-        (" ".join(LAUNCH_FLAGS), not s.host, "a server that loadtest starts, not --host"),
+        ("launch server-args server-python provider precision", not s.host, _LAUNCHED),
+        ("start-timeout", not all(hosts), _LAUNCHED),
         ("server", s.host or s.server == s.launch, "the --host of a running server"),
         ("server-pid", s.host, "the --host of a running server"),
         ("gpus", reads_gpus, "--launch, --server-pid or --gpu-metrics-url"),

@@ -15,7 +15,7 @@ from pathlib import Path
 from loadtest.config.bundled import is_bundled
 from loadtest.config.settings import Flags
 from loadtest.config.urls import public_url
-from loadtest.config.withholding import public_flags, withheld_flags
+from loadtest.config.withholding import public_flags
 from loadtest.engine.scenario import Scenario
 from loadtest.engine.stages import Earlier
 from loadtest.runs import folder, upgrade
@@ -57,13 +57,12 @@ class Unfinished:
         reader = folder.Reader(path)
         return cls(path, reader.run(), reader.events())
 
-    def check_scenario(self, scenario: Scenario, flags: Flags) -> None:
+    def check_scenario(self, scenario: Scenario) -> None:
         """Its flags, its classes and its own files."""
-        run, code = self.run, scenario.code
-        withheld = {**withheld_flags(flags), **code.withheld}
+        run, code, flags = self.run, scenario.code, scenario.settings.flags
         before = {**_comparable(run.flags), **run.scenario_options}
         changed = [*_differing(before, {**_comparable(flags), **code.options})]
-        digests = of_withheld(withheld, run.seed)
+        digests = of_withheld(scenario.withheld, run.seed)
         changed += [n for n, digest in run.withheld_digests.items() if digests.get(n) != digest]
         for name in changed:
             raise SetupError(f"--{name} is not as the run had it. Give it as it was, {_START_ANEW}")

@@ -11,30 +11,29 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import datetime
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from loadtest.config.credentials import Credentials, read_credentials
 from loadtest.config.options import DEFAULTS
-from loadtest.config.settings import Settings, parse_settings, target_problems
-from loadtest.config.withholding import public_flags, withheld_flags
+from loadtest.config.settings import target_problems
+from loadtest.config.withholding import public_flags
 from loadtest.engine.briefing import RealWorkers
-from loadtest.engine.idle_times import idle_times, meet_targets
+from loadtest.engine.idle_times import idle_times
 from loadtest.engine.observer import Observer
 from loadtest.engine.planning.plan import Plan
 from loadtest.engine.refusals import check_run, without_effect
 from loadtest.engine.resume import Unfinished
 from loadtest.engine.scenario import Scenario
-from loadtest.engine.setup import Setup, Workbench
 from loadtest.engine.staffing import Cores, Staffing, is_loopback
 from loadtest.engine.stages import StageLoop
 from loadtest.engine.targets import Targets
-from loadtest.engine.watch import Watch, Watches
+from loadtest.engine.trials import Workbench
+from loadtest.engine.watch import Watches
 from loadtest.figures.schema import Summary
 from loadtest.runs import folder, provenance
 from loadtest.runs.digests import of_file, of_withheld
-from loadtest.runs.records import FORMAT, Request, Run
+from loadtest.runs.records import FORMAT, Run
 from loadtest.verdict.summary import EXIT_NO_CONCLUSION, EXIT_SETUP, exit_code, summarise
 from loadtest.verdict.terms import bound
 from servers.errors import SetupError
@@ -115,45 +114,43 @@ class LoadRun:
         self.setting_up = True
         try:
             scenario = self._scenario()
-            settings = self._configure(scenario)
+            settings = scenario.settings
+            self._configure(scenario)
             self._path = self._start.resumed or folder.claim_folder(settings.out, scenario.name)
             appender = folder.Appender(self._path)
             cleanup.callback(appender.close)
             before = Unfinished.read(self._path) if self._start.resumed else None
             seed = secrets.randbelow(_SEEDS) if settings.seed is None else settings.seed
             if before:
-                before.check_scenario(scenario, settings.flags)
+                before.check_scenario(scenario)
                 seed = before.run.seed
             bench = Workbench(
                 appender=appender,
                 cleanup=cleanup,
                 say=self._say,
+                secrets=self._credentials.secrets,
                 nonce=secrets.randbits(_NONCE_BITS),
                 salts=scenario.only_chats,
             )
-            targets = Targets(scenario, settings, self._credentials, bench)
+            targets = Targets(scenario, bench, seed)
             cleanup.callback(self._workers.dismiss)
-            meet_targets(scenario, targets, self._workers, seed)
+            targets.meet(self._workers)
             for refusal in target_problems(settings) if targets.several else ():
                 raise SetupError(refusal)
             if before:
                 before.check_files(targets.digests())
                 before.check_servers(targets.server, targets.servers)
-            plan = self._plan(scenario, settings, targets, appender)
+            else:
+                targets.refuse_unused_flags()
+            plan = self._plan(scenario, targets, appender)
         finally:
             self.setting_up = False
         if before:
             run, earlier = before.run, self._in_thread(lambda: before.carry_on(appender))
         else:
-            run, earlier = self._describe(scenario, settings, targets, plan, seed), None
+            run, earlier = self._describe(scenario, targets, plan, seed), None
             folder.write_json(self._path / folder.RUN, run)
         observers = [each.run_began(run, settings, self._path) or each for each in self._observers]
-        watches = {
-            name if targets.several else None: Watch(setup, partial(self._small_request, setup))
-            for name, setup in targets.setups.items()
-        }
-        for watch in watches.values():
-            cleanup.callback(watch.stop)
         # Where -t is the stage's window, it is not also a limit on the whole run.
         run_time_s = self._start.run_time_s
         self._loop = StageLoop(
@@ -161,7 +158,7 @@ class LoadRun:
             plan,
             appender,
             self._workers,
-            Watches(watches),
+            Watches(targets, self._workers, cleanup),
             observers,
             None if settings.stage_time == run_time_s else run_time_s,
             earlier=earlier,
@@ -171,8 +168,8 @@ class LoadRun:
             self._loop.cut_short(self._interrupted)
         return self._loop.run()
 
-    def _configure(self, scenario: Scenario) -> Settings:
-        settings, task, pattern = parse_settings(scenario.flags), scenario.task, scenario.pattern
+    def _configure(self, scenario: Scenario) -> None:
+        settings, task, pattern = scenario.settings, scenario.task, scenario.pattern
         for own in scenario.own_flags.values():
             check_run(settings.changed(own), pattern)
         bound(settings.slo, scenario.measures)  # for its refusals
@@ -183,7 +180,6 @@ class LoadRun:
         self._credentials = read_credentials(settings).including(scenario.code.withheld.values())
         for observer in self._observers:
             observer.configured(settings)
-        return settings
 
     def _say(self, step: str) -> None:
         for observer in self._observers:
@@ -194,13 +190,11 @@ class LoadRun:
             self._say(f"Going on with {count} workers")
             self._workers.grow(count)
 
-        here = any(is_loopback(setup.url) for setup in targets.setups.values())
+        here = any(is_loopback(setup.trials.url) for setup in targets.setups.values())
         return Staffing(grow, Cores(), visit_s=plan.visit_s, server_is_here=here)
 
-    def _plan(
-        self, scenario: Scenario, settings: Settings, targets: Targets, appender: folder.Appender
-    ) -> Plan:
-        measures, job = scenario.task.measures, targets.lead.job
+    def _plan(self, scenario: Scenario, targets: Targets, appender: folder.Appender) -> Plan:
+        settings, measures, job = scenario.settings, scenario.task.measures, targets.lead.job
         request_s, visit_s = idle_times(scenario, targets, self._workers, appender)
         self._workers.expect_visits_of(visit_s)
         own = {name for flags in scenario.own_flags.values() for name in flags}
@@ -218,13 +212,10 @@ class LoadRun:
         plan.fixed_stages()  # for its refusals
         return plan
 
-    def _describe(
-        self, scenario: Scenario, settings: Settings, targets: Targets, plan: Plan, seed: int
-    ) -> Run:
+    def _describe(self, scenario: Scenario, targets: Targets, plan: Plan, seed: int) -> Run:
         assert self._path
-        flags, code = public_flags(settings.flags), scenario.code
-        withheld = {**withheld_flags(settings.flags), **code.withheld}
-        unit_cost = scenario.task.unit_cost or ""
+        flags, code = public_flags(scenario.settings.flags), scenario.code
+        unit_cost = "per_thousand_visits" if targets.several else scenario.task.unit_cost or ""
         own_words = [*code.chosen, *itertools.chain(*code.options.values())]
         return Run(
             format=FORMAT,
@@ -246,23 +237,16 @@ class LoadRun:
             visit_s=plan.visit_s,
             scenario_file=provenance.scenario_name(scenario.file),
             directory=os.path.relpath(Path.cwd(), self._path),
-            withheld=list(withheld),
+            withheld=list(scenario.withheld),
             digests=targets.digests(),
             scenario_digests={file: of_file(Path(file)) for file in code.files()},
-            withheld_digests=of_withheld(withheld, seed),
+            withheld_digests=of_withheld(scenario.withheld, seed),
             chosen_classes=list(code.chosen),
             scenario_options=dict(code.options),
             measures=scenario.measures,
-            unit_cost=scenario.unit_cost
-            or ("per_thousand_visits" if targets.several else unit_cost),
+            unit_cost=scenario.unit_cost or unit_cost,
             targets=targets.servers,
         )
-
-    def _small_request(self, setup: Setup) -> Request | None:
-        if small_call := setup.task.small_call:
-            return setup.link.send(small_call(setup.job, setup.trials.writer))
-        records = self._workers.try_visits().requests
-        return min(records, key=lambda record: record.outcome != "ok", default=None)
 
     def _report(self, problem: str | None) -> Summary:
         from loadtest.report.files import write_reports  # not before the load, which it would delay

@@ -1,15 +1,23 @@
 """What a locustfile and the command line, together, ask for."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from loadtest.config.measures import BUILT_IN, Measure, declared
 from loadtest.config.options import LOAD_FLAGS, OPTIONS
-from loadtest.config.settings import parse_settings, with_replicas
-from loadtest.config.targets import OF_ONE_ADDRESS, is_address, name_of, parse_targets, targets_text
+from loadtest.config.settings import Flags, Settings, parse_settings, with_replicas
+from loadtest.config.targets import (
+    TARGET_FLAGS,
+    is_address,
+    name_of,
+    parse_targets,
+    targets_text,
+    whole_address,
+)
+from loadtest.config.withholding import withheld_flags
 from loadtest.figures.schema import Cost
 from loadtest.tasks import route
 from loadtest.tasks.registry import combined, rank
@@ -40,14 +48,14 @@ class UserClass:
 class Code:
     """What is known of the locustfile itself, and of the words that were given for it."""
 
-    members: Collection[str] | None = None  # the attributes that its source names
-    measured: Sequence[str] = ()  # the names that it gives to `self.measure()`
-    names_hosts: bool = False  # whether any call has a `host=`, which only a trial visit can show
-    files: Callable[[], list[str]] = list  # its modules, and what they have read so far
-    chosen: Sequence[str] = ()  # the classes that the command line names
+    members: Collection[str]  # the attributes that its source names
+    measured: Sequence[str]  # the names that it gives to `self.measure()`
+    names_hosts: bool  # whether any call has a `host=`, which only a trial visit can show
+    files: Callable[[], list[str]]  # its modules, and what they have read so far
+    chosen: Sequence[str]  # the classes that the command line names
     # Flags that it adds to Locust's, each with its words. Those with text in them may be keys.
-    options: Mapping[str, list[str]] = field(default_factory=dict)
-    withheld: Mapping[str, str] = field(default_factory=dict)
+    options: Mapping[str, list[str]]
+    withheld: Mapping[str, str]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,12 +66,12 @@ class Scenario:
     measures: list[Measure]  # theirs, and then its own
     unit_cost: str | None  # if the scenario names one
     pattern: Pattern
-    flags: dict[str, str]
+    settings: Settings
     # For each class by name, the defaults that it does not share with all the others.
     own_flags: dict[str, dict[str, str]]
     # For each class and each of its tasks, the target of a call that names none.
     homes: dict[str, dict[str, str]]
-    given: Collection[str]  # the flags that the user gave, as against the scenario's defaults
+    given: Flags  # the flags that the user gave, as against the scenario's defaults
     code: Code
 
     @property
@@ -71,10 +79,15 @@ class Scenario:
         return Path(self.file).stem
 
     @property
+    def withheld(self) -> dict[str, str]:
+        """Our flags and its own whose texts may be keys."""
+        return {**withheld_flags(self.settings.flags), **self.code.withheld}
+
+    @property
     def only_chats(self) -> bool:
         """Whether all that it sends is a chat, which can be made new as it is encoded."""
-        one_server = not (self.code.names_hosts or "target" in self.flags)
-        return one_server and self.task.name == "llm" and "request" not in (self.code.members or ())
+        one_server = not (self.code.names_hosts or self.settings.target)
+        return one_server and self.task.name == "llm" and "request" not in self.code.members
 
     def flags_at(self, target: str, task: str) -> dict[str, str]:
         """The own flags of the first class that sends that there, or that sends it anywhere."""
@@ -82,30 +95,26 @@ class Scenario:
         for name in senders:
             if self.homes[name][task] == target:
                 return self.own_flags[name]
-        return (
-            {n: text for n, text in self.own_flags[senders[0]].items() if n != "model"}
-            if senders
-            else {}
-        )
+        return {n: text for n, text in self.own_flags[senders[0]].items() if n != "model"}
 
 
 def read_scenario(
     file: str,
     classes: Sequence[UserClass],
-    given: Mapping[str, str],
+    given: Flags,
     code: Code,
-    users: int | None = None,
-    run_time_s: int | None = None,
+    users: int | None,
+    run_time_s: int | None,
 ) -> Scenario:
     """`users` and `run_time_s` are Locust's -u and -t."""
     pattern = _pattern(classes)
     flags = dict(given)
     has_a_default_load = any(c.defaults.keys() & LOAD_FLAGS for c in classes)
     _take_locusts_flags(flags, users, run_time_s, pattern is STEADY and not has_a_default_load)
-    hosts, own = place_classes(classes, flags)
-    flags = with_replicas(_take_shared(own) | flags)
+    homes, own = place_classes(classes, flags)
+    settings = parse_settings(with_replicas(_take_shared(own, OPTIONS) | flags))
     tasks = sorted((task for c in classes for task in c.tasks), key=lambda task: rank(task.name))
-    task, settings = combined(tasks), parse_settings(flags)
+    task = combined(tasks)
     measures = _own_measures(classes, code.measured, task)
     if task.unit_cost not in (*Cost.__struct_fields__, *task.measures):
         raise SetupError(f"The task's unit_cost, {task.unit_cost}, is none of its work. Drop it.")
@@ -114,18 +123,12 @@ def read_scenario(
         task=task,
         tasks={each.name: each for each in tasks},
         measures=[*task.measures.values(), *measures],
-        unit_cost=next((c.unit for c in classes if c.unit), None),
-        pattern=REPLAY if "trace" in flags and pattern is STEADY else pattern,
-        flags=flags,
+        unit_cost=next((c.unit for c in classes if c.unit and measures), None),
+        pattern=REPLAY if settings.trace and pattern is STEADY else pattern,
+        settings=settings,
         own_flags=own,
-        homes={
-            name: {
-                task: settings.target_at(host) if host else settings.own_name
-                for task, host in each.items()
-            }
-            for name, each in hosts.items()
-        },
-        given=set(given),
+        homes={c: {t: at or settings.own_name for t, at in homes[c].items()} for c in homes},
+        given=given,
         code=code,
     )
 
@@ -133,59 +136,56 @@ def read_scenario(
 def place_classes(
     classes: Sequence[UserClass], flags: dict[str, str]
 ) -> tuple[dict[str, dict[str, str | None]], dict[str, dict[str, str]]]:
-    """Each class's host for each of its tasks, and its defaults. Their addresses go into `flags`.
+    """Each class's target for each of its tasks, None being the run's own, and its defaults.
 
     As in Locust, a host that the classes share is the run's own, and --host replaces it. Any other
-    is a target, which takes the class's defaults for the flags of one address.
+    is a target, which takes the class's defaults for a target's flags. Both go into `flags`.
     """
-    stated, given = [c.host for c in classes if c.host], flags.get("host") or flags.get("launch")
-    shared = len(set(map(name_of, stated))) == 1 and is_address(stated[0])
-    if shared and not given:
-        flags["host"] = stated[0]
-    shared = shared and (not given or len(stated) == len(classes))
+    hosts = {c.name: c.host for c in classes if c.host}
+    given, first = flags.get("host") or flags.get("launch"), next(iter(hosts.values()), "")
+    if is_address(first) and {*map(name_of, hosts.values())} == {name_of(first)}:
+        flags |= {} if given else {"host": first}
+        hosts = hosts if given and len(hosts) < len(classes) else {}
     settings = parse_settings({n: flags[n] for n in ("host", "launch", "target") if flags.get(n)})
-    places = {c.name: settings.target_at(c.host) for c in classes if c.host and not shared}
+    places = {name: settings.target_at(host) for name, host in hosts.items()}
     places = {name: place for name, place in places.items() if place != settings.own_name}
+    at_home = (task for c in classes if c.name not in places for task in c.tasks)
+    bundled = {} if settings.host or settings.launch else _bundled_servers(at_home)
+
     targets = parse_targets(flags.get("target", ""))
-    own = {c.name: _defaults_left(c, flags, c.name in places) for c in classes}
-    for place in dict.fromkeys(places.values()):
-        there, target = (
-            [c for c in classes if places.get(c.name) == place],
-            targets.setdefault(place, {}),
-        )
-        if is_address(place):
-            target.setdefault("host", there[0].host or place)
-        of_address = {
-            c.name: {
-                n: text
-                for n in OF_ONE_ADDRESS
-                if (text := own[c.name].pop(n, "")) and n not in target
-            }
-            for c in there
-        }
-        target |= _take_shared(of_address)
-        for name, left in of_address.items():
-            own[name] |= left
-    hosts = {c.name: {t.name: places.get(c.name) for t in (*c.tasks, route.TASK)} for c in classes}
-    # With no address at all, each protocol gets its own bundled server.
-    at_home = [(c, t) for c in classes for t in c.tasks if t.protocol and c.name not in places]
-    leading = min((task for _, task in at_home), key=lambda task: rank(task.name), default=None)
-    for c, task in at_home if not (settings.host or settings.launch) else ():
-        if leading and task.protocol != leading.protocol and (server := task.bundled_server):
-            hosts[c.name][task.name] = server
-            targets.setdefault(server, {}).setdefault("launch", server)
+    of_the_run = {name: text for name, text in flags.items() if name not in TARGET_FLAGS}
+    homes, own = {}, {}
+    for c in classes:
+        tasks = sorted((task.name for task in (*c.tasks, route.TASK)), key=rank)
+        spare = {} if c.name in places else bundled
+        if place := places.get(c.name) or spare.get(tasks[0]):
+            places[c.name] = place
+            targets[place] = whole_address(c.host or "") | targets.get(place, {})
+        homes[c.name] = {task: spare.get(task, place) for task in tasks}
+        own[c.name] = _defaults_left(c, of_the_run | targets[place] if place else flags)
+    for place, target in targets.items():
+        target |= _take_shared({c: own[c] for c in places if places[c] == place}, TARGET_FLAGS)
+    for server in bundled.values():
+        if "host" not in targets.setdefault(server, {}):
+            targets[server].setdefault("launch", server)
     if targets:
         flags["target"] = targets_text(targets)
-    return hosts, own
+    return homes, own
+
+
+def _bundled_servers(tasks: Iterable[Task]) -> dict[str, str]:
+    """With no address at all, a task whose protocol is not the leading one's gets its own."""
+    each = sorted((task for task in tasks if task.protocol), key=lambda task: rank(task.name))
+    others = (task for task in each if task.protocol != each[0].protocol)
+    return {task.name: task.bundled_server for task in others if task.bundled_server}
 
 
 def _own_measures(classes: Sequence[UserClass], named: Sequence[str], task: Task) -> list[Measure]:
     """A number is work if it is the `unit`, and a latency if its name ends in _ms."""
     units = {c.unit for c in classes if c.unit}
-    found = {name: Measure(name) for name in named} | {
-        m.name: m for c in classes for m in c.measures
-    }
-    if len(units) > 1 or not units <= found.keys():
+    found = {m.name: m for m in (*map(Measure, named), *(m for c in classes for m in c.measures))}
+    # A scenario that measures nothing has `unit` for some end of its own.
+    if found and (len(units) > 1 or not units <= found.keys()):
         raise SetupError(
             f"The scenario's unit is {' and '.join(sorted(units))}. A run has one, and it is a "
             'name that self.measure() is given, as in unit = "pages" and self.measure(pages=3).'
@@ -225,13 +225,11 @@ def _take_locusts_flags(
             flags["concurrency"] = "1"  # as in Locust
 
 
-def _defaults_left(user_class: UserClass, flags: Mapping[str, str], away: bool) -> dict[str, str]:
+def _defaults_left(user_class: UserClass, flags: Flags) -> dict[str, str]:
     """Those that the command line has not replaced, by the same flag or one that does its job."""
     if unknown := sorted(user_class.defaults.keys() - OPTIONS.keys()):
         raise SetupError(f"The scenario's defaults name '{unknown[0]}', which is not a flag.")
-    replaced = {
-        name for name, text in flags.items() if text and not (away and name in OF_ONE_ADDRESS)
-    }
+    replaced = {name for name, text in flags.items() if text}
     if replaced & {"dataset", "trace"}:
         replaced |= _SYNTHETIC
     if replaced.intersection(LOAD_FLAGS):
@@ -239,10 +237,10 @@ def _defaults_left(user_class: UserClass, flags: Mapping[str, str], away: bool) 
     return {name: str(v) for name, v in user_class.defaults.items() if name not in replaced}
 
 
-def _take_shared(own: dict[str, dict[str, str]]) -> dict[str, str]:
-    """Takes out of `own` the defaults that hold for the whole run, and returns them."""
+def _take_shared(own: dict[str, dict[str, str]], among: Collection[str]) -> dict[str, str]:
+    """Takes out of these classes' defaults those that hold for them all, and returns them."""
     shared = {}
-    for name in dict.fromkeys(name for flags in own.values() for name in flags):
+    for name in dict.fromkeys(name for flags in own.values() for name in flags if name in among):
         texts = {flags.get(name) for flags in own.values()}
         if name in _OF_A_VISIT and len(texts) > 1 and not any("," in (t or "") for t in texts):
             continue

@@ -1,25 +1,21 @@
 """Getting from one target's flags to a checked server: launch it, and let a task try it."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
 
 import psutil
 
-from loadtest.config.credentials import Credentials
+from loadtest.config.credentials import read_credentials
 from loadtest.config.settings import Settings
 from loadtest.config.urls import public_url
 from loadtest.engine.pages import sources_of
-from loadtest.engine.trials import ServerTrials
+from loadtest.engine.trials import ServerTrials, Workbench
 from loadtest.runs import folder
-from loadtest.runs.records import SETUP_STAGE, Server
+from loadtest.runs.records import Server
 from loadtest.tasks.rows_sent import refuse_changed_rows
-from loadtest.tasks.task import Inputs, Job, Say, Task
+from loadtest.tasks.task import Inputs, Job, Task
 from loadtest.telemetry.sampler import Sources
-from loadtest.transport.link import ServerLink
-from loadtest.workload.prompts import Calibration, Deck, Writer
+from loadtest.workload.prompts import Deck
 from loadtest.workload.trace import Trace
 from servers import registry
 from servers.adapter import Adapter
@@ -34,34 +30,18 @@ _PLAIN_SERVICE = Adapter(name="http", protocol="http", ready_path="/")
 class Setup:
     """A server that is known to work, and all that was learnt on the way."""
 
-    url: str
     task: Task  # that checked it
     job: Job
     server: Server
-    adapter: Adapter
     starts: list[launch.Running]  # if it was launched. The last is running
-    credentials: Credentials
-    link: ServerLink
     trials: ServerTrials
     sources: Sources
     warnings: list[str]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Workbench:
-    """What the checks of all a run's targets share."""
-
-    appender: folder.Appender
-    cleanup: ExitStack
-    say: Say
-    nonce: int  # what makes this run's prompts new to the server
-    salts: bool  # whether a salt can do that
-
-
 def set_up(
     task: Task,
     settings: Settings,
-    credentials: Credentials,
     inputs: Inputs,
     trace: Trace | None,
     bench: Workbench,
@@ -70,59 +50,50 @@ def set_up(
     starts: Sequence[launch.Running] = (),
 ) -> Setup:
     """`starts` are those of an earlier check, whose server is kept."""
-    path, nonce, say, cleanup = bench.appender.path, bench.nonce, bench.say, bench.cleanup
-    if settings.server_pid and not psutil.pid_exists(settings.server_pid):
-        raise SetupError(
-            f"--server-pid: there is no process {settings.server_pid} on this machine."
+    if (pid := settings.server_pid) and not psutil.pid_exists(pid):
+        raise SetupError(f"--server-pid: there is no process {pid} on this machine.")
+    credentials = read_credentials(settings).including(bench.secrets)
+    adapter, starts, cold_start_cached = _named_adapter(task, settings), list(starts), None
+
+    def start(adapter: Adapter, why: str = "") -> None:
+        bench.say(f"Starting {adapter.name}{why}")
+        running = launch.start(
+            adapter,
+            model=settings.model,
+            python=settings.server_python,
+            args=settings.server_args,
+            provider=settings.provider,
+            precision=settings.precision,
+            calibration_images=inputs.calibration_images,
+            log=bench.appender.path / folder.SERVER_LOG,
+            secrets=credentials.secrets,
+            timeout_s=settings.start_timeout,
+            headers=credentials.headers,
         )
+        bench.cleanup.callback(running.stop)
+        starts.append(running)
 
-    deck = Deck(inputs.rows, nonce, 0, 1) if inputs.rows else None
-
-    def trials_of(url: str) -> tuple[ServerLink, ServerTrials]:
-        link = ServerLink(url, settings, credentials, partial(bench.appender.add, folder.REQUESTS))
-        cleanup.callback(link.close)
-        writer = Writer(nonce, SETUP_STAGE, 0, Calibration())
-        trials = ServerTrials(
-            link,
-            url,
-            settings,
-            credentials,
-            writer=writer,
-            deck=deck,
-            salt=f"{nonce:x}" if bench.salts else None,
-            first_of_its_task=first_of_its_task,
-            folder=path,
-            say=say,
-        )
-        return link, trials
-
-    adapter = _named_adapter(task, settings)
-    starts, cold_start_cached = list(starts), None
     if adapter and not (settings.host or starts):
-        start = _starter(adapter, settings, credentials, inputs.calibration_images, path)
-        say(f"Starting {adapter.name}")
-        starts.append(start(cleanup))
+        start(adapter)
         if task.times_a_warm_start:
-            cold_start_cached = adapter.describe(trials_of(starts[0].url)[1].get, "").cache_was_full
-            say(f"Starting {adapter.name} again, to time a warm start")
+            cold = ServerTrials(starts[0].url, settings, credentials, bench)
+            cold_start_cached = adapter.describe(cold.get, "").cache_was_full
             starts[0].stop()
-            starts.append(start(cleanup))
-    launched = starts[-1] if starts else None
-    url = launched.url if launched else settings.host or ""
+            start(adapter, " again, to time a warm start")
+    url, pid = (starts[-1].url, starts[-1].pid) if starts else (settings.host or "", pid)
 
-    say(f"Checking the server at {public_url(url)}")
-    link, trials = trials_of(url)
+    bench.say(f"Checking the server at {public_url(url)}")
+    trials = ServerTrials(url, settings, credentials, bench)
     trials.reach(task.first_path)
     if not adapter:
         adapter = registry.detect(trials.get, task.protocol) if task.protocol else _PLAIN_SERVICE
-    trials.adapter = adapter
+    trials.adapter, trials.first_of_its_task = adapter, first_of_its_task
+    trials.deck = Deck(inputs.rows, bench.nonce, 0, 1) if inputs.rows else None
     checked = task.check(trials, settings, inputs, trace)
     refuse_changed_rows(checked.rows, checked.warnings, settings)
     facts, redact = checked.server, credentials.redact
-    sources, page_warnings = sources_of(settings, adapter, link, url, credentials, checked)
-    sources.pid = launched.pid if launched else settings.server_pid
+    sources, page_warnings = sources_of(trials, checked, pid)
     return Setup(
-        url=url,
         task=task,
         job=Job(settings=settings, inputs=inputs, checked=checked),
         server=Server(
@@ -142,12 +113,9 @@ def set_up(
             settings=dict(facts.settings),
             caches_replies=facts.caches_replies,
             flags=dict(facts.flags),
-            addresses=link.addresses,
+            addresses=trials.link.client.addresses.count,
         ),
-        adapter=adapter,
         starts=starts,
-        credentials=credentials,
-        link=link,
         trials=trials,
         sources=sources,
         warnings=[redact(w) for w in (*checked.warnings, *page_warnings)],
@@ -163,30 +131,3 @@ def _named_adapter(task: Task, settings: Settings) -> Adapter | None:
     if adapter and task.protocol not in (None, adapter.protocol):
         raise SetupError(f"{adapter.name} cannot serve a {task.name} scenario. Choose another.")
     return adapter
-
-
-def _starter(
-    adapter: Adapter,
-    settings: Settings,
-    credentials: Credentials,
-    calibration_images: list[str],
-    path: Path,
-) -> Callable[[ExitStack], launch.Running]:
-    def start(cleanup: ExitStack) -> launch.Running:
-        running = launch.start(
-            adapter,
-            model=settings.model,
-            python=settings.server_python,
-            args=settings.server_args,
-            provider=settings.provider,
-            precision=settings.precision,
-            calibration_images=calibration_images,
-            log=path / folder.SERVER_LOG,
-            secrets=credentials.secrets,
-            timeout_s=settings.start_timeout,
-            headers=credentials.headers,
-        )
-        cleanup.callback(running.stop)
-        return running
-
-    return start

@@ -4,25 +4,25 @@ The leading target is the first that gets the leading task. Only its check reads
 and the lengths, since a prompt that suits a chat model may be too long for an embedder.
 """
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from msgspec.structs import replace
 
-from loadtest.config.credentials import Credentials, read_credentials
-from loadtest.config.settings import Settings
-from loadtest.config.targets import OF_ONE_ADDRESS
+from loadtest.config.targets import OF_ONE_ADDRESS, parse_targets
 from loadtest.config.withholding import public_flags, withheld_flags
-from loadtest.engine.briefing import Briefing, Target
+from loadtest.engine.briefing import Briefing, RealWorkers, Target
 from loadtest.engine.refusals import without_effect
 from loadtest.engine.scenario import Scenario
-from loadtest.engine.setup import Setup, Workbench, set_up
+from loadtest.engine.setup import Setup, set_up
+from loadtest.engine.trials import Workbench
 from loadtest.runs.digests import digests
 from loadtest.runs.records import Server
 from loadtest.tasks import pictures, route
 from loadtest.tasks.registry import rank
 from loadtest.tasks.rows_sent import as_sent, refuse_changed_rows
-from loadtest.tasks.task import Checked, Inputs, Task
+from loadtest.tasks.task import Inputs, Task
 from loadtest.workload.trace import read_trace
 from servers.errors import SetupError
 
@@ -30,24 +30,33 @@ from servers.errors import SetupError
 _MASTER_ONLY = ("server-args", "server-metrics-url", "gpu-metrics-url")
 _SHORT_PROMPT = {"input-tokens": "32"}  # any model takes this many
 _OF_THE_LEAD = ("dataset", "trace", "measure-cost-split")
+# A target that one visit in ten needs is then met 19 times in 20, unless visits are very long.
+_MOST_LOOKS, _LONGEST_LOOKING_S = 30, 120
 
 
 class Targets:
-    def __init__(
-        self, scenario: Scenario, settings: Settings, credentials: Credentials, bench: Workbench
-    ) -> None:
+    def __init__(self, scenario: Scenario, bench: Workbench, seed: int) -> None:
         """The user's files are read first, since a server can take minutes to start."""
-        self._scenario, self._settings, self._bench = scenario, settings, bench
-        self._secrets, self._lead = credentials.secrets, ""
+        self._scenario, self._bench, self._seed = scenario, bench, seed
+        self._settings = settings = scenario.settings
         self.setups: dict[str, Setup] = {}
+        self._lead = ""
         self._speaks: dict[str, Task] = {}
-        # --images is for a task of another protocol, unless the leading one also takes pictures.
-        members, tasks = scenario.code.members or (), scenario.tasks.values()
-        apart = len({task.protocol for task in tasks} - {None}) > 1
-        apart &= not any(name in members for name in ("images", "image_files"))
-        own = settings.changed({}, without=pictures.FLAGS if apart else ())
-        inputs = scenario.task.read_inputs(own, bench.say)
-        self._inputs = as_sent(inputs, settings, scenario.code.members)
+        for own in scenario.own_flags.values():  # one class alone may want pictures
+            settings = settings.changed(own)
+        # A task of another protocol, such as vision beside chat, has --images as its dataset.
+        of_images = settings.changed(
+            {"dataset": settings.images} if settings.images else {}, ["dataset"]
+        )
+        self._inputs_apart = {
+            name: task.read_inputs(of_images, bench.say)
+            for name, task in scenario.tasks.items()
+            if task.protocol not in (None, scenario.task.protocol)
+        }
+        members = scenario.code.members
+        if self._inputs_apart and not any(name in members for name in ("images", "image_files")):
+            settings = settings.changed({}, without=pictures.FLAGS)
+        self._inputs = as_sent(scenario.task.read_inputs(settings, bench.say), settings, members)
         refuse_changed_rows(self._inputs.row_counts, self._inputs.warnings, settings)
         self._trace = read_trace(settings.trace) if settings.trace else None
 
@@ -61,11 +70,6 @@ class Targets:
         return bool(self._settings.target or self.setups.keys() - {self._settings.own_name})
 
     @property
-    def unmet(self) -> bool:
-        """Whether another trial visit might yet reach a target that is known to be wanted."""
-        return not self._lead or bool(self._settings.target.keys() - self.setups.keys())
-
-    @property
     def server(self) -> Server:
         """One simulated target makes every figure of the whole simulated."""
         simulated = any(setup.server.simulated for setup in self.setups.values())
@@ -77,90 +81,118 @@ class Targets:
 
     @property
     def warnings(self) -> list[str]:
-        of_files = map(self.lead.credentials.redact, self._inputs.warnings)
+        read = (self._inputs, *self._inputs_apart.values())
+        of_files = (
+            self.lead.trials.credentials.redact(text) for one in read for text in one.warnings
+        )
         each = ((name, text) for name, setup in self.setups.items() for text in setup.warnings)
         return [*of_files, *(f"{name}: {text}" if self.several else text for name, text in each)]
 
     def digests(self) -> dict[str, str]:
         replay = self.lead.job.checked.replay
-        own = (setup.job.inputs for setup in self.setups.values() if setup is not self.lead)
-        images = (image.path for inputs in (self._inputs, *own) for image in inputs.images)
+        images = (
+            i.path for one in (self._inputs, *self._inputs_apart.values()) for i in one.images
+        )
         read = [*self._inputs.rows.blocks, *([replay.rows] if replay else [])]
         return digests(self._scenario.file, self._settings.flags, images, read)
 
-    def add_homes(self) -> None:
-        """Those of the calls that name no host."""
-        homes = self._scenario.homes.values()
-        wanted = [
-            (own[task], task) for task in self._scenario.tasks for own in homes if task in own
-        ]
-        for name, task in wanted:
-            self._claim(name, self._scenario.tasks[task])
-        for name, task in wanted:
-            self.add(name, task)
-
-    def _claim(self, name: str, task: Task) -> None:
-        if (
-            task.protocol
-            and (first := self._speaks.setdefault(name, task)).protocol != task.protocol
-        ):
-            raise SetupError(
-                f"{first.name} and {task.name} requests need different kinds of server, so they "
-                f"cannot both go to {name}. Give each class its own host."
-            )
-
-    def add(self, name: str, task_name: str, leads: bool = False) -> None:
-        task, before = self._scenario.tasks.get(task_name, route.TASK), self.setups.get(name)
-        self._claim(name, task)
-        if before and rank(before.task.name) <= rank(task_name) and not leads:
-            return
-        leads |= not self._lead and task_name == next(iter(self._scenario.tasks))
-        settings = self._settings.changed(self._scenario.flags_at(name, task_name))
-        settings, inputs = settings.of_target(name), self._inputs
-        if not leads:
-            images = {"dataset": settings.images} if settings.images else {}
-            settings, inputs = settings.changed(_SHORT_PROMPT, without=_OF_THE_LEAD), Inputs()
-            if task.protocol != self._scenario.task.protocol and task is not route.TASK:
-                inputs = task.read_inputs(settings.changed(images), self._bench.say)
-        with self._naming(name):
-            for flag, refusal in without_effect(settings, self._scenario.pattern, task).items():
-                if flag in self._settings.target.get(name, ()) and flag in OF_ONE_ADDRESS:
-                    raise SetupError(refusal)
-            self.setups[name] = set_up(
-                task,
-                settings,
-                read_credentials(settings).including(self._secrets),
-                inputs,
-                self._trace if leads else None,
-                self._bench,
-                first_of_its_task=all(
-                    s.task is not task or s is before for s in self.setups.values()
-                ),
-                starts=before.starts if before else (),
-            )
-        self._lead = name if leads else self._lead
-
-    def settle(self) -> None:
-        """After the trial visits. Whatever was given must have been used."""
-        own_flags = [name for name in OF_ONE_ADDRESS if name in self._scenario.given]
+    def meet(self, workers: RealWorkers) -> None:
+        """Checks every target, and leaves the workers briefed."""
+        if self._scenario.code.names_hosts:
+            self._follow_trial_visits(workers)
         if not self.setups:
-            self.add_homes()
-        if not self._lead:
+            self._add_homes()
+        if not self._lead:  # no visit sent the leading task
             name = min(self.setups, key=lambda name: rank(self.setups[name].task.name))
-            self.add(name, self.setups[name].task.name, leads=True)
+            self._check(name, self.setups[name].task, leads=True)
+        workers.brief(self._briefing())
+
+    def refuse_unused_flags(self) -> None:
+        """Whatever was given for an address must have an effect there."""
+        scenario, own_name = self._scenario, self._settings.own_name
+        given = {
+            name: [*own] for name, own in parse_targets(scenario.given.get("target", "")).items()
+        }
         for name in self._settings.target.keys() - self.setups.keys():
             raise SetupError(
                 f"--target {name} would have no effect: no trial visit sent to it. Name it as a "
                 "class's host or a call's host=, or drop it."
             )
-        if own_flags and self._settings.own_name not in self.setups:
+        of_its_own = [flag for flag in OF_ONE_ADDRESS if flag in scenario.given]
+        if of_its_own and own_name not in self.setups:
             raise SetupError(
-                f"--{own_flags[0]} would have no effect: it is for the run's own address, and "
+                f"--{of_its_own[0]} would have no effect: it is for the run's own address, and "
                 "every request names another. Give it inside that one's --target."
             )
+        given.setdefault(own_name, []).extend(of_its_own)
+        for name, setup in self.setups.items() if self.several else ():
+            idle = without_effect(
+                setup.job.settings, scenario.pattern, setup.task, scenario.code.members
+            )
+            for flag in idle.keys() & given.get(name, ()):
+                raise SetupError(f"Target {name}: {idle[flag]}")
 
-    def briefing(self, seed: int) -> Briefing:
-        scenario, inputs = self._scenario, self._inputs
+    def _follow_trial_visits(self, workers: RealWorkers) -> None:
+        """A visit ends at a target that is not checked, and is begun again once that is."""
+        give_up = time.monotonic() + _LONGEST_LOOKING_S
+        for _ in range(_MOST_LOOKS):
+            workers.brief(self._briefing())
+            tried = workers.try_visits()
+            all_met = self._lead and self._settings.target.keys() <= self.setups.keys()
+            if tried.wanted:
+                self._add(*tried.wanted)
+                give_up = time.monotonic() + _LONGEST_LOOKING_S
+            elif tried.problem:
+                raise SetupError(tried.problem)
+            elif all_met or time.monotonic() > give_up:
+                return
+
+    def _add_homes(self) -> None:
+        """Those of the calls that name no host. A clash is refused before any server starts."""
+        homes, tasks = self._scenario.homes.values(), self._scenario.tasks
+        wanted = [(own[task], task) for task in tasks for own in homes if task in own]
+        for name, task in wanted:
+            self._refuse_a_clash(name, tasks[task])
+        for name, task in wanted:
+            self._add(name, task)
+
+    def _refuse_a_clash(self, name: str, task: Task) -> None:
+        first = self._speaks.setdefault(name, task) if task.protocol else task
+        if first.protocol != task.protocol:
+            raise SetupError(
+                f"{first.name} and {task.name} requests need different kinds of server, so they "
+                f"cannot both go to {name}. Give each class its own host."
+            )
+
+    def _add(self, name: str, task_name: str) -> None:
+        task, before = self._scenario.tasks.get(task_name, route.TASK), self.setups.get(name)
+        self._refuse_a_clash(name, task)
+        if not before or rank(task_name) < rank(before.task.name):
+            self._check(
+                name, task, not self._lead and task_name == next(iter(self._scenario.tasks))
+            )
+
+    def _check(self, name: str, task: Task, leads: bool) -> None:
+        settings = self._settings.of_target(name).changed(self._scenario.flags_at(name, task.name))
+        inputs = self._inputs_apart.get(task.name, self._inputs)
+        if not leads:
+            settings = settings.changed(_SHORT_PROMPT, without=_OF_THE_LEAD)
+            inputs = Inputs() if "input-tokens" in task.flags else inputs
+        first = next((other for other, one in self.setups.items() if one.task is task), name)
+        with self.naming(name):
+            self.setups[name] = set_up(
+                task,
+                settings,
+                inputs,
+                self._trace if leads else None,
+                self._bench,
+                first_of_its_task=first == name,
+                starts=self.setups[name].starts if name in self.setups else (),
+            )
+        self._lead = name if leads else self._lead
+
+    def _briefing(self) -> Briefing:
+        scenario = self._scenario
         flags = {n: text for n, text in self._settings.flags.items() if n not in _MASTER_ONLY}
         return Briefing(
             flags=public_flags(flags),
@@ -170,34 +202,32 @@ class Targets:
             kind=scenario.task.name,
             measures=scenario.measures,
             pattern=scenario.pattern.name,
-            seed=seed,
+            seed=self._seed,
             nonce=self._bench.nonce,
             given=list(scenario.given),
             only_chats=scenario.only_chats,
-            inputs=inputs,
-            checked=self.lead.job.checked if self._lead else Checked(model=""),
+            inputs=self._inputs,
+            inputs_apart=self._inputs_apart,
             lead=self._lead,
             several=self.several,
-            targets={
-                name: self._briefed(setup, name == self._lead)
-                for name, setup in self.setups.items()
-            },
+            targets={name: self._briefed(name, setup) for name, setup in self.setups.items()},
         )
 
-    def _briefed(self, setup: Setup, leads: bool) -> Target:
-        """The models that rows name are for the leading target alone."""
-        checked, missing = setup.job.checked, list(self._inputs.row_models)
+    def _briefed(self, name: str, setup: Setup) -> Target:
+        checked = setup.job.checked
+        if name != self._lead:  # the models that rows name are for the leading target alone
+            checked = replace(checked, missing_models=list(self._inputs.row_models))
         return Target(
             task=setup.task.name,
             protocol=setup.task.protocol,
-            launched_url=setup.url if setup.starts else None,
-            keep_alive=setup.link.keep_alive,
-            checked=None if leads else replace(checked, missing_models=missing),
-            inputs=None if leads else setup.job.inputs,
+            launched_url=setup.trials.url if setup.starts else None,
+            keep_alive=setup.trials.link.client.keep_alive,
+            checked=checked,
         )
 
     @contextmanager
-    def _naming(self, name: str) -> Iterator[None]:
+    def naming(self, name: str) -> Iterator[None]:
+        """Says whose a SetupError is."""
         try:
             yield
         except SetupError as error:

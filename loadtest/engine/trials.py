@@ -1,9 +1,10 @@
 """Real requests before any load, and what to tell the user when one fails."""
 
 import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
@@ -12,10 +13,11 @@ from loadtest.config.credentials import Credentials, key_variable
 from loadtest.config.settings import Settings
 from loadtest.config.urls import full_url, public_url
 from loadtest.engine.briefing import Attempt
+from loadtest.runs.folder import REQUESTS, Appender
 from loadtest.runs.records import SETUP_STAGE, Request
 from loadtest.tasks.task import Call, Say
 from loadtest.transport.link import ServerLink
-from loadtest.workload.prompts import Deck, Writer
+from loadtest.workload.prompts import Calibration, Deck, Writer
 from servers.adapter import Adapter, Facts
 from servers.errors import SetupError
 from servers.protocols.http import Response
@@ -31,32 +33,36 @@ _MOST_RATE_LIMITED_S = 75.0
 _UNREACHABLE = ("connect", "connect_timeout", "generator_limit")
 
 
+@dataclass(frozen=True, kw_only=True)
+class Workbench:
+    """What the checks of all a run's targets share."""
+
+    appender: Appender
+    cleanup: ExitStack
+    say: Say
+    secrets: Sequence[str]  # of every target, since one may repeat what another was sent
+    nonce: int  # what makes this run's prompts new to the server
+    salts: bool  # whether a salt can do that
+
+
 class ServerTrials:
     """The `Trials` that a task's check is given. `adapter` is set once the server is known."""
 
     def __init__(
-        self,
-        link: ServerLink,
-        url: str,
-        settings: Settings,
-        credentials: Credentials,
-        *,
-        writer: Writer,
-        deck: Deck | None,
-        salt: str | None,
-        first_of_its_task: bool,
-        folder: Path,
-        say: Say,
+        self, url: str, settings: Settings, credentials: Credentials, bench: Workbench
     ) -> None:
-        self._link, self._url, self._settings = link, url, settings
-        self._has_key = bool(credentials.headers.keys() & {"authorization", "api-key", "x-api-key"})
+        self.url, self.settings, self.credentials = url, settings, credentials
+        self.link = ServerLink(url, settings, credentials, partial(bench.appender.add, REQUESTS))
+        bench.cleanup.callback(self.link.client.close)
+        self.folder, self.say, self.launched = bench.appender.path, bench.say, not settings.host
+        self.writer = Writer(bench.nonce, SETUP_STAGE, 0, Calibration())
+        self.salt = f"{bench.nonce:x}" if bench.salts else None
+        self.deck: Deck | None = None
+        self.first_of_its_task = True
+        self.adapter = Adapter(name="")
         self._pages: dict[str, Response] = {}
         self._last = Attempt("")
         self._rate_limited_s = 0.0
-        self.writer, self.deck, self.folder, self.say = writer, deck, folder, say
-        self.salt, self.first_of_its_task = salt, first_of_its_task
-        self.launched = not settings.host
-        self.adapter = Adapter(name="")
 
     def reach(self, path: str) -> None:
         """Fail now if nothing answers, so that no later step has to."""
@@ -64,13 +70,13 @@ class ServerTrials:
             cure = "" if fault[0] == "tls" else " Check that it is running, and check --host."
             cause = f"No reply in {_PAGE_TIMEOUT_S} s." if "_timeout" in fault[0] else fault[1]
             raise SetupError(
-                f"Cannot reach the server at {public_url(self._url)}. {cause}{cure}"
+                f"Cannot reach the server at {public_url(self.url)}. {cause}{cure}"
                 f"{self._unused_proxy()}"
             )
 
     def page(self, path: str) -> Response:
         while path not in self._pages or self._waited_out(self._pages[path]):
-            self._pages[path] = self._link.fetch("GET", path, timeout_s=_PAGE_TIMEOUT_S)
+            self._pages[path] = self.link.fetch("GET", path, timeout_s=_PAGE_TIMEOUT_S)
             if path != next(iter(self._pages)):
                 break  # later pages only guess at the server, and are not worth a wait
         return self._pages[path]
@@ -83,7 +89,7 @@ class ServerTrials:
         return self.adapter.describe(self.get, model)
 
     def fetch(self, method: str, path: str, headers: Mapping[str, str], body: bytes) -> Response:
-        while self._waited_out(reply := self._link.fetch(method, path, headers, body)):
+        while self._waited_out(reply := self.link.fetch(method, path, headers, body)):
             pass
         if reply.fault:
             raise SetupError(f"A trial request to {path} failed. {reply.fault[1]}")
@@ -92,9 +98,9 @@ class ServerTrials:
     def send(self, make: Callable[[], Call], expected_tokens: int | None = None) -> Request:
         while True:
             call = make()
-            record = self._cut(call, expected_tokens) if expected_tokens else self._link.send(call)
+            record = self._cut(call, expected_tokens) if expected_tokens else self.link.send(call)
             if not self._waited_out(call.response):
-                self._last = Attempt.of(self._link.path_of(call), call.response)
+                self._last = Attempt.of(self.link.client, call)
                 return record
 
     def must_succeed(self, record: Request, cure: str | None = None) -> Request:
@@ -110,9 +116,9 @@ class ServerTrials:
 
     def refusal(self, path: str, what: str, cure: str) -> SetupError:
         page = self.page(path)
-        tried = self._link.path_of(Call(method="GET", path=path, body=b"", response=page))
-        own = self._cure(f"http_{page.status}", Attempt.of(tried, page))
-        return SetupError(f"{what} (HTTP {page.status} from {tried}). {own or cure}")
+        tried = Attempt.of(self.link.client, Call(method="GET", path=path, body=b"", response=page))
+        own = self._cure(f"http_{page.status}", tried)
+        return SetupError(f"{what} (HTTP {page.status} from {tried.path}). {own or cure}")
 
     def wait_out(self, retry_after: str | None) -> bool:
         """Sleep after a 429. False, at once, if it is not worth the wait."""
@@ -129,8 +135,9 @@ class ServerTrials:
     def _cure(self, kind: str, attempt: Attempt) -> str | None:
         """For the failures that mean the same for every task."""
         if kind in ("http_401", "http_403"):
-            what = "refused the key" if self._has_key else "needs a key"
-            name = key_variable(self._settings) or "NAME"
+            has_key = self.credentials.headers.keys() & {"authorization", "api-key", "x-api-key"}
+            what = "refused the key" if has_key else "needs a key"
+            name = key_variable(self.settings) or "NAME"
             return (
                 f"The server {what}. Put the right one in the variable {name}, and give "
                 f"--api-key-env {name} with this --host on the command line."
@@ -147,7 +154,7 @@ class ServerTrials:
         return None
 
     def _unused_proxy(self) -> str:
-        parts = urlsplit(full_url(self._url))
+        parts = urlsplit(full_url(self.url))
         names = [name for name in (parts.scheme, "all") if name in getproxies()]
         if not names or proxy_bypass(parts.hostname or ""):
             return ""
@@ -164,7 +171,7 @@ class ServerTrials:
     def _cut(self, call: Call, expected_tokens: int) -> Request:
         """A slow answer is dropped, and its whole time worked out from its pace."""
         began, times = time.monotonic(), call.response.times
-        sending = self._link.in_background(lambda: self._link.send(call))
+        sending = self.link.in_background(lambda: self.link.send(call))
         try:
             while not sending.ready():
                 if len(times) >= _ENOUGH_CHUNKS and times[-1] - times[0] > _ENOUGH_STREAM_S:

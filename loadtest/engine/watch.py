@@ -1,12 +1,14 @@
 """Watching a real server while load runs: its telemetry, and whether it is still there."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 
 import msgspec
-from msgspec.structs import replace
 
+from loadtest.engine.briefing import RealWorkers
 from loadtest.engine.setup import Setup
+from loadtest.engine.targets import Targets
 from loadtest.runs.records import Request
 from loadtest.runs.sample import Sample
 from loadtest.telemetry import sampler
@@ -39,50 +41,53 @@ class Silence:
 class Watches:
     """The real `ServerWatch`: all of a run's targets, by the names that their records have."""
 
-    def __init__(self, each: Mapping[str | None, "Watch"]) -> None:
-        self._each = each
+    def __init__(self, targets: Targets, workers: RealWorkers, cleanup: ExitStack) -> None:
+        setups = {name if targets.several else None: one for name, one in targets.setups.items()}
+        self._each = {name: _Watch(name, one, workers, cleanup) for name, one in setups.items()}
 
     def answered(self, targets: Iterable[str | None]) -> None:
         for name in targets:
             self._each[name].silence.end()
 
     def lost(self) -> str | None:
-        return self._first(Watch.lost)
+        return self._first(_Watch.lost)
 
     def samples(self) -> Sequence[Sample]:
-        return [
-            replace(s, host=name) for name, watch in self._each.items() for s in watch.samples()
-        ]
+        return [sample for watch in self._each.values() for sample in watch.samples()]
 
     def wait_until_idle(self, pause: Callable[[], None]) -> str | None:
         return self._first(lambda watch: watch.wait_until_idle(pause))
 
     def last_look(self) -> None:
-        self._first(Watch.last_look)
+        self._first(_Watch.last_look)
 
-    def _first(self, trouble: Callable[["Watch"], str | None]) -> str | None:
+    def _first(self, trouble: Callable[["_Watch"], str | None]) -> str | None:
         for name, watch in self._each.items():
             if reason := trouble(watch):
                 return f"Target {name}: {reason}" if name else reason
         return None
 
 
-class Watch:
-    """One target. `small_request` gives the record of one cheap request."""
+class _Watch:
+    """One target, until `cleanup` closes."""
 
-    def __init__(self, setup: Setup, small_request: Callable[[], Request | None]) -> None:
-        self._link, self._credentials, self._starts = setup.link, setup.credentials, setup.starts
-        self._ready_path, self._down_s = setup.adapter.ready_path, setup.job.settings.down_time
-        self._small_request, self.silence, sources = small_request, Silence(), setup.sources
+    def __init__(
+        self, host: str | None, setup: Setup, workers: RealWorkers, cleanup: ExitStack
+    ) -> None:
+        self._host, self._setup, self._workers = host, setup, workers
+        self._link, self._down_s = setup.trials.link, setup.job.settings.down_time
+        self.silence, sources = Silence(), setup.sources
         self._samples: list[Sample] = []
-        self._background = [self._link.in_background(self._ping)]
+        cleanup.callback(self._link.in_background(self._ping).kill)
         wanted = sources.metrics_urls or sources.pid or sources.gpu_urls
         self._sampler = sampler.start(sources) if wanted else None
         if self._sampler:
-            self._background.append(self._link.in_background(self._relay))
+            cleanup.callback(self._sampler.communicate)
+            cleanup.callback(self._sampler.kill)
+            cleanup.callback(self._link.in_background(self._relay).kill)
 
     def lost(self) -> str | None:
-        if self._starts and self._starts[-1].exited():
+        if self._setup.starts and self._setup.starts[-1].exited():
             return "The server exited. See server.log in the run folder."
         if self.silence.seconds() > self._down_s:
             return f"The server was lost: it gave no answer for {self._down_s:g} s (--down-time)."
@@ -120,12 +125,12 @@ class Watch:
                 return
             time.sleep(0.02)
 
-    def stop(self) -> None:
-        for work in self._background:
-            work.kill()
-        if self._sampler:
-            self._sampler.kill()
-            self._sampler.communicate()
+    def _small_request(self) -> Request | None:
+        setup = self._setup
+        if setup.task.small_call:
+            return self._link.send(setup.task.small_call(setup.job, setup.trials.writer))
+        records = (r for r, _ in self._workers.try_visits().requests if r.host == self._host)
+        return min(records, key=lambda record: record.outcome != "ok", default=None)
 
     def _relay(self) -> None:
         assert self._sampler and self._sampler.stdout
@@ -134,13 +139,15 @@ class Watch:
                 sample = msgspec.json.decode(line, type=Sample)
             except ValueError:  # the server's page had an absurd number
                 continue
-            sample.problems = [self._credentials.redact(problem) for problem in sample.problems]
+            sample.problems = [*map(self._setup.trials.credentials.redact, sample.problems)]
+            sample.host = self._host
             self._samples.append(sample)
 
     def _ping(self) -> None:
+        path = self._setup.trials.adapter.ready_path
         while True:
             time.sleep(_PING_EVERY_S)
             if self.silence.seconds() > _QUIET_S:
-                status = self._link.fetch("GET", self._ready_path, timeout_s=_PING_TIMEOUT_S).status
+                status = self._link.fetch("GET", path, timeout_s=_PING_TIMEOUT_S).status
                 if 0 < status < 500 or status == _NOT_IMPLEMENTED:
                     self.silence.end()

@@ -20,7 +20,7 @@ from loadtest.live.progress import Progress
 from loadtest.swarm import patches
 from loadtest.swarm.command_line import given_flags, scenario_options, unused_locust_flags
 from loadtest.swarm.own_files import OWN_FILES, Source
-from loadtest.swarm.users import described, our_classes
+from loadtest.swarm.users import BaseUser, described, our_classes
 from loadtest.swarm.workers import LocustWorkers
 from loadtest.verdict.summary import EXIT_NO_CONCLUSION
 from servers.errors import SetupError
@@ -131,10 +131,11 @@ class Master:
         flags = given_flags(self._options)
         private = {name for name, option in OPTIONS.items() if option.private}
         flags = {name: text for name, text in flags.items() if name not in private}
-        known = self._given.get("host") or next(filter(None, self._class_hosts.values()), None)
+        of_a_class = next(filter(None, self._class_hosts.values()), None)
+        known = self._given.get("host") or of_a_class
         if known and flags.get("host") == public_url(known):
             flags["host"] = known
-        host = flags.get("host") or next(filter(None, self._class_hosts.values()), None)
+        host = flags.get("host") or of_a_class
         self._keys_host = self._keys_host or known or host
         if host and self._keys_host and not same_origin(host, self._keys_host):
             private -= _OF_ONE_HOST
@@ -164,9 +165,10 @@ class Master:
         classes, source = [*map(described, ours)], Source(ours)
         files = self._environment.parsed_locustfiles or ["scenario"]
         options, withheld = scenario_options(self._options)
+        has_our_measure = any(kind.measure is BaseUser.measure for kind in ours)
         code = Code(
             members=source.members(),
-            measured=source.keywords_of("measure"),
+            measured=source.keywords_of("measure") if has_our_measure else [],
             names_hosts="host" in source.keywords_of(*_CALLS),
             files=lambda: [file for file in OWN_FILES.found(files) if not is_bundled(file)],
             chosen=self._options.user_classes,

@@ -42,12 +42,10 @@ class OwnKeys:
         self._given |= json.loads(os.environ.pop(_VARIABLE, "{}"))
 
     def put_into(self, briefing: Briefing) -> Briefing:
-        flags = dict(self._given)
-        if not all(briefing.withheld.values()):  # as the master came by them
-            stated = {
-                n: briefing.flags[n] for n in ("host", "launch", "target") if n in briefing.flags
-            }
-            flags = {n: text for n, text in stated.items() if n not in briefing.withheld} | flags
+        flags = {
+            n: t for n, t in briefing.flags.items() if n not in briefing.withheld
+        } | self._given
+        if not all(briefing.withheld.values()):  # the master may have had them from the classes
             _, own = place_classes([c for c in self._classes if c.name in briefing.homes], flags)
             flags = {name: text for each in (*own.values(), flags) for name, text in each.items()}
         filled = {n: text or flags.get(n, "") for n, text in briefing.withheld.items()}

@@ -5,12 +5,14 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
 import msgspec
 import numpy as np
 
 from loadtest.engine.briefing import Briefing
+from loadtest.tasks.pictures import with_other_urls
+from loadtest.tasks.task import Checked
 from loadtest.workload import renewal
 from loadtest.workload.new_pixels import Picture
 from loadtest.workload.prompts import Deck, Prompt, prompt_of
@@ -21,8 +23,8 @@ _MOST_COUNTED = 500_000
 
 
 class OwnPrompts:
-    def __init__(self, briefing: Briefing) -> None:
-        self._briefing, inputs = briefing, briefing.inputs
+    def __init__(self, briefing: Briefing, checked: Checked) -> None:
+        self._briefing, self._checked, inputs = briefing, checked, briefing.inputs
         share = briefing.worker, briefing.workers, briefing.rows_used
         self.deck = Deck(inputs.rows, briefing.seed, *share) if inputs.rows else None
         self._asked: Counter[int] = Counter()
@@ -33,7 +35,7 @@ class OwnPrompts:
         """`only_prose` is for a service that is no model, to which other text goes as it is."""
         assert self.deck
         (row, lap), briefing = self.deck.deal(), self._briefing
-        prompt = prompt_of(row, cap, briefing.checked.calibration.tokens_a_byte)
+        prompt = prompt_of(row, cap, self._checked.calibration.tokens_a_byte)
         if as_written or (only_prose and not renewal.is_prose(row.messages)):
             return replace(prompt, again=lap > 0, repeat=lap > 0)
         messages, body, shared = prompt.messages, prompt.body, briefing.inputs.shared
@@ -44,7 +46,9 @@ class OwnPrompts:
         pictures = [self._pictures.get(url) for url in urls]
         stale = not all(picture and picture.changes_pixels for picture in pictures)
         if self._pictures and urls:
-            messages = [self._with_new_pixels(message, lap) for message in messages]
+            messages = [
+                with_other_urls(message, partial(self._new_url, lap)) for message in messages
+            ]
         return replace(
             prompt, messages=messages, body=body, again=lap > 0, repeat=lap > 0 and stale
         )
@@ -66,23 +70,13 @@ class OwnPrompts:
         return renewal.with_opening(messages, words, shared) if words and messages else messages
 
     def _opening(self, lap: int) -> str:
-        salted = self._briefing.checked.salt and not lap
+        salted = self._checked.salt and not lap
         return "" if salted else renewal.opening(self._briefing.nonce, lap)
 
-    def _with_new_pixels(self, message: Message, lap: int) -> Message:
+    def _new_url(self, lap: int, url: str) -> str:
         """Rows of one lap that share a picture still do."""
-
-        def renewed(part: dict[str, Any]) -> dict[str, Any]:
-            urls = list(image_urls([{"content": [part]}]))
-            if not (urls and (picture := self._pictures.get(urls[0]))):
-                return part
-            url = picture.url(np.random.default_rng([self._briefing.nonce, lap]))
-            return {**part, "image_url": {**part["image_url"], "url": url}}
-
-        parts = message.get("content")
-        return (
-            {**message, "content": [*map(renewed, parts)]} if isinstance(parts, list) else message
-        )
+        picture = self._pictures.get(url)
+        return picture.url(np.random.default_rng([self._briefing.nonce, lap])) if picture else url
 
 
 def _pictures_in(rows: PackedRows) -> Iterator[tuple[str, Picture]]:

@@ -24,6 +24,8 @@ from loadtest.swarm import patches
 from loadtest.swarm.supplies import Supplies, Unchecked
 from loadtest.swarm.users import BaseUser, briefed_classes
 from loadtest.swarm.visit import Visit, VisitFailed
+from loadtest.tasks.task import Call
+from loadtest.transport.client import Client
 from loadtest.transport.sender import Sender
 from loadtest.workload.patterns import PATTERNS, Share
 from loadtest.workload.prompts import Writer
@@ -34,6 +36,7 @@ _LEAD_S, _TRACE_LEAD_S = 0.05, 0.5
 _EMPTY_VISIT_S = 0.01  # a closed loop's pause after a visit that made no call, or it would spin
 # How long after the window its visits are waited for, unless a limit on visits needs longer.
 _VISIT_PATIENCE_S = 5.0
+_MOST_EMPTY_TRIALS = 30  # a visit may make a request only now and then
 _USERS_END_S = 5  # for a scenario's own clean-up, once its user is told to stop
 
 
@@ -55,9 +58,9 @@ class StageLoad:
         self._classes = briefed_classes(environment, briefing)
         self._weights = list(itertools.accumulate(c.weight for c in self._classes))
         self._rng = random.Random(f"{briefing.seed} {stage.index} {briefing.worker}")
-        calibration = briefing.checked.calibration
+        calibration = supplies.checked.calibration
         # The same --seed gives the same words only where a salt keeps them from the cache.
-        words = briefing.seed if briefing.checked.salt else briefing.nonce
+        words = briefing.seed if supplies.checked.salt else briefing.nonce
         self._writer = Writer(words, stage.index, briefing.worker + draw, calibration)
         self._lengths = {
             name: (
@@ -66,7 +69,7 @@ class StageLoad:
             )
             for name, own in supplies.by_class.items()
         }
-        replay = briefing.checked.replay
+        replay = supplies.checked.replay
         self._lead_s = 0 if stage.concurrency else _TRACE_LEAD_S if replay else _LEAD_S
         self._users, self._pacers = Group(), Group()
         self._paced_until = math.inf if self._pattern.takes_turns else 0.0
@@ -79,6 +82,7 @@ class StageLoad:
         self.window = (self.began + stage.warmup_s, self.began + stage.warmup_s + stage.seconds)
         self.requests: list[Request] = []
         self.visits: list[records.Visit] = []
+        self.tried: list[tuple[Request, Client, Call]] = []
         self.problem: str | None = None
         self.wanted: tuple[str, str] | None = None  # a target and a task that were not checked
         self.sender = Sender(
@@ -89,7 +93,6 @@ class StageLoad:
             emit=self.requests.append,
             worker=briefing.worker,
             most_in_flight=math.ceil(settings.max_in_flight / briefing.workers),
-            leaves_successes=True,
         )
 
     def start(self) -> None:
@@ -122,18 +125,21 @@ class StageLoad:
         patient = now < end + self._patience_s + self._visit_s * bool(self._lead_s > _LEAD_S)
         return not (patient and any(visit.start < end for visit in self._open))
 
-    def try_visit(self, kind: type[BaseUser], began: Callable[[Visit], None]) -> None:
-        """One visit that is no part of the load."""
-        user = kind(self._environment)
-        replay = self._supplies.briefing.checked.replay
-        visit = self._new_visit(user, None, next(replay.share(0, 1)) if replay else None)
-        visit.number = None
-        began(visit)
-        self._once(user, visit)
+    def try_each_class(self) -> None:
+        """Visits that are no part of the load. Their calls gather in `tried`."""
+        replay = self._supplies.checked.replay
+        for kind in self._classes:
+            for _ in range(_MOST_EMPTY_TRIALS):
+                user = kind(self._environment)
+                visit = self._new_visit(user, None, next(replay.share(0, 1)) if replay else None)
+                visit.number, visit.tried = None, self.tried
+                self._once(user, visit)
+                if visit.requests or self.problem:
+                    break
 
     def _pace(self) -> None:
         briefing, stage = self._supplies.briefing, self._stage
-        whose = briefing.checked.replay, briefing.worker, briefing.workers
+        whose = self._supplies.checked.replay, briefing.worker, briefing.workers
         share = Share(stage, self._supplies.settings, briefing.seed, self._visit_s, *whose)
         latest: dict[int | None, gevent.Greenlet[..., None]] = {}
         for at_s, row, sender, repeats in self._pattern.starts(share):

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 from msgspec.structs import replace
 
 from loadtest.config.credentials import read_credentials
@@ -11,9 +10,10 @@ from loadtest.config.settings import Settings, parse_settings
 from loadtest.engine.briefing import Briefing, Target
 from loadtest.swarm.askings import Askings
 from loadtest.swarm.prompting import OwnPrompts
-from loadtest.tasks import route
+from loadtest.tasks import chat, route
+from loadtest.tasks.pictures import Pictures
 from loadtest.tasks.registry import rank
-from loadtest.tasks.task import Call, Job, Task
+from loadtest.tasks.task import Call, Checked, Job, Task
 from loadtest.transport.client import Client
 from loadtest.transport.clock import LoopClock
 
@@ -48,10 +48,15 @@ class Supplies:
         self.credentials = read_credentials(self.settings)
         self.clock = LoopClock()
         self.lines = {name: self._line(name, target) for name, target in briefing.targets.items()}
-        self.prompts = OwnPrompts(briefing)
+        lead, tasks = briefing.targets.get(briefing.lead), briefing.kind.split("+")
+        self.leading_task, self.checked = tasks[0], lead.checked if lead else Checked(model="")
+        self.prompts = OwnPrompts(briefing, self.checked)
         self.deck = self.prompts.deck
+        attaches = chat.TASK.name in tasks or route.TASK.name in tasks
+        self.pictures = Pictures(
+            briefing.inputs.images if attaches else [], chat.TASK.name in tasks
+        )
         self.visits_poll = False  # whether any has been seen to
-        self.renewing = np.random.default_rng()  # unseeded, as an earlier run's may be cached
         self.measures = {
             of: {m.name for m in briefing.measures if m.of == of} for of in ("request", "visit")
         }
@@ -73,10 +78,9 @@ class Supplies:
     def _of_class(self, name: str, tasks: Sequence[Task]) -> ClassSupplies:
         """Any class may send to a route, and to a target whose check vouches for the task."""
         own, homes = self.briefing.own_flags[name], self.briefing.homes[name]
+        models = {(at, task): own.get("model") for task, at in homes.items()}
         calls = {
-            (at, task.name): self._calls(
-                at, task, own.get("model") if homes[task.name] == at else None
-            )
+            (at, task.name): self._calls(at, task, models.get((at, task.name)))
             for at, target in self.briefing.targets.items()
             for task in (*tasks, route.TASK)
             if rank(task.name) >= rank(target.task) and task.protocol in (None, target.protocol)
@@ -86,14 +90,10 @@ class Supplies:
     def _calls(self, at: str, task: Task, model: str | None) -> Callable[..., Call]:
         """Made once for all the classes that ask the same model, since it may hold many images."""
         if (at, task.name, model) not in self._made:
-            briefing, target = self.briefing, self.briefing.targets[at]
-            checked, inputs = target.checked or briefing.checked, briefing.inputs
+            checked = self.briefing.targets[at].checked
             if model and model != checked.model:
                 checked = replace(checked, model=model, aliases=[])
-            if target.inputs and target.inputs.images:
-                inputs = target.inputs
-            elif task.name not in briefing.kind.split("+"):
-                inputs = replace(inputs, images=[])
+            inputs = self.briefing.inputs_apart.get(task.name, self.briefing.inputs)
             job = Job(settings=self.settings.of_target(at), inputs=inputs, checked=checked)
             self._made[at, task.name, model] = task.calls(job)
         return self._made[at, task.name, model]

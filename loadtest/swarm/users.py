@@ -1,7 +1,11 @@
-"""The classes that scenarios build on. Their methods without an underscore are public."""
+"""The classes that scenarios build on. Their methods without an underscore are public.
+
+Scenarios are free to use those names for their own ends, so nothing here calls them.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar, NoReturn, TypeVar
 
 import gevent
@@ -99,41 +103,13 @@ class BaseUser(User):
         `any_body` is for a route whose good replies may be empty, or look like an error.
         """
         arguments = method, path, json, data, files, headers or {}, images, any_body
-        return self._send(route.TASK, *arguments, labels=labels, host=host)
+        return self._visit.send(route.TASK, arguments, labels, host)
 
     def send(
         self, task: Task, *arguments: Any, labels: Labels = None, host: str | None = None
     ) -> Reply:
         """One request of a plug-in's task. The arguments go to the task's own function."""
-        return self._send(task, *arguments, labels=labels, host=host)
-
-    # Scenarios are free to use the public names for their own ends, so nothing here calls those.
-    def _send(
-        self,
-        task: Task,
-        *arguments: Any,
-        labels: Labels,
-        host: str | None,
-        has_history: bool = False,
-    ) -> Reply:
-        line, make = self._visit.way_to(task.name, host)
-        call = make(*arguments)
-        pending, response = (
-            self._visit.send(line, task.name, call, labels, has_history),
-            call.response,
-        )
-        tool_calls = getattr(response, "tool_calls", ()) if pending else ()
-        text = task.text_of(call)
-        return Reply(bool(pending), text, response.status, response.headers, tool_calls, pending)
-
-    def _calls(self, task: Task) -> object:
-        """Those of any target, since all hold the same pictures."""
-        each = (calls for (_, name), calls in self._visit.own.calls.items() if name == task.name)
-        return next(each, None) or self._visit.way_to(task.name)
-
-    def _pick(self, choices: Sequence[T]) -> list[T]:
-        count = self._visit.own.settings.images_per_request or 1
-        return pictures.pick(choices, count, self._visit.rng)
+        return self._visit.send(task, arguments, labels, host)
 
 
 class _TextUser(BaseUser):
@@ -227,12 +203,8 @@ class LlmUser(_TextUser):
 
     def images(self) -> list[str]:
         """--images-per-request pictures from --images, as data URLs, each new to the server."""
-        calls = self._calls(chat.TASK)
-        assert isinstance(calls, chat.ChatCalls)
-        supplies = self._visit.supplies
-        if supplies.briefing.only_chats:
-            return self._pick(calls.picture_urls.urls)
-        return [picture.url(supplies.renewing) for picture in self._pick(calls.pictures)]
+        visit, count = self._visit, self._visit.own.settings.images_per_request or 1
+        return visit.supplies.pictures.urls(count, visit.rng, visit.supplies.briefing.only_chats)
 
     def chat(
         self,
@@ -258,19 +230,16 @@ class LlmUser(_TextUser):
         prompt = self._made_new(prompt)
         if images:
             prompt = replace(prompt, messages=chat.with_images(prompt.messages, images))
-        follows = self._visit.requests and any(
-            m.get("role") == "assistant" for m in prompt.messages
-        )
-        arguments = prompt, model, stream, body, (self._visit.sender.stage, self._visit.number)
-        reply = self._send(
-            chat.TASK, *arguments, labels=labels, host=host, has_history=bool(follows)
-        )
+        visit = self._visit
+        follows = visit.requests > 0 and any(m.get("role") == "assistant" for m in prompt.messages)
+        encode = partial(visit.supplies.pictures.encode, (visit.sender.stage, visit.number))
+        reply = visit.send(chat.TASK, (prompt, model, stream, body, encode), labels, host, follows)
         if not reply.ok:
             return replace(reply, text="")
         if history is not None:
             called = {"tool_calls": list(reply.tool_calls)} if reply.tool_calls else {}
             history[:] = [*prompt.messages, {"role": "assistant", "content": reply.text, **called}]
-            self._visit.next_turn = prompt.next_turn
+            visit.next_turn = prompt.next_turn
         return reply
 
 
@@ -289,7 +258,7 @@ class EmbeddingUser(_TextUser):
         host: str | None = None,
     ) -> Reply:
         prompt = self._made_new(self._as_prompt(prompt))
-        return self._send(embeddings.TASK, prompt, model, labels=labels, host=host)
+        return self._visit.send(embeddings.TASK, (prompt, model), labels, host)
 
 
 class RerankUser(_TextUser):
@@ -309,8 +278,8 @@ class RerankUser(_TextUser):
         host: str | None = None,
     ) -> Reply:
         texts = [d if isinstance(d, Prompt) else Prompt(user_says(d)) for d in documents]
-        prompts = self._made_new(self._as_prompt(query)), texts
-        return self._send(rerank.TASK, *prompts, top_n, model, labels=labels, host=host)
+        arguments = self._made_new(self._as_prompt(query)), texts, top_n, model
+        return self._visit.send(rerank.TASK, arguments, labels, host)
 
 
 class VisionUser(BaseUser):
@@ -321,7 +290,7 @@ class VisionUser(BaseUser):
 
     def infer(self, *, labels: Labels = None, host: str | None = None) -> Reply:
         """Send the next --images-per-request images of --dataset."""
-        return self._send(vision.TASK, self._visit.rng, labels=labels, host=host)
+        return self._visit.send(vision.TASK, [self._visit.rng], labels, host)
 
 
 class ServiceUser(_TextUser):
@@ -330,12 +299,10 @@ class ServiceUser(_TextUser):
     abstract = True
     sends = route.TASK
 
-    def image_files(self) -> list[route.File]:
+    def image_files(self) -> list[pictures.File]:
         """--images-per-request pictures from --images, each as `files=` takes it."""
-        calls = self._calls(route.TASK)
-        assert isinstance(calls, route.RouteCalls)
-        rng = self._visit.supplies.renewing
-        return [(name, one.file(rng), one.media_type) for name, one in self._pick(calls.pictures)]
+        visit = self._visit
+        return visit.supplies.pictures.files(visit.own.settings.images_per_request or 1, visit.rng)
 
 
 def our_classes(environment: Environment) -> list[type[BaseUser]]:

@@ -15,12 +15,12 @@ import math
 import random
 import time
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from numbers import Real
-from typing import Literal
+from typing import Any, Literal
 
 import gevent
 
@@ -29,9 +29,10 @@ from loadtest.config.targets import name_of
 from loadtest.runs import records
 from loadtest.runs.records import LARGEST_NUMBER
 from loadtest.swarm.askings import TELLING_BYTES, fingerprint, route_of
-from loadtest.swarm.reply import Pending
+from loadtest.swarm.reply import Pending, Reply
 from loadtest.swarm.supplies import ClassSupplies, Line, Supplies, Unchecked
-from loadtest.tasks.task import Call
+from loadtest.tasks.task import Call, Task
+from loadtest.transport.client import Client
 from loadtest.transport.sender import Sender
 from loadtest.workload.prompts import Prompt, Writer
 from loadtest.workload.replay import TraceRow
@@ -65,9 +66,7 @@ class Visit:
     lag_s: float = 0  # from the last reply's arrival until its user resumed
     requests: int = 0
     thought_s: float = 0
-    tried: list[tuple[records.Request, Call, Line]] = field(
-        default_factory=list
-    )  # in a trial visit
+    tried: list[tuple[records.Request, Client, Call]] | None = None  # gathers a trial's calls
 
     _measures: dict[str, list[float]] = field(default_factory=dict)
     _entered: float = 0
@@ -130,34 +129,26 @@ class Visit:
         for name, number in self._checked(numbers, "visit").items():
             self._measures.setdefault(name, []).append(number)
 
-    def way_to(self, task: str, host: str | None = None) -> tuple[Line, Callable[..., Call]]:
-        """A target, and what builds that task's calls for it."""
-        name = host or self.own.homes[task]
-        if host and (host, task) not in self.own.calls:
-            name = self.supplies.settings.target_at(host)
-            if name_of(host) != host.rstrip("/"):
-                raise ValueError("an address with a key in it needs a --target, and host= its name")
-        if (name, task) not in self.own.calls:
-            raise Unchecked(name, task)
-        return self.supplies.lines[name], self.own.calls[name, task]
-
     def send(
         self,
-        line: Line,
-        task: str,
-        call: Call,
+        task: Task,
+        arguments: Sequence[Any],
         labels: Mapping[str, object] | None,
+        host: str | None,
         has_history: bool = False,
-    ) -> Pending | None:
-        """None if the reply was no good. Ends the greenlet if the stage sends no more."""
-        briefing = self.supplies.briefing
+    ) -> Reply:
+        """Ends the greenlet if the stage sends no more."""
+        supplies, name = self.supplies, host or self.own.homes.get(task.name, "")
+        if (name, task.name) not in self.own.calls:
+            name = self._target_at(name, task.name)
+        line, call = supplies.lines[name], self.own.calls[name, task.name](*arguments)
         if self.labels or labels:
             own = {str(name): str(value) for name, value in (labels or {}).items()}
             call = replace(call, labels=self.labels | call.labels | own)
         record = self.sender.blank(call)
         record.step, record.visit, record.host = self.requests, self.number, line.host
-        record.task = None if briefing.kind.partition("+")[0] == task else task
-        record.model = None if call.model == briefing.checked.model else call.model
+        record.task = None if task.name == supplies.leading_task else task.name
+        record.model = None if call.model == supplies.checked.model else call.model
         record.reuses = has_history or bool(self.trace_row and self.trace_row.blocks)
         self.requests += 1
         self._last = None
@@ -167,20 +158,24 @@ class Visit:
             self.requests -= 1
             raise gevent.GreenletExit
         self._answered = True
-        if self.number is None:
-            self.tried.append((record, call, line))
-        if record.outcome == "ok":
-            self.lag_s = max(time.monotonic() - call.response.at, 0)
-            self._note_asking(line, call, record)
-            if record.task or not line.leads:  # words were sized by the leading model's tokens
-                record.asked_input_tokens = None
-            if own := vars(record):
-                record.measures = self._checked(own, "request")
-            return self._held(record)
-        self._failed = True
-        self._failure_pauses_s += (pause_s := max(_PAUSE_AFTER_FAILURE_S - record.e2e_ms / 1000, 0))
-        gevent.sleep(pause_s)
-        return None
+        if self.tried is not None:
+            self.tried.append((record, line.client, call))
+        response = call.response
+        if record.outcome != "ok":
+            self._failed, pause_s = True, max(_PAUSE_AFTER_FAILURE_S - record.e2e_ms / 1000, 0)
+            self._failure_pauses_s += pause_s
+            gevent.sleep(pause_s)
+            return Reply(False, task.text_of(call), response.status, response.headers)
+        self.lag_s = max(time.monotonic() - response.at, 0)
+        self._note_asking(line, call, record)
+        if record.task or not line.leads:  # words were sized by the leading model's tokens
+            record.asked_input_tokens = None
+        if own := vars(record):
+            record.measures = self._checked(own, "request")
+        pending, tool_calls = self._held(record), getattr(response, "tool_calls", ())
+        return Reply(
+            True, task.text_of(call), response.status, response.headers, tool_calls, pending
+        )
 
     def record(self, finished: bool) -> records.Visit:
         """Taken as the visit ends."""
@@ -206,20 +201,28 @@ class Visit:
             measures=self._measures,
         )
 
+    def _target_at(self, host: str, task: str) -> str:
+        """For a `host` that is not the name of one that takes this task."""
+        if task not in self.own.homes:
+            raise ValueError(f"a class that sends the task {task} must name it as its `sends`")
+        if name_of(host) != host.rstrip("/"):
+            raise ValueError("an address with a key in it needs a --target, and host= its name")
+        if ((name := self.supplies.settings.target_at(host)), task) not in self.own.calls:
+            raise Unchecked(name, task)
+        return name
+
     def _checked(self, numbers: Mapping[str, object], of: str) -> dict[str, float]:
         """None stands for a number that this one does not have."""
+        checked = {}
         for name, number in numbers.items():
             if name not in self.supplies.measures[of]:
-                where = (
-                    f"measures = [Measure({name!r})] on the class" if of == "visit" else "the task"
-                )
-                raise ValueError(f"{name} is not a measure of this run. Declare it in {where}")
-            if not (
-                number is None
-                or (isinstance(number, Real | Decimal) and abs(float(number)) <= LARGEST_NUMBER)
-            ):
+                where = "the class's `measures`" if of == "visit" else "the task"
+                raise ValueError(f"{name} is not a measure. Declare Measure({name!r}) in {where}")
+            if isinstance(number, Real | Decimal) and abs(float(number)) <= LARGEST_NUMBER:
+                checked[name] = float(number)
+            elif number is not None:
                 raise ValueError(f"{name} takes a number, and was given {number!r}")
-        return {name: float(n) for name, n in numbers.items() if isinstance(n, Real | Decimal)}
+        return checked
 
     def _held(self, record: records.Request) -> Pending:
         pending = Pending(record, self.sender.emit, self._note_failure)

@@ -20,18 +20,16 @@ from loadtest.swarm.own_keys import OwnKeys
 from loadtest.swarm.stage_load import StageLoad
 from loadtest.swarm.supplies import Supplies
 from loadtest.swarm.users import briefed_classes, tasks_of
-from loadtest.swarm.visit import Visit
 from loadtest.tasks import chat
 from loadtest.transport.client import NoConnection
 from loadtest.transport.clock import ask_for_prompt_wakeups
-from loadtest.transport.link import keeps_connections, path_of
+from loadtest.transport.link import keeps_connections
 from servers.errors import SetupError
 
 _REPORT_EVERY_S = 0.1
 _LAGS_BEFORE_POOLING = 5000  # ten seconds' worth
 _TRIAL = Stage(index=SETUP_STAGE, concurrency=1, seconds=1, warmup_s=0)
-_MOST_EMPTY_TRIALS = 30  # a visit may make a request only now and then
-_LONGEST_TRIAL_S = 120.0  # one may also never end
+_LONGEST_TRIAL_S = 120.0  # a visit may never end
 _encode_lines = msgspec.json.Encoder().encode_lines
 
 
@@ -89,32 +87,21 @@ class Worker:
     def _try_visits(self, supplies: Supplies) -> TrialVisits:
         """Until they are done, or the next order comes."""
         load = StageLoad(self._environment, supplies, _TRIAL, draw=time.time_ns())
-        visits: list[Visit] = []
-
-        def try_each_class() -> None:
-            for kind in briefed_classes(self._environment, supplies.briefing):
-                for _ in range(_MOST_EMPTY_TRIALS):
-                    load.try_visit(kind, visits.append)
-                    if visits[-1].requests or load.problem:
-                        break
-
         give_up = time.monotonic() + _LONGEST_TRIAL_S
         clients = {name: line.client for name, line in supplies.lines.items()}
         kept = {name: client.keep_alive for name, client in clients.items()}
         for client in clients.values():
             client.keep_alive = True
         with supplies.clock:
-            trying = gevent.spawn(try_each_class)
+            trying = gevent.spawn(load.try_each_class)
             while not gevent.wait([trying], timeout=_REPORT_EVERY_S):
                 if not self._orders.empty() or time.monotonic() > give_up:
                     trying.kill()
             load.stop(0)
             for name, client in clients.items():
                 client.keep_alive = kept[name] and keeps_connections(client)
-        tried = [each for visit in visits for each in visit.tried]
         return TrialVisits(
-            requests=[record for record, _, _ in tried],
-            attempts=[Attempt.of(path_of(at.client, call), call.response) for _, call, at in tried],
+            requests=[(record, Attempt.of(client, call)) for record, client, call in load.tried],
             visit_s=max(((v.visit_ms + v.think_ms) / 1000 for v in load.visits), default=0),
             closing=[name for name, client in clients.items() if not client.keep_alive],
             wanted=load.wanted,
@@ -153,7 +140,7 @@ class _Vitals:
 
     def __init__(self, environment: Environment, supplies: Supplies, load: StageLoad) -> None:
         self._environment, self._clock, self._load = environment, supplies.clock, load
-        self._worker, task = supplies.briefing.worker, supplies.briefing.kind.partition("+")[0]
+        self._worker, task = supplies.briefing.worker, supplies.leading_task
         self._name = supplies.settings.endpoint if task == chat.TASK.name else task
         self._at, self._cpu_s = time.monotonic(), time.process_time()
         self._deck = supplies.deck

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import gevent
-import msgspec
 from locust.runners import MasterRunner, Runner
+from msgspec.structs import replace
 
 from loadtest.engine.briefing import Briefing, TrialVisits
 from loadtest.engine.watch import Silence
@@ -39,7 +39,7 @@ class LocustWorkers:
         self._listen_to(runner)
         self._added: AddedWorkers | None = None
         self._briefing: Briefing | None = None
-        self.rows_used = 0
+        self._rows_used = 0  # of the dataset, by all of them so far
         self._members: dict[str, _Member] = {}
         self._batches: list[Batch] = []
         self._visit_s, self._closing = 0.0, list[str]()
@@ -54,12 +54,12 @@ class LocustWorkers:
     def brief(self, briefing: Briefing) -> None:
         """Takes the workers that are connected now. One that joins later waits for the next run."""
         self._members = {name: _Member() for name in sorted(self._connected())}
-        self._briefing, self.rows_used = briefing, briefing.rows_used
-        self._batches = []
+        self._briefing, self._batches = briefing, []
+        briefing = replace(briefing, rows_used=self._rows_used, workers=self.count)
         if not self._members:
             raise SetupError("No worker is connected. Start one with 'locust -f FILE --worker'.")
         for index, name in enumerate(self._members):
-            self._tell(msgspec.structs.replace(briefing, worker=index, workers=self.count), name)
+            self._tell(replace(briefing, worker=index), name)
         for name in self._members:
             if problem := self._answer_of(name).problem:
                 images = " Workers need the images at the same path." * bool(briefing.inputs.images)
@@ -73,7 +73,7 @@ class LocustWorkers:
             self._added = AddedWorkers(self._runner.environment)
             self._listen_to(self._added.runner)
         self._added.grow(count - 1, self._briefing.withheld)
-        self.brief(msgspec.structs.replace(self._briefing, rows_used=self.rows_used))
+        self.brief(self._briefing)
 
     def try_visits(self) -> TrialVisits:
         name = next(iter(self._members))
@@ -82,7 +82,7 @@ class LocustWorkers:
         tried = self._answer_of(name)
         assert isinstance(tried, TrialVisits)
         self._closing += tried.closing
-        self.rows_used = max(self.rows_used, tried.rows_used)
+        self._rows_used = max(self._rows_used, tried.rows_used)
         return tried
 
     def expect_visits_of(self, seconds: float) -> None:
@@ -99,7 +99,7 @@ class LocustWorkers:
 
     def dismiss(self) -> None:
         self._tell(messages.Dismiss())
-        self.rows_used, self._closing = 0, []
+        self._rows_used, self._closing = 0, []
         if self._added:
             self._added.end()
 
@@ -149,6 +149,6 @@ class LocustWorkers:
             if isinstance(report, Batch):
                 member.reporting = report.health is None
                 self._batches.append(report)
-                self.rows_used = max(self.rows_used, report.rows_used)
+                self._rows_used = max(self._rows_used, report.rows_used)
             else:
                 member.answer = report

@@ -1,7 +1,8 @@
 """The task "llm": one answer from an OpenAI-style chat or completions route."""
 
+import random
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -13,10 +14,10 @@ from loadtest.runs.records import Grade, Request
 from loadtest.tasks import pictures, structured, text
 from loadtest.tasks.chat_reply import count_output, cut_by_the_server, fault_of
 from loadtest.tasks.models import LIST_PATH
-from loadtest.tasks.task import Call, Checked, Inputs, Job, Task, Trials
+from loadtest.tasks.task import Body, Call, Checked, Inputs, Job, Task, Trials
 from loadtest.workload.dataset import matches
 from loadtest.workload.prompts import Prompt, Writer, has_shape, text_of
-from loadtest.workload.rows import image_urls
+from loadtest.workload.rows import Message, image_urls
 from loadtest.workload.trace import Trace
 from servers.protocols.openai import ChatStream
 
@@ -31,8 +32,6 @@ _NULL = msgspec.Raw(b"null")
 _LIMITS = ("max_tokens", "max_completion_tokens")
 _LEAST_HOSTED_LIMIT = 16  # some hosted models refuse a lower limit on the answer
 _LIMIT_TOO_SMALL = re.compile(r"max_\w*tokens|output limit", re.I)
-
-Message = dict[str, Any]
 
 
 class Dialect(msgspec.Struct, frozen=True):
@@ -54,8 +53,6 @@ class ChatCalls:
         """A trial only shows that the server works, so it `judges` no answer."""
         self._job, self._judges = job, judges
         self._refused = _dialect(job).refused
-        self.pictures = pictures.load(job.inputs.images)
-        self.picture_urls = pictures.PictureUrls(self.pictures)
 
     def __call__(
         self,
@@ -63,7 +60,7 @@ class ChatCalls:
         model: str | None = None,
         stream: bool = True,
         own: Mapping[str, Any] | None = None,
-        visit: object = None,
+        encode: Callable[[Mapping[str, Any]], Body] = text.encode_body,
     ) -> Call:
         job, settings = self._job, self._job.settings
         body = self._body(prompt, model, stream, own or {})
@@ -95,7 +92,7 @@ class ChatCalls:
 
         return Call(
             path="/v1/chat/completions" if settings.endpoint == "chat" else "/v1/completions",
-            body=self.picture_urls.encode(body, visit),
+            body=encode(body),
             response=reply,
             read=read,
             labels=prompt.labels,
@@ -139,8 +136,6 @@ def answerable(history: list[Message], following: Sequence[Message]) -> list[Mes
 
 
 def with_images(messages: list[Message], urls: Sequence[str]) -> list[Message]:
-    if not urls:
-        return messages
     content = messages[-1]["content"]
     parts = [{"type": "text", "text": content}] if isinstance(content, str) else content or []
     added = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
@@ -149,11 +144,11 @@ def with_images(messages: list[Message], urls: Sequence[str]) -> list[Message]:
 
 def _trial(job: Job, prompt: Prompt) -> Call:
     """With as many pictures as the load will send, but only the first one is read."""
-    inputs = msgspec.structs.replace(job.inputs, images=job.inputs.images[:1])
-    calls = ChatCalls(Job(settings=job.settings, inputs=inputs, checked=job.checked), judges=False)
-    count = job.settings.images_per_request or 1
-    urls = calls.picture_urls.urls * count
-    return calls(replace(prompt, messages=with_images(prompt.messages, urls)))
+    if first := job.inputs.images[:1]:
+        count = job.settings.images_per_request or 1
+        urls = pictures.Pictures(first, for_chats=False).urls(count, random.Random())
+        prompt = replace(prompt, messages=with_images(prompt.messages, urls))
+    return ChatCalls(job, judges=False)(prompt)
 
 
 def _small_call(job: Job, writer: Writer) -> Call:
@@ -165,11 +160,8 @@ class _Check(text.TextCheck):
         """Change the request, one thing at a time, until the server takes it."""
         dialect: Dialect | None = Dialect()
         takes_a_salt = self._facts.server.takes_cache_salt
-        salt = (
-            self._trials.salt
-            if takes_a_salt and "cache_salt" not in self._settings.extra_body
-            else None
-        )
+        has_its_own = "cache_salt" in self._settings.extra_body
+        salt = self._trials.salt if takes_a_salt and not has_its_own else None
         while dialect:
             self._short_answer, refused = dialect.short_answer, dialect.refused
             self._learn(details=msgspec.msgpack.encode(dialect))

@@ -3,8 +3,9 @@
 import random
 import secrets
 import time
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -16,9 +17,10 @@ from loadtest.tasks.text import encode_body, read_rows
 from loadtest.workload.images import Image, bundled_images, image_file, read_images
 from loadtest.workload.new_pixels import Picture
 from loadtest.workload.prompts import text_of
+from loadtest.workload.rows import Message
 from servers.errors import SetupError
 
-T = TypeVar("T")
+File = tuple[str, bytes, str]  # its name, its bytes and its media type
 
 _IN_ITS_PLACE = msgspec.Raw(b'"\0"')  # JSON never has a zero byte
 FLAGS = frozenset({"images", "images-per-request"})
@@ -48,61 +50,76 @@ def read_rows_and_pictures(settings: Settings, say: Say) -> Inputs:
     return msgspec.structs.replace(inputs, images=pictures.images, warnings=warnings)
 
 
-class PictureUrls:
-    """Data URLs for chats. One runs to megabytes, so making or copying it would stall every stream.
+class Pictures:
+    """A worker's pictures, each made new every time that it is sent.
 
-    So each picture has one URL, and is made new only as a request is encoded: it goes as its start,
-    which all requests share, and an end of its own.
+    A data URL runs to megabytes, so making or copying it would stall every stream. So a chat can
+    be given a picture's one standing URL, which `encode` makes new: it goes as its start, which all
+    requests share, and an end of its own.
     """
 
-    def __init__(self, pictures: Sequence[Picture]) -> None:
-        self.urls = [picture.url(np.random.default_rng()) for picture in pictures]
+    def __init__(self, images: Sequence[Image], for_chats: bool) -> None:
+        self._names = [Path(image.path).name for image in images]
+        self._pictures: list[Picture] = []
+        size = 0
+        for data, media_type in map(image_file, images):
+            if (size := size + len(data)) > _MOST_BYTES:
+                raise SetupError(
+                    f"--images holds over {_MOST_BYTES >> 20} MiB. Give a sample of it."
+                )
+            self._pictures.append(Picture(data, media_type))
+            time.sleep(0)  # under Locust, lets the worker's heartbeat out
+        self._rng = np.random.default_rng()  # unseeded, as an earlier run's may be cached
         self._nonce = secrets.randbits(64)
-        self._by_id = dict(zip(map(id, self.urls), pictures, strict=True))
+        self._standing = [picture.url(self._rng) for picture in self._pictures if for_chats]
+        self._by_id = dict(zip(map(id, self._standing), self._pictures, strict=False))
 
-    def encode(self, body: Mapping[str, Any], visit: object) -> Body:
+    def files(self, count: int, rng: random.Random) -> list[File]:
+        picked = ((self._names[n], self._pictures[n]) for n in self._pick(count, rng))
+        return [(name, picture.file(self._rng), picture.media_type) for name, picture in picked]
+
+    def urls(self, count: int, rng: random.Random, standing: bool = False) -> list[str]:
+        picked = self._pick(count, rng)
+        return [self._standing[n] if standing else self._pictures[n].url(self._rng) for n in picked]
+
+    def encode(self, visit: object, body: Mapping[str, Any]) -> Body:
         """The visit and its words so far choose the pixels, so only a history has them again."""
-        if not (self.urls and "messages" in body):
+        if not (self._standing and "messages" in body):
             return encode_body(body)
         pieces: list[list[str]] = []
+        messages, words = [], hash(visit)
 
-        def set_aside(part: dict[str, Any], words: int) -> dict[str, Any]:
-            image = part.get("image_url")
-            if not (isinstance(image, dict) and (picture := self._by_id.get(id(image.get("url"))))):
-                return part
+        def set_aside(url: str) -> object:
+            if not (picture := self._by_id.get(id(url))):
+                return url
             rng = np.random.default_rng([abs(words), len(pieces), self._nonce])
             pieces.append([picture.url_start, picture.url_end(rng)])
-            return {**part, "image_url": {**image, "url": _IN_ITS_PLACE}}
+            return _IN_ITS_PLACE
 
-        messages, words = [], hash(visit)
         for message in body["messages"]:
             words = hash((words, text_of([message])))
-            if isinstance(parts := message.get("content"), list):
-                message = {**message, "content": [set_aside(part, words) for part in parts]}
-            messages.append(message)
+            messages.append(with_other_urls(message, set_aside))
         first, *after = encode_body(body, {"messages": messages}).split(b"\0")
         whole: list[bytes | str] = [first]
         for url, rest in zip(pieces, after, strict=True):
             whole += [*url, rest]
         return whole
 
-
-def load(images: Sequence[Image]) -> list[Picture]:
-    """Made ready before the load starts."""
-    pictures, size = [], 0
-    for image in images:
-        data, media_type = image_file(image)
-        if (size := size + len(data)) > _MOST_BYTES:
-            raise SetupError(
-                f"--images holds more than {_MOST_BYTES >> 20} MiB. Give a sample of it."
-            )
-        pictures.append(Picture(data, media_type))
-        time.sleep(0)  # under Locust, lets the worker's heartbeat out
-    return pictures
+    def _pick(self, count: int, rng: random.Random) -> list[int]:
+        """All different, if there are enough."""
+        if not (places := range(len(self._pictures))):
+            raise ValueError('pictures need --images, or defaults = {"images-per-request": 1}')
+        return rng.sample(places, count) if count <= len(places) else rng.choices(places, k=count)
 
 
-def pick(pictures: Sequence[T], count: int, rng: random.Random) -> list[T]:
-    """All different, if there are enough."""
-    if not pictures:
-        raise ValueError('pictures need --images, or defaults = {"images-per-request": 1}')
-    return rng.sample(pictures, count) if count <= len(pictures) else rng.choices(pictures, k=count)
+def with_other_urls(message: Message, other: Callable[[str], object]) -> Message:
+    """A copy in which each picture's URL is what `other` gives for it."""
+
+    def changed(part: Any) -> Any:
+        image = isinstance(part, dict) and part.get("image_url")
+        if not (isinstance(image, dict) and isinstance(image.get("url"), str)):
+            return part
+        return {**part, "image_url": {**image, "url": other(image["url"])}}
+
+    parts = message.get("content")
+    return {**message, "content": [*map(changed, parts)]} if isinstance(parts, list) else message

@@ -1,15 +1,16 @@
 """The built-in tasks, and what a scenario with several tasks comes to."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 
 import msgspec
 
-from loadtest.config.measures import OF_STREAMS, Measure, of_kind
+from loadtest.config.measures import OF_STREAMS, of_kind
 from loadtest.tasks import chat, embeddings, rerank, route, vision
 from loadtest.tasks.task import Task
 
 BUILT_IN = (chat.TASK, embeddings.TASK, rerank.TASK, vision.TASK, route.TASK)
+_RANKS = {task.name: place for place, task in enumerate(BUILT_IN)}
 # The fields of `Cost` in which built-in work is priced.
 _PRICED_IN = {
     "input_tokens": "per_million_tokens",
@@ -18,10 +19,10 @@ _PRICED_IN = {
 }
 
 
-def rank(name: str) -> int:
-    """The lowest leads: its check is made, and its price quoted. A route checks nothing."""
-    order = [task.name for task in BUILT_IN]
-    return 2 * order.index(name) if name in order else 2 * order.index(route.TASK.name) - 1
+def rank(name: str) -> float:
+    """The lowest leads: its check is made, and its price quoted. A route checks nothing, so a
+    plug-in's task comes just before it."""
+    return _RANKS.get(name, _RANKS[route.TASK.name] - 0.5)
 
 
 def combined(tasks: Iterable[Task]) -> Task:
@@ -33,6 +34,7 @@ def combined(tasks: Iterable[Task]) -> Task:
             givers = dict.fromkeys(t.name for t in (*each, route.TASK) if name in t.measures)
             measures[name] = msgspec.structs.replace(measure, tasks=tuple(givers))
     first = each[0]
+    priced = [_PRICED_IN.get(m.name, m.name) for m in of_kind(first.measures.values(), "work")]
     return replace(
         first,
         name="+".join(task.name for task in each),
@@ -40,10 +42,5 @@ def combined(tasks: Iterable[Task]) -> Task:
         latencies=of_kind(measures.values(), "latency"),
         work=sorted(of_kind(measures.values(), "work"), key=lambda m: m.name in first.measures),
         quality=of_kind(measures.values(), "quality"),
-        unit_cost=first.unit_cost or unit_cost_of(list(first.measures.values())),
+        unit_cost=first.unit_cost or (priced[-1] if priced else "per_thousand_requests"),
     )
-
-
-def unit_cost_of(measures: Sequence[Measure]) -> str:
-    work = [measure.name for measure in of_kind(measures, "work")]
-    return _PRICED_IN.get(work[-1], work[-1]) if work else "per_thousand_requests"

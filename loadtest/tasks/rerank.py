@@ -1,14 +1,12 @@
 """The task "rerank": a query and its documents to /v1/rerank, as vLLM and llama.cpp offer it."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
 import msgspec
 
 from loadtest.tasks import text
-from loadtest.tasks.models import LIST_PATH
-from loadtest.tasks.task import Call, Job, Task
+from loadtest.tasks.task import Call, Job
 from loadtest.workload.prompts import Prompt, text_of, user_says
 from servers.protocols.openai_errors import error_message
 from servers.protocols.openai_usage import Usage
@@ -56,27 +54,17 @@ def _call(
     top_n: int | None = None,
     model: str | None = None,
 ) -> Call:
-    model = text.model_for(job, query, model)
     ours = {
-        "model": model,
+        "model": text.model_for(job, query, model),
         "query": text_of(query.messages),
         "documents": [text_of(document.messages) for document in documents],
         "top_n": top_n,
     }
-    fields = {**text.row_fields(query), **job.settings.extra_body}
-    top_n = fields.get("top_n", top_n)
-    reply = _Reply(min(top_n or len(documents), len(documents)))
+    wanted = text.added_fields(job, query).get("top_n", top_n)
+    reply = _Reply(min(wanted or len(documents), len(documents)))
     sent = [message for part in (query, *documents) for message in part.messages]
     whole = replace(query, messages=sent, input_tokens=None)
-    return Call(
-        path="/v1/rerank",
-        body=text.encode_body(ours, fields),
-        response=reply,
-        read=text.reads_input(job, whole, model, reply),
-        labels=query.labels,
-        model=model,
-        again=query.again,
-    )
+    return text.input_call(job, "/v1/rerank", ours, whole, reply)
 
 
 def _trial(job: Job, prompt: Prompt) -> Call:
@@ -84,14 +72,4 @@ def _trial(job: Job, prompt: Prompt) -> Call:
     return _call(job, prompt, documents) if documents else _call(job, _TRIAL_QUERY, [prompt])
 
 
-TASK = Task(
-    name="rerank",
-    calls=lambda job: functools.partial(_call, job),
-    flags=text.FLAGS,
-    protocol="openai",
-    bundled_server="simulator",
-    first_path=LIST_PATH,
-    read_inputs=text.read_rows,
-    check=text.plain_check(_trial),
-    small_call=lambda job, writer: _trial(job, text.short_prompt(writer)),
-)
+TASK = text.task("rerank", _call, _trial)

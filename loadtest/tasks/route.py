@@ -1,9 +1,9 @@
 """The task "route": any HTTP request to the user's own service."""
 
+import functools
 import io
 import mimetypes
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from loadtest.config.credentials import header_secrets
@@ -16,63 +16,53 @@ from loadtest.workload.trace import Trace
 from servers.protocols.route import RouteReply
 from servers.vision.formats import media_type
 
-File = tuple[str, bytes, str]  # its name, its bytes and its media type
 
+def _call(
+    job: Job,
+    method: str,
+    path: str,
+    json: Any,
+    data: Any,
+    files: Any,
+    headers: Mapping[str, str],
+    images: int | None,
+    any_body: bool,
+) -> Call:
+    """`json`, `data` and `files` mean what they do in `requests`."""
+    import requests  # here, since only workers need it, and Locust has loaded it there
 
-class RouteCalls:
-    """Builds each call. `json`, `data` and `files` mean what they do in `requests`."""
+    if hasattr(data, "read"):
+        data = data.read()
+    request = requests.PreparedRequest()
+    request.prepare_method(method)
+    request.prepare_headers({name: str(value) for name, value in headers.items()})
+    request.prepare_body(data, files, json)
+    body = request.body.encode() if isinstance(request.body, str) else request.body or b""
+    if not isinstance(body, bytes):
+        raise TypeError("data= takes a dict, text, bytes or an open file")
+    reply = RouteReply(method, any_body)
+    if images is None:
+        images = sum(map(_is_image, _files_of(files) if files else [data]))
 
-    def __init__(self, job: Job) -> None:
-        import requests  # here, since only workers need it
+    def read(record: Request) -> None:
+        record.images, opened_at = images, reply.times[0] if reply.times else 0
+        record.reply_characters = reply.keep_the_answer()
+        if record.ttft_ms is not None:
+            record.ttft_ms = round(record.ttft_ms + (reply.times[0] - opened_at) * 1000, 3)
+        if job.settings.save_text:
+            record.prompt = without_keys(json)
+            record.answer = reply.body.decode(errors="replace")
 
-        self._prepared, self._job = requests.PreparedRequest, job
-        images = job.inputs.images
-        names = [Path(image.path).name for image in images]
-        self.pictures = list(zip(names, pictures.load(images), strict=True))
-
-    def __call__(
-        self,
-        method: str,
-        path: str,
-        json: Any,
-        data: Any,
-        files: Any,
-        headers: Mapping[str, str],
-        images: int | None,
-        any_body: bool,
-    ) -> Call:
-        if hasattr(data, "read"):
-            data = data.read()
-        request = self._prepared()
-        request.prepare_method(method)
-        request.prepare_headers({name: str(value) for name, value in headers.items()})
-        request.prepare_body(data, files, json)
-        body = request.body.encode() if isinstance(request.body, str) else request.body or b""
-        if not isinstance(body, bytes):
-            raise TypeError("data= takes a dict, text, bytes or an open file")
-        reply = RouteReply(method, any_body)
-        if images is None:
-            images = sum(map(_is_image, _files_of(files) if files else [data]))
-
-        def read(record: Request) -> None:
-            record.images, opened_at = images, reply.times[0] if reply.times else 0
-            record.reply_characters = reply.keep_the_answer()
-            if record.ttft_ms is not None:
-                record.ttft_ms = round(record.ttft_ms + (reply.times[0] - opened_at) * 1000, 3)
-            if self._job.settings.save_text:
-                record.prompt = without_keys(json)
-                record.answer = reply.body.decode(errors="replace")
-
-        return Call(
-            method=method,
-            path=path,
-            exact_path=True,
-            headers={name: str(value) for name, value in request.headers.items()},
-            body=body,
-            response=reply,
-            read=read,
-            secrets=header_secrets(headers),
-        )
+    return Call(
+        method=method,
+        path=path,
+        exact_path=True,
+        headers={name: str(value) for name, value in request.headers.items()},
+        body=body,
+        response=reply,
+        read=read,
+        secrets=header_secrets(headers),
+    )
 
 
 def _files_of(files: Any) -> list[Any]:
@@ -96,7 +86,7 @@ def _check(trials: Trials, settings: Settings, inputs: Inputs, trace: Trace | No
 
 TASK = Task(
     name="route",
-    calls=RouteCalls,
+    calls=lambda job: functools.partial(_call, job),
     flags=text.FLAGS | pictures.FLAGS | {"output-tokens", "trace", "speed-up", "turns"},
     bundled_server="simulator",
     read_inputs=pictures.read_rows_and_pictures,

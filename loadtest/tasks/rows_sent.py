@@ -21,12 +21,12 @@ _SENT_BY = {
 }
 
 
-def as_sent(inputs: Inputs, settings: Settings, members: Collection[str] | None) -> Inputs:
+def as_sent(inputs: Inputs, settings: Settings, members: Collection[str]) -> Inputs:
     """Counts as changed the rows that have a part which the scenario's code cannot send."""
     counts, warnings = inputs.row_counts, list(inputs.warnings)
     for part, rows in inputs.row_parts.items():
         users, scenario = _SENT_BY[part]
-        can_send = members is None or any(user in members for user in users)
+        can_send = any(user in members for user in users)
         if counts and not (can_send and (part != "images" or settings.endpoint == "chat")):
             counts = replace(counts, changed=min(counts.changed + rows, counts.read))
             warnings.append(

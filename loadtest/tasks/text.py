@@ -5,14 +5,15 @@ import re
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
 import msgspec
 
 from loadtest.config.lengths import TEMPLATE_TOKENS, falls_short
 from loadtest.config.settings import Settings
 from loadtest.runs.records import Request, RowCounts
-from loadtest.tasks.models import ModelList, other_model
-from loadtest.tasks.task import Call, Checked, Inputs, Job, Say, Trials
+from loadtest.tasks.models import LIST_PATH, ModelList, other_model
+from loadtest.tasks.task import Call, Checked, Inputs, Job, Say, Task, Trials
 from loadtest.workload import renewal
 from loadtest.workload.dataset import read_dataset
 from loadtest.workload.dataset_fields import CHAT_FIELDS
@@ -109,9 +110,10 @@ def _cut_from(prompt: Prompt, counted: int) -> int | None:
     return least if falls_short(counted, least, TEMPLATE_TOKENS) else None
 
 
-def row_fields(prompt: Prompt) -> dict[str, object]:
-    """Those of its row that a model which makes no text can use, such as `dimensions`."""
-    return {name: value for name, value in prompt.body.items() if name not in CHAT_FIELDS}
+def added_fields(job: Job, prompt: Prompt) -> dict[str, Any]:
+    """Those of its row that a model which makes no text can use, and then --extra-body's."""
+    of_row = {name: value for name, value in prompt.body.items() if name not in CHAT_FIELDS}
+    return {**of_row, **job.settings.extra_body}
 
 
 def note_model(record: Request, job: Job, asked: str, reply: Usage) -> None:
@@ -119,16 +121,24 @@ def note_model(record: Request, job: Job, asked: str, reply: Usage) -> None:
     record.other_model = other_model(asked, reply.model, aliases)
 
 
-def reads_input(job: Job, prompt: Prompt, model: str, reply: Usage) -> Callable[[Request], None]:
-    """A `Call.read` for a task whose only work is to take the prompt in."""
+def input_call(job: Job, path: str, body: dict[str, Any], prompt: Prompt, reply: Usage) -> Call:
+    """A call whose only work is to take the prompt in."""
 
     def read(record: Request) -> None:
         count_input(record, reply, prompt)
-        note_model(record, job, model, reply)
+        note_model(record, job, body["model"], reply)
         if job.settings.save_text:
             record.prompt = prompt.messages
 
-    return read
+    return Call(
+        path=path,
+        body=encode_body(body, added_fields(job, prompt)),
+        response=reply,
+        read=read,
+        labels=prompt.labels,
+        model=body["model"],
+        again=prompt.again,
+    )
 
 
 class TextCheck:
@@ -323,15 +333,21 @@ class TextCheck:
         return Calibration(0, found.tokens_a_word) if self._inputs.images else found
 
 
-def plain_check(
-    call: Callable[[Job, Prompt], Call],
-) -> Callable[[Trials, Settings, Inputs, Trace | None], Checked]:
-    """The check of a task that makes no text, and so sends only the text of a row."""
-
-    def check(trials: Trials, settings: Settings, inputs: Inputs, trace: Trace | None) -> Checked:
-        return TextCheck(trials, settings, inputs, call).run(trace)
-
-    return check
+def task(name: str, call: Callable[..., Call], trial: Callable[[Job, Prompt], Call]) -> Task:
+    """One of an OpenAI-style server. `call` takes the job, and then the scenario's arguments."""
+    return Task(
+        name=name,
+        calls=lambda job: functools.partial(call, job),
+        flags=FLAGS,
+        protocol="openai",
+        bundled_server="simulator",
+        first_path=LIST_PATH,
+        read_inputs=read_rows,
+        check=lambda trials, settings, inputs, trace: TextCheck(
+            trials, settings, inputs, trial
+        ).run(trace),
+        small_call=lambda job, writer: trial(job, short_prompt(writer)),
+    )
 
 
 def model_for(job: Job, prompt: Prompt, given: str | None = None) -> str:

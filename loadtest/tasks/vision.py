@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from loadtest.workload.oip_model import Http
     from loadtest.workload.vision import Payload, VisionPlan
 
+_FLAGS = ("provider", "precision", "preprocess", "class-names", "embedding-output")
 _ONE_CALIBRATES_IN = 4  # of a dataset's images, for INT8. The rest are left to score it
 _IMAGES_FOR_ACCURACY = 50  # with fewer, even a perfect score's interval reaches below 93%
 
@@ -102,7 +103,7 @@ def _calls(job: Job) -> Callable[[random.Random], Call]:
 
 def _small_call(job: Job, writer: Writer) -> Call:
     inputs = Inputs(images=[_plan(job).trial_image])
-    return _calls(Job(settings=job.settings, inputs=inputs, checked=job.checked))(random.Random(0))
+    return _calls(dataclasses.replace(job, inputs=inputs))(random.Random(0))
 
 
 def _check(trials: Trials, settings: Settings, inputs: Inputs, trace: Trace | None) -> Checked:
@@ -139,10 +140,7 @@ def _check(trials: Trials, settings: Settings, inputs: Inputs, trace: Trace | No
     sent = {"resolution": plan.recipe.resolution} if plan.recipe else {}
     return msgspec.structs.replace(
         checked,
-        server=dataclasses.replace(
-            facts,
-            settings={**sent, **facts.settings},
-        ),
+        server=dataclasses.replace(facts, settings={**sent, **facts.settings}),
         request_s=warm.e2e_ms / 1000,
         first_request_ms=first_ms[0],
         rows=inputs.row_counts,
@@ -191,16 +189,7 @@ def _precision_warnings(facts: Facts) -> list[str]:
 TASK = Task(
     name="vision",
     calls=_calls,
-    flags=frozenset(
-        {
-            "provider",
-            "precision",
-            "preprocess",
-            "class-names",
-            "embedding-output",
-            "images-per-request",
-        }
-    ),
+    flags=frozenset(_FLAGS) | {"images-per-request"},
     protocol="oip",
     bundled_server="onnx",
     times_a_warm_start=True,

@@ -14,8 +14,7 @@ from loadtest.tasks.task import Call
 from loadtest.transport.client import Client, NoConnection
 from loadtest.transport.clock import LoopClock
 from loadtest.transport.connection import Timing
-from loadtest.transport.message import SLICE_BYTES, slices
-from loadtest.transport.sender import Sender, encode
+from loadtest.transport.sender import Sender
 from servers.protocols.http import Response
 
 _CLOSING_S = 0.05  # a server that is going to close a connection has done so by then
@@ -25,12 +24,6 @@ def keeps_connections(client: Client) -> bool:
     """After a good reply. Some servers close without saying so, and the next request fails."""
     gevent.sleep(_CLOSING_S)
     return not client.offered or client.offered.open
-
-
-def path_of(client: Client, call: Call) -> str:
-    return (
-        next(slices(encode(client, call), SLICE_BYTES)).split(b" ", 2)[1].decode().partition("?")[0]
-    )
 
 
 class ServerLink:
@@ -44,27 +37,12 @@ class ServerLink:
         emit: Callable[[Request], None],
     ) -> None:
         self._clock = LoopClock()
-        self._client = Client(url, credentials.headers, settings, self._clock)
+        self.client = Client(url, credentials.headers, settings, self._clock)
         self._sender = Sender(
             self._clock, credentials, stage=SETUP_STAGE, began=monotonic(), emit=emit
         )
         self._knows_keep_alive = False
         self._exchanges = 0
-
-    @property
-    def keep_alive(self) -> bool:
-        """False once the server was seen to close a connection without saying so."""
-        return self._client.keep_alive
-
-    @property
-    def addresses(self) -> int:
-        return self._client.addresses.count
-
-    def url_of(self, path: str) -> str:
-        return self._client.url_of(path)
-
-    def path_of(self, call: Call) -> str:
-        return path_of(self._client, call)
 
     def fetch(
         self,
@@ -74,7 +52,7 @@ class ServerLink:
         body: bytes = b"",
         timeout_s: float | None = None,
     ) -> Response:
-        client, response = self._client, Response()
+        client, response = self.client, Response()
         request = client.encode(method, path, headers or {}, body)
         with self._exchange():
             try:
@@ -87,18 +65,17 @@ class ServerLink:
 
     def send(self, call: Call) -> Request:
         with self._exchange():
-            record = self._sender.send(self._client, call)
-            assert record
-            if record.outcome == "ok" and not self._knows_keep_alive:
-                self._client.keep_alive = keeps_connections(self._client)
+            self._sender.send(self.client, call, record := self._sender.blank(call))
+            if record.outcome != "ok":
+                return record
+            self._sender.emit(record)
+            if not self._knows_keep_alive:
+                self.client.keep_alive = keeps_connections(self.client)
                 self._knows_keep_alive = True
         return record
 
     def in_background(self, work: Callable[[], object]) -> Any:
         return gevent.spawn(work)
-
-    def close(self) -> None:
-        self._client.close()
 
     @contextmanager
     def _exchange(self) -> Iterator[None]:
@@ -113,4 +90,4 @@ class ServerLink:
             if not self._exchanges:
                 self._clock.__exit__()
                 if not self._knows_keep_alive:
-                    self._client.close()
+                    self.client.close()

@@ -23,7 +23,7 @@ _LONGEST_MESSAGE = 400
 class Sender:
     """Sends for one stage, whose clock reads 0 at `began`, and hands each record to `emit`.
 
-    If it `leaves_successes`, the caller emits those, once the scenario can no longer fail them.
+    Successes are left for the caller to emit, once a scenario can no longer fail them.
     """
 
     def __init__(
@@ -36,12 +36,10 @@ class Sender:
         emit: Callable[[Request], None],
         worker: int = 0,
         most_in_flight: int = 1,
-        leaves_successes: bool = False,
     ) -> None:
         self._clock, self._credentials = clock, credentials
         self.stage, self.began, self._worker = stage, began, worker
         self.emit, self._most_in_flight = emit, most_in_flight
-        self._leaves_successes = leaves_successes
         self.sending = True
         self.started = 0
         self.in_flight: dict[int, tuple[Call, Request]] = {}
@@ -63,17 +61,16 @@ class Sender:
         self,
         client: Client,
         call: Call,
-        record: Request | None = None,
+        record: Request,
         due: float | None = None,
         lag_s: float = 0,
-    ) -> Request | None:
+    ) -> bool:
         """With `due`, the clock starts then; without, at the first byte written.
 
-        `lag_s` is time the generator has already lost since this user's last reply. Returns None
+        `lag_s` is time the generator has already lost since this user's last reply. Returns False
         if the stage stopped sending before the call was due.
         """
-        request, record = encode(client, call), record or self.blank(call)
-        entered, timing = time.monotonic(), Timing()
+        request, entered, timing = encode(client, call), time.monotonic(), Timing()
         self._callers.add(caller := gevent.getcurrent())
         record.scheduled = due is not None
         self.owed[id(call)] = due or entered
@@ -81,7 +78,7 @@ class Sender:
             connection, ready = self._connection(client, record, due or entered)
             if not self.sending:
                 client.give_back(connection)
-                return None
+                return False
             if due and len(self.in_flight) >= self._most_in_flight:
                 client.give_back(connection)
                 raise NoConnection("not_sent", "--max-in-flight requests were already in flight.")
@@ -102,9 +99,9 @@ class Sender:
             self._callers.discard(caller)
             if timing.sent_at or call.response.fault:
                 self._complete(record, call, timing, due or timing.sent_at or entered)
-                if record.outcome != "ok" or not self._leaves_successes:
+                if record.outcome != "ok":
                     self.emit(record)
-        return record
+        return True
 
     def _connection(self, client: Client, record: Request, due: float) -> tuple[Connection, float]:
         """An open connection at `due`, and the moment from which any delay is the generator's."""

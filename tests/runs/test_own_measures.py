@@ -147,3 +147,18 @@ def test_a_failed_visit_does_no_work_and_misses_its_limits(scripted, tmp_path, l
 def test_a_measure_that_would_be_lost_stops_the_run(scripted, tmp_path, change, slo, said):
     result = run_own(tmp_path, PAGES.replace(*change), f"{scoring(scripted, 1)} --slo '{slo}'")
     assert result.code in (2, 4) and said in " ".join(result.text.split())
+
+
+def test_a_scenario_may_have_a_unit_and_a_measure_for_its_own_ends(scripted, tmp_path):
+    source = """
+        class Weather(ServiceUser):
+            unit = "celsius"
+
+            def measure(self, images):
+                self.request("POST", "/sky", json=[self.unit, images, time.time()])
+
+            def visit(self):
+                self.measure(images=2)
+    """
+    result = run_own(tmp_path, source, f"{scoring(scripted, 1)} --rate 20")
+    assert result.code == 0 and result.stage["cost"]["per_thousand_requests"], result.text

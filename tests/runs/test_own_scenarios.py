@@ -151,3 +151,35 @@ def test_an_upload_is_a_multipart_form_priced_by_the_image(scripted, tmp_path):
     assert stage["images_per_s"] == pytest.approx(2 * stage["requests_per_s"])
     assert stage["cost"]["per_thousand_images"] == pytest.approx(1 / stage["images_per_s"])
     assert "1,000 images" in " ".join(result.text.split())
+
+
+def test_one_class_alone_may_ask_for_pictures(scripted, tmp_path):
+    source = """
+        class Looker(LlmUser):
+            defaults = {"images-per-request": 1}
+
+            def visit(self):
+                self.chat(self.prompt(), images=self.images())
+
+        class Talker(LlmUser):
+            def visit(self):
+                self.chat(self.prompt())
+    """
+    server = scripted()
+    result = run_own(tmp_path, source, f"--host {server.url} -u 2 --output-tokens 2 {SHORT}")
+    assert result.code == 0, result.text
+    assert {b"image_url" in seen.data for seen in server.seen[-20:]} == {True, False}
+
+
+def test_a_task_that_the_class_does_not_declare_is_named(scripted, tmp_path):
+    source = """
+        from loadtest.tasks import Task
+
+        class Mine(ServiceUser):
+            def visit(self):
+                self.send(Task(name="speech", calls=print), host="other")
+    """
+    result = run_own(tmp_path, source, f"--target 'other --host {scripted().url}' -u 1 {SHORT}")
+    assert result.code == 2 and "speech must name it as its `sends`" in " ".join(
+        result.text.split()
+    )

@@ -6,6 +6,12 @@ import time
 
 import pytest
 
+from loadtest.config.settings import parse_settings
+from loadtest.engine.refusals import without_effect
+from loadtest.engine.scenario import UserClass, place_classes
+from loadtest.tasks import chat, vision
+from loadtest.workload.patterns import STEADY
+from servers.errors import SetupError
 from tests.running import SHORT, Started, run
 from tests.runs.test_own_scenarios import run_own
 
@@ -183,3 +189,124 @@ def test_chat_and_vision_classes_share_a_file(tmp_path):
     assert result.code == 0 and result.summary["server"]["simulated"], result.text
     assert by_host["bundled"]["ttft_ms"] and by_host["onnx"]["memory"]["peak_rss_bytes"]
     assert result.stage["accuracy"]["graded"] and not result.stage["requests"]["failed"]
+
+
+BRIEF = "--concurrency 2 --stage-time 1s --warmup-time 0.2s"
+
+
+def test_a_class_takes_its_model_and_endpoint_to_its_own_target(scripted, tmp_path):
+    def complete(reply, seen):
+        choice = {"text": " so", "finish_reason": "length"}
+        reply.events([json.dumps({"choices": [choice]}), "[DONE]"], 0.01)
+
+    home, away = scripted(), scripted(complete, models=["a", "b"])
+    source = """
+        class Home(LlmUser):
+            def visit(self):
+                self.chat(self.prompt())
+
+        class A(Home):
+            host = "away"
+            defaults = {"model": "a", "endpoint": "completions"}
+
+        class B(A):
+            defaults = {"model": "b", "endpoint": "completions"}
+    """
+    flags = f"--host {home.url} --target 'away --host {away.url}' --output-tokens 1 {BRIEF}"
+    result = run_own(tmp_path, source, flags)
+    assert result.code == 0, result.text
+    assert {seen.path for seen in home.seen} == {"/v1/chat/completions"}
+    asked = {(seen.path, seen.json["model"]) for seen in away.seen}
+    assert asked == {("/v1/completions", "a"), ("/v1/completions", "b")}
+
+
+def test_pictures_for_a_named_target_start_no_bundled_server(scripted, tmp_path):
+    server = scripted()
+    source = """
+        class Mine(LlmUser):
+            def visit(self):
+                self.chat(self.prompt(), images=self.images(), host="vlm")
+    """
+    flags = f"--target 'vlm --host {server.url}' --images-per-request 1 --output-tokens 2 {BRIEF}"
+    result = run_own(tmp_path, source, flags)
+    assert result.code == 0 and not result.summary["server"]["simulated"], result.text
+    assert list(result.stage["by"]["host"]) == ["vlm"] and b"image_url" in server.seen[-1].data
+
+
+def test_the_runs_own_address_may_be_given_as_a_target(scripted, tmp_path):
+    server = scripted()
+    flags = f"--host {server.url} --target '{server.url} --api-key-env L' --output-tokens 2 {BRIEF}"
+    result = run(f"loadtest run chat {flags}", tmp_path, env=KEYS)
+    assert result.code == 0, result.text
+    assert {seen.headers["authorization"] for seen in server.seen} == {f"Bearer {KEYS['L']}"}
+
+
+@pytest.mark.parametrize("flag", ["--launch simulator", "--endpoint completions"])
+def test_a_targets_flag_that_has_no_effect_stops_the_run(pipeline, tmp_path, flag):
+    result = run_own(tmp_path, RAG, f"{pipeline[1]} --target 'ranker {flag}'", env=KEYS)
+    assert result.code == 2
+    assert f"Target ranker: {flag.split()[0]} would have no effect" in " ".join(result.text.split())
+
+
+def test_a_launched_target_has_the_runs_start_timeout():
+    flags = {"host": "http://a", "target": "b --launch simulator", "start-timeout": "1m"}
+    assert not without_effect(parse_settings(flags), STEADY)
+    assert "start-timeout" in without_effect(parse_settings(flags | {"target": ""}), STEADY)
+
+
+def test_a_name_with_a_dot_keeps_its_address():
+    settings = parse_settings({"target": "e.v2 --host http://a e.v2 --gpus 0 l.v2 --launch vllm"})
+    assert [settings.of_target(name).host for name in settings.target] == ["http://a", None]
+
+
+def test_the_runs_key_does_not_go_to_a_target_with_its_servers_name():
+    flags = {"launch": "vllm", "api-key-env": "L", "target": "vllm --host http://other"}
+    with pytest.raises(SetupError, match="Rename it"):
+        parse_settings(flags).of_target("vllm")
+
+
+def test_a_vision_class_takes_its_defaults_to_its_bundled_server():
+    classes = [
+        UserClass(name=task.name, tasks=[task], pattern="steady", defaults=defaults)
+        for task, defaults in ((chat.TASK, {}), (vision.TASK, {"model": "m", "precision": "int8"}))
+    ]
+    homes, own = place_classes(classes, flags := {})
+    assert flags == {"target": "onnx --model m --precision int8 --launch onnx"}
+    assert homes["vision"]["vision"] == "onnx" and not any(own.values())
+
+
+def test_a_failed_trial_visit_names_its_target(scripted, tmp_path):
+    first, second = (scripted(lambda reply, seen: reply.error(401, "No key.")) for _ in range(2))
+    result = run_own(tmp_path, two_classes(first, second), BRIEF)
+    assert result.code == 2 and f"Target {first.url}: A trial" in " ".join(result.text.split())
+
+
+def test_a_service_that_fails_everything_is_lost_although_another_answers(scripted, tmp_path):
+    def fails_after_a_while(reply, seen):
+        reply.whole({"n": 1}, 200 if len(reply.server.seen) < 3 else 500)
+
+    first, second = (
+        scripted(lambda reply, seen: reply.whole({"n": 1})),
+        scripted(fails_after_a_while),
+    )
+    result = run_own(tmp_path, two_classes(first, second), f"{BRIEF} --down-time 3s")
+    assert (
+        result.code == 4
+        and f"Target {second.url}: The server was lost" in result.summary["problem"]
+    )
+
+
+@pytest.mark.slow
+def test_a_second_vision_target_gets_the_images_and_is_not_scored(tmp_path):
+    source = """
+        class Both(VisionUser):
+            def visit(self):
+                self.infer()
+                self.infer(host="other")
+    """
+    result = run_own(tmp_path, source, f"--target 'other --launch onnx' {BRIEF}")
+    assert result.code == 0, result.text
+    lines = map(json.loads, (result.folder / "requests.jsonl").read_text().splitlines())
+    assert {line["host"] for line in lines if line.get("grades") and line.get("host")} == {
+        "bundled"
+    }
