@@ -81,10 +81,9 @@ class Settings(
                 cure = f"Give it one: --target '{name} --host URL'"
                 raise SetupError(f"'{name}' has no address. {cure}")
             own["host"] = name
+        not_inherited = () if at_home else OF_ONE_ADDRESS
         try:
-            return self.changed(
-                with_replicas(own), ("target", *(() if at_home else OF_ONE_ADDRESS))
-            )
+            return self.changed(with_replicas(own), without=("target", *not_inherited))
         except SetupError as error:
             raise SetupError(f"In --target {name}: {error}") from None
 

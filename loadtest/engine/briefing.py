@@ -16,8 +16,7 @@ from loadtest.transport.sender import encode
 class Target(msgspec.Struct, frozen=True, kw_only=True):
     """One that has been checked."""
 
-    task: str  # that checked it
-    protocol: str | None
+    tasks: list[str]  # that its check vouches for
     launched_url: str | None
     keep_alive: bool
     checked: Checked
@@ -76,13 +75,12 @@ class TrialVisits(msgspec.Struct, tag=True, frozen=True, kw_only=True):
 
 
 class RealWorkers(Workers, Protocol):
+    visit_s: float  # on the idle server, once that is known. Users are staggered by it
+
     def brief(self, briefing: Briefing) -> None:
         """Returns once each is ready, or raises SetupError."""
 
     def try_visits(self) -> TrialVisits: ...
-
-    def expect_visits_of(self, seconds: float) -> None:
-        """A visit's time on the idle server, by which users are staggered."""
 
     def grow(self, count: int) -> None:
         """Between stages, start more workers on this machine, and brief them all anew."""

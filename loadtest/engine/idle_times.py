@@ -1,11 +1,10 @@
 """How long a request and a whole visit take on the idle servers. Stages are sized from these."""
 
 from loadtest.config.bundled import is_bundled
-from loadtest.engine.briefing import Attempt, RealWorkers
+from loadtest.engine.briefing import RealWorkers
 from loadtest.engine.scenario import Scenario
 from loadtest.engine.targets import Targets
 from loadtest.runs import folder
-from loadtest.runs.records import Request
 
 _SHORTEST_REQUEST_S = 0.001  # rates are worked out from its inverse
 # A service that fails half of its requests still starts 31 times in 32, and is then judged.
@@ -38,7 +37,7 @@ def idle_times(
             if record.error in _NO_SUCH_ROUTE and record.task not in (None, "route"):
                 whose = record.labels.get("user", "The scenario")
                 cure = f"{whose} makes {record.task} requests, which this host does not serve."
-                _refuse(targets, record, attempt, f"{cure} Give them their own host.")
+                raise targets.failure(record, attempt, f"{cure} Give them their own host.")
         good_ms = [record.e2e_ms for record, _ in tried.requests if record.outcome == "ok"]
         if good_ms or not tried.requests:
             break
@@ -48,15 +47,9 @@ def idle_times(
         if (failed := failed + 1) == _MOST_FAILED_VISITS or "timeout" in (record.error or ""):
             if request_s is None:  # nothing else has shown that the server works
                 judged = record.error in ("empty", "stream_error")
-                _refuse(targets, record, attempt, _ANY_BODY if judged else None)
+                raise targets.failure(record, attempt, _ANY_BODY if judged else None)
             break
     if request_s is None:
         request_s = sum(good_ms) / max(len(good_ms), 1) / 1000
     request_s = max(request_s, _SHORTEST_REQUEST_S)
     return request_s, max(tried.visit_s, request_s)
-
-
-def _refuse(targets: Targets, record: Request, attempt: Attempt, cure: str | None) -> None:
-    name = record.host or next(iter(targets.setups))
-    with targets.naming(name):
-        raise targets.setups[name].trials.failure(record, attempt, cure)

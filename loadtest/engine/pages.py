@@ -14,9 +14,7 @@ from servers.adapter import Adapter
 from servers.errors import SetupError
 
 
-def sources_of(
-    trials: ServerTrials, checked: Checked, pid: int | None
-) -> tuple[Sources, list[str]]:
+def sources_of(trials: ServerTrials, checked: Checked) -> tuple[Sources, list[str]]:
     """What to read, and any warning. Behind a balancer, the usual page is some one replica's."""
     settings, adapter = trials.settings, trials.adapter
     named = [full_url(page) for page in settings.server_metrics_url]
@@ -29,7 +27,7 @@ def sources_of(
         headers=trials.credentials.headers,
         key_origin=origin(trials.url),
         ca_file=settings.ca_file,
-        pid=pid,
+        pid=None,
         gpu_urls=[full_url(page) for page in settings.gpu_metrics_url],
         gpus=list(settings.gpus),
     )

@@ -8,7 +8,6 @@ missed still counts against a pass (`verdict/capacity.py`).
 
 import shlex
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
@@ -21,8 +20,6 @@ from loadtest.engine.stages import Earlier
 from loadtest.runs import folder, upgrade
 from loadtest.runs.digests import of_file, of_withheld
 from loadtest.runs.records import (
-    Event,
-    Run,
     RunResumed,
     Server,
     StageBegan,
@@ -44,18 +41,12 @@ _ADDRESSES = ("host", "server-metrics-url", "gpu-metrics-url")
 _BROKEN_OFF = "The run was cut short in this stage, so it was run again."
 
 
-@dataclass(frozen=True)
 class Unfinished:
     """A run folder, as it stands before it is resumed."""
 
-    path: Path
-    run: Run
-    events: list[Event]
-
-    @classmethod
-    def read(cls, path: Path) -> "Unfinished":
+    def __init__(self, path: Path) -> None:
         reader = folder.Reader(path)
-        return cls(path, reader.run(), reader.events())
+        self.path, self.run, self.events = path, reader.run(), reader.events()
 
     def check_scenario(self, scenario: Scenario) -> None:
         """Its flags, its classes and its own files."""

@@ -47,30 +47,18 @@ class Interrupted(BaseException):
     """To be thrown into a run that is still `setting_up`."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Start:
-    """How the run was started, beside its flags."""
-
+@dataclass(kw_only=True, eq=False)
+class LoadRun:
+    read_scenario: Callable[[], Scenario]
+    workers: RealWorkers
+    observers: Sequence[Observer]
+    in_thread: Callable[[Callable[[], Any]], Any]  # makes a slow call without holding up heartbeats
     processes: int | None  # Locust's --processes
     run_time_s: int | None  # and its -t
     adds_workers: bool
     resumed: Path | None
 
-
-class LoadRun:
-    """`in_thread` makes a slow call without holding up heartbeats."""
-
-    def __init__(
-        self,
-        scenario: Callable[[], Scenario],
-        workers: RealWorkers,
-        observers: Sequence[Observer],
-        *,
-        in_thread: Callable[[Callable[[], Any]], Any],
-        start: Start,
-    ) -> None:
-        self._scenario, self._workers, self._start = scenario, workers, start
-        self._observers, self._in_thread = observers, in_thread
+    def __post_init__(self) -> None:
         self._credentials = Credentials({}, ())
         self._loop: StageLoop | None = None
         self._path: Path | None = None
@@ -99,9 +87,9 @@ class LoadRun:
         except Exception as error:
             _log.exception("loadtest failed; please report this")
             problem = f"loadtest failed with {error!r}."
-        if self._path and not (self._loop or self._start.resumed):
+        if self._path and not (self._loop or self.resumed):
             folder.release_folder(self._path)
-        for observer in self._observers:
+        for observer in self.observers:
             try:
                 observer.run_ended(summary, problem and self._credentials.redact(problem))
             except Exception:  # one view's fault must not leave the others waiting
@@ -113,13 +101,13 @@ class LoadRun:
             raise Interrupted
         self.setting_up = True
         try:
-            scenario = self._scenario()
+            scenario = self.read_scenario()
             settings = scenario.settings
             self._configure(scenario)
-            self._path = self._start.resumed or folder.claim_folder(settings.out, scenario.name)
+            self._path = self.resumed or folder.claim_folder(settings.out, scenario.name)
             appender = folder.Appender(self._path)
             cleanup.callback(appender.close)
-            before = Unfinished.read(self._path) if self._start.resumed else None
+            before = Unfinished(self._path) if self.resumed else None
             seed = secrets.randbelow(_SEEDS) if settings.seed is None else settings.seed
             if before:
                 before.check_scenario(scenario)
@@ -133,8 +121,8 @@ class LoadRun:
                 salts=scenario.only_chats,
             )
             targets = Targets(scenario, bench, seed)
-            cleanup.callback(self._workers.dismiss)
-            targets.meet(self._workers)
+            cleanup.callback(self.workers.dismiss)
+            targets.meet(self.workers)
             for refusal in target_problems(settings) if targets.several else ():
                 raise SetupError(refusal)
             if before:
@@ -146,23 +134,22 @@ class LoadRun:
         finally:
             self.setting_up = False
         if before:
-            run, earlier = before.run, self._in_thread(lambda: before.carry_on(appender))
+            run, earlier = before.run, self.in_thread(lambda: before.carry_on(appender))
         else:
             run, earlier = self._describe(scenario, targets, plan, seed), None
             folder.write_json(self._path / folder.RUN, run)
-        observers = [each.run_began(run, settings, self._path) or each for each in self._observers]
+        observers = [each.run_began(run, settings, self._path) or each for each in self.observers]
         # Where -t is the stage's window, it is not also a limit on the whole run.
-        run_time_s = self._start.run_time_s
         self._loop = StageLoop(
             run,
             plan,
             appender,
-            self._workers,
-            Watches(targets, self._workers, cleanup),
+            self.workers,
+            Watches(targets, self.workers, cleanup),
             observers,
-            None if settings.stage_time == run_time_s else run_time_s,
+            None if settings.stage_time == self.run_time_s else self.run_time_s,
             earlier=earlier,
-            staff=self._staffing(targets, plan).before if self._start.adds_workers else None,
+            staff=self._staffing(targets, plan).before if self.adds_workers else None,
         )
         if self._interrupted:
             self._loop.cut_short(self._interrupted)
@@ -175,28 +162,28 @@ class LoadRun:
         bound(settings.slo, scenario.measures)  # for its refusals
         # A resumed run has the flags that it began with.
         for name, refusal in without_effect(settings, pattern, task, scenario.code.members).items():
-            if name in scenario.given and not self._start.resumed:
+            if name in scenario.given and not self.resumed:
                 raise SetupError(refusal)
         self._credentials = read_credentials(settings).including(scenario.code.withheld.values())
-        for observer in self._observers:
+        for observer in self.observers:
             observer.configured(settings)
 
     def _say(self, step: str) -> None:
-        for observer in self._observers:
+        for observer in self.observers:
             observer.preparing(step)
 
     def _staffing(self, targets: Targets, plan: Plan) -> Staffing:
         def grow(count: int) -> None:
             self._say(f"Going on with {count} workers")
-            self._workers.grow(count)
+            self.workers.grow(count)
 
         here = any(is_loopback(setup.trials.url) for setup in targets.setups.values())
         return Staffing(grow, Cores(), visit_s=plan.visit_s, server_is_here=here)
 
     def _plan(self, scenario: Scenario, targets: Targets, appender: folder.Appender) -> Plan:
         settings, measures, job = scenario.settings, scenario.task.measures, targets.lead.job
-        request_s, visit_s = idle_times(scenario, targets, self._workers, appender)
-        self._workers.expect_visits_of(visit_s)
+        request_s, visit_s = idle_times(scenario, targets, self.workers, appender)
+        self.workers.visit_s = visit_s
         own = {name for flags in scenario.own_flags.values() for name in flags}
         has_prompts = "input_tokens" in measures or "input-tokens" in settings.flags
         replay = job.checked.replay
@@ -227,7 +214,7 @@ class LoadRun:
             flags=flags,
             resolved=DEFAULTS | flags,
             seed=seed,
-            command=provenance.command(scenario.file, flags, self._start.processes, own_words),
+            command=provenance.command(scenario.file, flags, self.processes, own_words),
             server=targets.server,
             versions=provenance.versions(),
             hardware=provenance.hardware(),
@@ -253,9 +240,9 @@ class LoadRun:
 
         path = self._path
         assert path
-        summary: Summary = self._in_thread(lambda: summarise(path, None, problem))
+        summary: Summary = self.in_thread(lambda: summarise(path, None, problem))
         self.exit_code = exit_code(summary)
-        if failure := self._in_thread(lambda: write_reports(path, summary)):
+        if failure := self.in_thread(lambda: write_reports(path, summary)):
             summary.warnings.append(failure)
             self.exit_code = EXIT_NO_CONCLUSION
         return summary

@@ -15,7 +15,6 @@ from loadtest.runs.records import Server
 from loadtest.tasks.rows_sent import refuse_changed_rows
 from loadtest.tasks.task import Inputs, Job, Task
 from loadtest.telemetry.sampler import Sources
-from loadtest.workload.prompts import Deck
 from loadtest.workload.trace import Trace
 from servers import registry
 from servers.adapter import Adapter
@@ -45,15 +44,17 @@ def set_up(
     inputs: Inputs,
     trace: Trace | None,
     bench: Workbench,
-    *,
     first_of_its_task: bool,
-    starts: Sequence[launch.Running] = (),
+    starts: Sequence[launch.Running],
 ) -> Setup:
     """`starts` are those of an earlier check, whose server is kept."""
     if (pid := settings.server_pid) and not psutil.pid_exists(pid):
         raise SetupError(f"--server-pid: there is no process {pid} on this machine.")
     credentials = read_credentials(settings).including(bench.secrets)
     adapter, starts, cold_start_cached = _named_adapter(task, settings), list(starts), None
+
+    def trials_at(url: str) -> ServerTrials:
+        return ServerTrials(url, settings, credentials, inputs, trace, first_of_its_task, bench)
 
     def start(adapter: Adapter, why: str = "") -> None:
         bench.say(f"Starting {adapter.name}{why}")
@@ -76,23 +77,22 @@ def set_up(
     if adapter and not (settings.host or starts):
         start(adapter)
         if task.times_a_warm_start:
-            cold = ServerTrials(starts[0].url, settings, credentials, bench)
-            cold_start_cached = adapter.describe(cold.get, "").cache_was_full
+            cold_start_cached = adapter.describe(trials_at(starts[0].url).get, "").cache_was_full
             starts[0].stop()
             start(adapter, " again, to time a warm start")
-    url, pid = (starts[-1].url, starts[-1].pid) if starts else (settings.host or "", pid)
+    url = starts[-1].url if starts else settings.host or ""
 
     bench.say(f"Checking the server at {public_url(url)}")
-    trials = ServerTrials(url, settings, credentials, bench)
+    trials = trials_at(url)
     trials.reach(task.first_path)
     if not adapter:
         adapter = registry.detect(trials.get, task.protocol) if task.protocol else _PLAIN_SERVICE
-    trials.adapter, trials.first_of_its_task = adapter, first_of_its_task
-    trials.deck = Deck(inputs.rows, bench.nonce, 0, 1) if inputs.rows else None
-    checked = task.check(trials, settings, inputs, trace)
+    trials.adapter = adapter
+    checked = task.check(trials)
     refuse_changed_rows(checked.rows, checked.warnings, settings)
     facts, redact = checked.server, credentials.redact
-    sources, page_warnings = sources_of(trials, checked, pid)
+    sources, page_warnings = sources_of(trials, checked)
+    sources.pid = starts[-1].pid if starts else pid
     return Setup(
         task=task,
         job=Job(settings=settings, inputs=inputs, checked=checked),

@@ -9,6 +9,7 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -56,35 +57,29 @@ def is_loopback(url: str) -> bool:
     return host in ("localhost", "::1", "0.0.0.0") or host.startswith("127.")
 
 
+@dataclass
 class Staffing:
-    """`grow` brings the workers up to a count. `visit_s` is a visit's time on the idle server."""
-
-    def __init__(
-        self,
-        grow: Callable[[int], None],
-        cores: Cores,
-        *,
-        visit_s: float,
-        server_is_here: bool,
-    ) -> None:
-        self._grow, self._cores, self._server_is_here = grow, cores, server_is_here
-        self._visit_s, self._workers = visit_s, 1
+    grow: Callable[[int], None]  # brings the workers up to a count
+    cores: Cores
+    visit_s: float  # on the idle server
+    server_is_here: bool
+    _workers: int = 1
 
     def before(self, stage: Stage, last: StageFigures | None) -> None:
         wanted = self._called_for(stage, last)
         if last:
-            spare = math.floor(self._cores.idle() + 1 - _IDLE_ENOUGH)
+            spare = math.floor(self.cores.idle() + 1 - _IDLE_ENOUGH)
         else:
             spare = self._spare_before_any_load() if wanted > 1 else 0
-        count = min(wanted, self._workers + spare, self._cores.count, stage.concurrency or wanted)
+        count = min(wanted, self._workers + spare, self.cores.count, stage.concurrency or wanted)
         if count > self._workers:
-            self._grow(count)
+            self.grow(count)
             self._workers = count
-        self._cores.idle()  # the next look covers this stage alone
+        self.cores.idle()  # the next look covers this stage alone
 
     def _called_for(self, stage: Stage, last: StageFigures | None) -> int:
         rate = max(stage.rate or 0, stage.burst.rate if stage.burst else 0)
-        streams = stage.concurrency or rate * self._visit_s
+        streams = stage.concurrency or rate * self.visit_s
         needs = [streams / _STREAMS_A_WORKER, rate / _REQUESTS_A_SECOND_A_WORKER, 1]
         if last and last.generator.lagged:
             needs.append(2 * self._workers)
@@ -95,7 +90,7 @@ class Staffing:
 
     def _spare_before_any_load(self) -> int:
         """One of the idle cores is about to be ours, and a server here is left half of them all."""
-        self._cores.idle()
+        self.cores.idle()
         time.sleep(_FIRST_LOOK_S)
-        for_the_server = self._cores.count / 2 if self._server_is_here else 0
-        return math.floor(self._cores.idle() + 1 - _IDLE_ENOUGH - 1 - for_the_server)
+        for_the_server = self.cores.count / 2 if self.server_is_here else 0
+        return math.floor(self.cores.idle() + 1 - _IDLE_ENOUGH - 1 - for_the_server)

@@ -5,20 +5,18 @@ and the lengths, since a prompt that suits a chat model may be too long for an e
 """
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from msgspec.structs import replace
 
 from loadtest.config.targets import OF_ONE_ADDRESS, parse_targets
 from loadtest.config.withholding import public_flags, withheld_flags
-from loadtest.engine.briefing import Briefing, RealWorkers, Target
+from loadtest.engine.briefing import Attempt, Briefing, RealWorkers, Target
 from loadtest.engine.refusals import without_effect
 from loadtest.engine.scenario import Scenario
 from loadtest.engine.setup import Setup, set_up
 from loadtest.engine.trials import Workbench
 from loadtest.runs.digests import digests
-from loadtest.runs.records import Server
+from loadtest.runs.records import Request, Server
 from loadtest.tasks import pictures, route
 from loadtest.tasks.registry import rank
 from loadtest.tasks.rows_sent import as_sent, refuse_changed_rows
@@ -45,11 +43,9 @@ class Targets:
         for own in scenario.own_flags.values():  # one class alone may want pictures
             settings = settings.changed(own)
         # A task of another protocol, such as vision beside chat, has --images as its dataset.
-        of_images = settings.changed(
-            {"dataset": settings.images} if settings.images else {}, ["dataset"]
-        )
+        dataset = {"dataset": settings.images} if settings.images else {}
         self._inputs_apart = {
-            name: task.read_inputs(of_images, bench.say)
+            name: task.read_inputs(settings.changed(dataset, ["dataset"]), bench.say)
             for name, task in scenario.tasks.items()
             if task.protocol not in (None, scenario.task.protocol)
         }
@@ -58,6 +54,7 @@ class Targets:
             settings = settings.changed({}, without=pictures.FLAGS)
         self._inputs = as_sent(scenario.task.read_inputs(settings, bench.say), settings, members)
         refuse_changed_rows(self._inputs.row_counts, self._inputs.warnings, settings)
+        self._all_inputs = [self._inputs, *self._inputs_apart.values()]
         self._trace = read_trace(settings.trace) if settings.trace else None
 
     @property
@@ -81,18 +78,14 @@ class Targets:
 
     @property
     def warnings(self) -> list[str]:
-        read = (self._inputs, *self._inputs_apart.values())
-        of_files = (
-            self.lead.trials.credentials.redact(text) for one in read for text in one.warnings
-        )
+        redact = self.lead.trials.credentials.redact
+        of_files = (redact(text) for inputs in self._all_inputs for text in inputs.warnings)
         each = ((name, text) for name, setup in self.setups.items() for text in setup.warnings)
         return [*of_files, *(f"{name}: {text}" if self.several else text for name, text in each)]
 
     def digests(self) -> dict[str, str]:
         replay = self.lead.job.checked.replay
-        images = (
-            i.path for one in (self._inputs, *self._inputs_apart.values()) for i in one.images
-        )
+        images = (image.path for inputs in self._all_inputs for image in inputs.images)
         read = [*self._inputs.rows.blocks, *([replay.rows] if replay else [])]
         return digests(self._scenario.file, self._settings.flags, images, read)
 
@@ -110,27 +103,29 @@ class Targets:
     def refuse_unused_flags(self) -> None:
         """Whatever was given for an address must have an effect there."""
         scenario, own_name = self._scenario, self._settings.own_name
-        given = {
-            name: [*own] for name, own in parse_targets(scenario.given.get("target", "")).items()
-        }
+        given = parse_targets(scenario.given.get("target", ""))
         for name in self._settings.target.keys() - self.setups.keys():
             raise SetupError(
                 f"--target {name} would have no effect: no trial visit sent to it. Name it as a "
                 "class's host or a call's host=, or drop it."
             )
-        of_its_own = [flag for flag in OF_ONE_ADDRESS if flag in scenario.given]
-        if of_its_own and own_name not in self.setups:
+        own = {flag: text for flag, text in scenario.given.items() if flag in OF_ONE_ADDRESS}
+        if own and own_name not in self.setups:
             raise SetupError(
-                f"--{of_its_own[0]} would have no effect: it is for the run's own address, and "
+                f"--{min(own)} would have no effect: it is for the run's own address, and "
                 "every request names another. Give it inside that one's --target."
             )
-        given.setdefault(own_name, []).extend(of_its_own)
+        given[own_name] = own | given.get(own_name, {})
         for name, setup in self.setups.items() if self.several else ():
-            idle = without_effect(
-                setup.job.settings, scenario.pattern, setup.task, scenario.code.members
-            )
+            settings, members = setup.job.settings, scenario.code.members
+            idle = without_effect(settings, scenario.pattern, setup.task, members)
             for flag in idle.keys() & given.get(name, ()):
                 raise SetupError(f"Target {name}: {idle[flag]}")
+
+    def failure(self, record: Request, attempt: Attempt, cure: str | None) -> SetupError:
+        """For a request of a trial visit."""
+        name = record.host or self._lead
+        return self._named(name, self.setups[name].trials.failure(record, attempt, cure))
 
     def _follow_trial_visits(self, workers: RealWorkers) -> None:
         """A visit ends at a target that is not checked, and is begun again once that is."""
@@ -165,12 +160,19 @@ class Targets:
             )
 
     def _add(self, name: str, task_name: str) -> None:
-        task, before = self._scenario.tasks.get(task_name, route.TASK), self.setups.get(name)
+        task = self._scenario.tasks.get(task_name, route.TASK)
         self._refuse_a_clash(name, task)
-        if not before or rank(task_name) < rank(before.task.name):
-            self._check(
-                name, task, not self._lead and task_name == next(iter(self._scenario.tasks))
-            )
+        if task_name not in self._vouched_for(name):
+            leading = next(iter(self._scenario.tasks))
+            self._check(name, task, name == self._lead if self._lead else task_name == leading)
+
+    def _vouched_for(self, name: str) -> list[str]:
+        """A check also stands for the tasks of its protocol that rank after it, and for routes."""
+        if not (setup := self.setups.get(name)):
+            return []
+        tasks = (*self._scenario.tasks.values(), route.TASK)
+        speakers = (task.name for task in tasks if task.protocol in (None, setup.task.protocol))
+        return [task for task in speakers if rank(task) >= rank(setup.task.name)]
 
     def _check(self, name: str, task: Task, leads: bool) -> None:
         settings = self._settings.of_target(name).changed(self._scenario.flags_at(name, task.name))
@@ -179,16 +181,13 @@ class Targets:
             settings = settings.changed(_SHORT_PROMPT, without=_OF_THE_LEAD)
             inputs = Inputs() if "input-tokens" in task.flags else inputs
         first = next((other for other, one in self.setups.items() if one.task is task), name)
-        with self.naming(name):
-            self.setups[name] = set_up(
-                task,
-                settings,
-                inputs,
-                self._trace if leads else None,
-                self._bench,
-                first_of_its_task=first == name,
-                starts=self.setups[name].starts if name in self.setups else (),
-            )
+        trace, before = self._trace if leads else None, self.setups.get(name)
+        starts = before.starts if before else ()
+        try:
+            setup = set_up(task, settings, inputs, trace, self._bench, first == name, starts)
+        except SetupError as error:
+            raise self._named(name, error) from None
+        self.setups[name] = setup
         self._lead = name if leads else self._lead
 
     def _briefing(self) -> Briefing:
@@ -218,21 +217,13 @@ class Targets:
         if name != self._lead:  # the models that rows name are for the leading target alone
             checked = replace(checked, missing_models=list(self._inputs.row_models))
         return Target(
-            task=setup.task.name,
-            protocol=setup.task.protocol,
+            tasks=self._vouched_for(name),
             launched_url=setup.trials.url if setup.starts else None,
             keep_alive=setup.trials.link.client.keep_alive,
             checked=checked,
         )
 
-    @contextmanager
-    def naming(self, name: str) -> Iterator[None]:
-        """Says whose a SetupError is."""
-        try:
-            yield
-        except SetupError as error:
-            if name == self._settings.own_name:
-                raise
-            raise SetupError(
-                f"Target {name}: {error} Its flags go in --target '{name} ...'."
-            ) from None
+    def _named(self, name: str, error: SetupError) -> SetupError:
+        if name == self._settings.own_name:
+            return error
+        return SetupError(f"Target {name}: {error} Its flags go in --target '{name} ...'.")

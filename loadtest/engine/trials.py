@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass
 from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
@@ -15,10 +15,11 @@ from loadtest.config.urls import full_url, public_url
 from loadtest.engine.briefing import Attempt
 from loadtest.runs.folder import REQUESTS, Appender
 from loadtest.runs.records import SETUP_STAGE, Request
-from loadtest.tasks.task import Call, Say
+from loadtest.tasks.task import Call, Inputs, Say
 from loadtest.transport.link import ServerLink
 from loadtest.workload.prompts import Calibration, Deck, Writer
-from servers.adapter import Adapter, Facts
+from loadtest.workload.trace import Trace
+from servers.adapter import Adapter
 from servers.errors import SetupError
 from servers.protocols.http import Response
 from servers.protocols.openai_errors import load_json
@@ -45,21 +46,26 @@ class Workbench:
     salts: bool  # whether a salt can do that
 
 
+@dataclass(eq=False)
 class ServerTrials:
     """The `Trials` that a task's check is given. `adapter` is set once the server is known."""
 
-    def __init__(
-        self, url: str, settings: Settings, credentials: Credentials, bench: Workbench
-    ) -> None:
-        self.url, self.settings, self.credentials = url, settings, credentials
-        self.link = ServerLink(url, settings, credentials, partial(bench.appender.add, REQUESTS))
+    url: str
+    settings: Settings
+    credentials: Credentials
+    inputs: Inputs
+    trace: Trace | None
+    first_of_its_task: bool
+    bench: InitVar[Workbench]
+
+    def __post_init__(self, bench: Workbench) -> None:
+        emit, rows = partial(bench.appender.add, REQUESTS), self.inputs.rows
+        self.link = ServerLink(self.url, self.settings, self.credentials, emit)
         bench.cleanup.callback(self.link.client.close)
-        self.folder, self.say, self.launched = bench.appender.path, bench.say, not settings.host
+        self.folder, self.say, self.adapter = bench.appender.path, bench.say, Adapter(name="")
         self.writer = Writer(bench.nonce, SETUP_STAGE, 0, Calibration())
+        self.deck = Deck(rows, bench.nonce, 0, 1) if rows else None
         self.salt = f"{bench.nonce:x}" if bench.salts else None
-        self.deck: Deck | None = None
-        self.first_of_its_task = True
-        self.adapter = Adapter(name="")
         self._pages: dict[str, Response] = {}
         self._last = Attempt("")
         self._rate_limited_s = 0.0
@@ -84,9 +90,6 @@ class ServerTrials:
     def get(self, path: str) -> Any:
         page = self.page(path)
         return load_json(page.body) if page.status == 200 and not page.fault else None
-
-    def describe(self, model: str) -> Facts:
-        return self.adapter.describe(self.get, model)
 
     def fetch(self, method: str, path: str, headers: Mapping[str, str], body: bytes) -> Response:
         while self._waited_out(reply := self.link.fetch(method, path, headers, body)):

@@ -15,11 +15,11 @@ TELLING_BYTES = 1 << 16  # of a body, to know it again by. Hashing megabytes wou
 _PARTICULARS = re.compile(r"\?.*|/[^/]*\d{2}[^/]*|/\d(?=/|$)")  # a query, or an id in the path
 
 
-def fingerprint(call: Call) -> int:
+def fingerprint(call: Call, host: str | None) -> int:
     """The same for two calls that ask the same. A form's boundary is drawn anew for each."""
     body = call.body[:TELLING_BYTES] if isinstance(call.body, bytes) else b""
     boundary = call.headers.get("Content-Type", "").partition("boundary=")[2].encode()
-    return hash((call.method, call.path, body.replace(boundary, b"") if boundary else body))
+    return hash((host, call.method, call.path, body.replace(boundary, b"") if boundary else body))
 
 
 def route_of(call: Call) -> str:

@@ -13,7 +13,7 @@ from loadtest.config.bundled import is_bundled
 from loadtest.config.options import LOAD_FLAGS, OPTIONS
 from loadtest.config.urls import public_url, same_origin
 from loadtest.engine.observer import Observer
-from loadtest.engine.run import Interrupted, LoadRun, Start
+from loadtest.engine.run import Interrupted, LoadRun
 from loadtest.engine.scenario import Code, Scenario, read_scenario
 from loadtest.live.ending import EndingNote
 from loadtest.live.progress import Progress
@@ -93,13 +93,16 @@ class Master:
         if first:
             self._environment.process_exit_code = EXIT_NO_CONCLUSION
             self._stopping = False
-            flags = self._take_flags()
+            flags, options = self._take_flags(), self._options
             self._run = LoadRun(
-                lambda: self._scenario(flags),
-                self._workers,
-                self._observers,
+                read_scenario=lambda: self._scenario(flags),
+                workers=self._workers,
+                observers=self._observers,
                 in_thread=gevent.get_hub().threadpool.apply,
-                start=self._start(),
+                processes=options.processes,
+                run_time_s=self._run_time_s,
+                adds_workers=options.loadtest_adds_workers and not options.master,
+                resumed=Path(options.loadtest_resume) if options.loadtest_resume else None,
             )
             self._running = gevent.spawn(self._run.carry_out)
             self._running.link(self._take_exit_code)
@@ -108,15 +111,6 @@ class Master:
         self._running.join(timeout=1)
         # Whoever is stopping the runner ends the shape too, and must not be raced.
         return self._stopping or not self._running.ready()
-
-    def _start(self) -> Start:
-        options = self._options
-        return Start(
-            processes=options.processes,
-            run_time_s=self._run_time_s,
-            adds_workers=options.loadtest_adds_workers and not options.master,
-            resumed=Path(options.loadtest_resume) if options.loadtest_resume else None,
-        )
 
     def _take_exit_code(self, _: object = None) -> None:
         if self._run:

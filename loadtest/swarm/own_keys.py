@@ -42,9 +42,8 @@ class OwnKeys:
         self._given |= json.loads(os.environ.pop(_VARIABLE, "{}"))
 
     def put_into(self, briefing: Briefing) -> Briefing:
-        flags = {
-            n: t for n, t in briefing.flags.items() if n not in briefing.withheld
-        } | self._given
+        flags = {n: text for n, text in briefing.flags.items() if n not in briefing.withheld}
+        flags |= self._given
         if not all(briefing.withheld.values()):  # the master may have had them from the classes
             _, own = place_classes([c for c in self._classes if c.name in briefing.homes], flags)
             flags = {name: text for each in (*own.values(), flags) for name, text in each.items()}

@@ -46,9 +46,8 @@ class OwnPrompts:
         pictures = [self._pictures.get(url) for url in urls]
         stale = not all(picture and picture.changes_pixels for picture in pictures)
         if self._pictures and urls:
-            messages = [
-                with_other_urls(message, partial(self._new_url, lap)) for message in messages
-            ]
+            new_url = partial(self._new_url, lap)
+            messages = [with_other_urls(message, new_url) for message in messages]
         return replace(
             prompt, messages=messages, body=body, again=lap > 0, repeat=lap > 0 and stale
         )

@@ -145,7 +145,8 @@ class StageLoad:
         for at_s, row, sender, repeats in self._pattern.starts(share):
             due = self.began + at_s - self._lead_s
             self._paced_until = max(self._paced_until, due)
-            _pause_until(due)
+            # It always yields, so that a pacer that has fallen behind cannot starve the streams.
+            gevent.sleep(max(due - time.monotonic(), 0))
             if repeats:
                 self._spawn(self._repeat, self._pick_class()(self._environment))
             elif sender is not None and sender in latest and not latest[sender].ready():
@@ -257,8 +258,3 @@ class StageLoad:
             self.problem = self._supplies.credentials.redact(
                 f"The scenario raised {error!r} at {place.filename}, line {place.lineno}."
             )
-
-
-def _pause_until(moment: float) -> None:
-    """Always yields, so that a pacer that has fallen behind cannot starve the streams."""
-    gevent.sleep(max(moment - time.monotonic(), 0))

@@ -12,7 +12,6 @@ from loadtest.swarm.askings import Askings
 from loadtest.swarm.prompting import OwnPrompts
 from loadtest.tasks import chat, route
 from loadtest.tasks.pictures import Pictures
-from loadtest.tasks.registry import rank
 from loadtest.tasks.task import Call, Checked, Job, Task
 from loadtest.transport.client import Client
 from loadtest.transport.clock import LoopClock
@@ -20,16 +19,6 @@ from loadtest.transport.clock import LoopClock
 
 class Unchecked(BaseException):
     """Ends a visit that needs a target which has not been checked. Has its name and the task's."""
-
-
-@dataclass(frozen=True)
-class Line:
-    """The way to one target."""
-
-    host: str | None  # as records name it
-    client: Client
-    askings: Askings
-    leads: bool
 
 
 @dataclass(frozen=True)
@@ -47,15 +36,14 @@ class Supplies:
         self.settings = parse_settings(briefing.flags | briefing.withheld)
         self.credentials = read_credentials(self.settings)
         self.clock = LoopClock()
-        self.lines = {name: self._line(name, target) for name, target in briefing.targets.items()}
+        self.clients = {name: self._client(name, one) for name, one in briefing.targets.items()}
+        self.askings = Askings()
         lead, tasks = briefing.targets.get(briefing.lead), briefing.kind.split("+")
         self.leading_task, self.checked = tasks[0], lead.checked if lead else Checked(model="")
         self.prompts = OwnPrompts(briefing, self.checked)
         self.deck = self.prompts.deck
-        attaches = chat.TASK.name in tasks or route.TASK.name in tasks
-        self.pictures = Pictures(
-            briefing.inputs.images if attaches else [], chat.TASK.name in tasks
-        )
+        attached = briefing.inputs.images if {chat.TASK.name, route.TASK.name} & {*tasks} else []
+        self.pictures = Pictures(attached, for_chats=chat.TASK.name in tasks)
         self.visits_poll = False  # whether any has been seen to
         self.measures = {
             of: {m.name for m in briefing.measures if m.of == of} for of in ("request", "visit")
@@ -64,16 +52,15 @@ class Supplies:
         self.by_class = {name: self._of_class(name, own) for name, own in tasks_by_class.items()}
 
     def close(self) -> None:
-        for line in self.lines.values():
-            line.client.close()
+        for client in self.clients.values():
+            client.close()
 
-    def _line(self, name: str, target: Target) -> Line:
+    def _client(self, name: str, target: Target) -> Client:
         own = self.settings.of_target(name)
         url = target.launched_url or own.host or ""
         client = Client(url, read_credentials(own).headers, own, self.clock)
         client.keep_alive = target.keep_alive
-        host = name if self.briefing.several else None
-        return Line(host, client, Askings(), leads=name == self.briefing.lead)
+        return client
 
     def _of_class(self, name: str, tasks: Sequence[Task]) -> ClassSupplies:
         """Any class may send to a route, and to a target whose check vouches for the task."""
@@ -83,7 +70,7 @@ class Supplies:
             (at, task.name): self._calls(at, task, models.get((at, task.name)))
             for at, target in self.briefing.targets.items()
             for task in (*tasks, route.TASK)
-            if rank(task.name) >= rank(target.task) and task.protocol in (None, target.protocol)
+            if task.name in target.tasks
         }
         return ClassSupplies(self.settings.changed(own), homes, calls)
 

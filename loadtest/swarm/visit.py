@@ -30,7 +30,7 @@ from loadtest.runs import records
 from loadtest.runs.records import LARGEST_NUMBER
 from loadtest.swarm.askings import TELLING_BYTES, fingerprint, route_of
 from loadtest.swarm.reply import Pending, Reply
-from loadtest.swarm.supplies import ClassSupplies, Line, Supplies, Unchecked
+from loadtest.swarm.supplies import ClassSupplies, Supplies, Unchecked
 from loadtest.tasks.task import Call, Task
 from loadtest.transport.client import Client
 from loadtest.transport.sender import Sender
@@ -141,12 +141,13 @@ class Visit:
         supplies, name = self.supplies, host or self.own.homes.get(task.name, "")
         if (name, task.name) not in self.own.calls:
             name = self._target_at(name, task.name)
-        line, call = supplies.lines[name], self.own.calls[name, task.name](*arguments)
+        client, call = supplies.clients[name], self.own.calls[name, task.name](*arguments)
         if self.labels or labels:
             own = {str(name): str(value) for name, value in (labels or {}).items()}
             call = replace(call, labels=self.labels | call.labels | own)
         record = self.sender.blank(call)
-        record.step, record.visit, record.host = self.requests, self.number, line.host
+        record.step, record.visit = self.requests, self.number
+        record.host = name if supplies.briefing.several else None
         record.task = None if task.name == supplies.leading_task else task.name
         record.model = None if call.model == supplies.checked.model else call.model
         record.reuses = has_history or bool(self.trace_row and self.trace_row.blocks)
@@ -154,12 +155,12 @@ class Visit:
         self._last = None
         lag_s, self.lag_s = self.lag_s, 0
         sender = self.sender
-        if not (sender.sending and sender.send(line.client, call, record, self._due(), lag_s)):
+        if not (sender.sending and sender.send(client, call, record, self._due(), lag_s)):
             self.requests -= 1
             raise gevent.GreenletExit
         self._answered = True
         if self.tried is not None:
-            self.tried.append((record, line.client, call))
+            self.tried.append((record, client, call))
         response = call.response
         if record.outcome != "ok":
             self._failed, pause_s = True, max(_PAUSE_AFTER_FAILURE_S - record.e2e_ms / 1000, 0)
@@ -167,15 +168,13 @@ class Visit:
             gevent.sleep(pause_s)
             return Reply(False, task.text_of(call), response.status, response.headers)
         self.lag_s = max(time.monotonic() - response.at, 0)
-        self._note_asking(line, call, record)
-        if record.task or not line.leads:  # words were sized by the leading model's tokens
+        self._note_asking(call, record)
+        if record.task or name != supplies.briefing.lead:  # words were sized by the lead's tokens
             record.asked_input_tokens = None
         if own := vars(record):
             record.measures = self._checked(own, "request")
-        pending, tool_calls = self._held(record), getattr(response, "tool_calls", ())
-        return Reply(
-            True, task.text_of(call), response.status, response.headers, tool_calls, pending
-        )
+        pending, called = self._held(record), getattr(response, "tool_calls", ())
+        return Reply(True, task.text_of(call), response.status, response.headers, called, pending)
 
     def record(self, finished: bool) -> records.Visit:
         """Taken as the visit ends."""
@@ -237,10 +236,11 @@ class Visit:
         self._failed = True
         return self.sender.recordable(reason)
 
-    def _note_asking(self, line: Line, call: Call, record: records.Request) -> None:
-        askings, route, again = line.askings, f"{line.host} {route_of(call)}", call.again
+    def _note_asking(self, call: Call, record: records.Request) -> None:
+        askings, route, again = self.supplies.askings, f"{record.host} {route_of(call)}", call.again
         if again is None:  # the body is the scenario's own
-            asking, reply = fingerprint(call), hash(bytes(call.response.body[:TELLING_BYTES]))
+            asking = fingerprint(call, record.host)
+            reply = hash(bytes(call.response.body[:TELLING_BYTES]))
             again = askings.was_asked(asking)
             if self.drawn and self.drawn.again and not self._replies:
                 again, record.repeat = True, self.drawn.repeat

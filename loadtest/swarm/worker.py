@@ -68,8 +68,8 @@ class Worker:
             classes = briefed_classes(self._environment, briefing)
             briefing = self._own_keys.put_into(briefing)
             supplies = Supplies(briefing, {kind.__name__: tasks_of(kind) for kind in classes})
-            for line in supplies.lines.values():
-                line.client.give_back(line.client.connect())
+            for client in supplies.clients.values():
+                client.give_back(client.connect())
         except SetupError as error:
             return str(error)
         except NoConnection as error:
@@ -87,8 +87,7 @@ class Worker:
     def _try_visits(self, supplies: Supplies) -> TrialVisits:
         """Until they are done, or the next order comes."""
         load = StageLoad(self._environment, supplies, _TRIAL, draw=time.time_ns())
-        give_up = time.monotonic() + _LONGEST_TRIAL_S
-        clients = {name: line.client for name, line in supplies.lines.items()}
+        clients, give_up = supplies.clients, time.monotonic() + _LONGEST_TRIAL_S
         kept = {name: client.keep_alive for name, client in clients.items()}
         for client in clients.values():
             client.keep_alive = True
@@ -112,7 +111,7 @@ class Worker:
     def _run_stage(self, supplies: Supplies, begin: Begin) -> Order:
         """Until the next order, which is returned."""
         for name in begin.closing:
-            supplies.lines[name].client.keep_alive = False
+            supplies.clients[name].keep_alive = False
         with supplies.clock:
             load = StageLoad(self._environment, supplies, begin.stage, begin.visit_s)
             vitals = _Vitals(self._environment, supplies, load)

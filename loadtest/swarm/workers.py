@@ -42,7 +42,7 @@ class LocustWorkers:
         self._rows_used = 0  # of the dataset, by all of them so far
         self._members: dict[str, _Member] = {}
         self._batches: list[Batch] = []
-        self._visit_s, self._closing = 0.0, list[str]()
+        self.visit_s, self._closing = 0.0, list[str]()
 
     @property
     def count(self) -> int:
@@ -85,14 +85,11 @@ class LocustWorkers:
         self._rows_used = max(self._rows_used, tried.rows_used)
         return tried
 
-    def expect_visits_of(self, seconds: float) -> None:
-        self._visit_s = seconds
-
     def begin(self, stage: Stage) -> None:
         for member in self._members.values():
             member.reporting = True
             member.silence.end()
-        self._tell(messages.Begin(stage, self._visit_s, self._closing))
+        self._tell(messages.Begin(stage, self.visit_s, self._closing))
 
     def drain(self, seconds: float) -> None:
         self._tell(messages.Drain(seconds))

@@ -9,16 +9,14 @@ from typing import Any, cast
 import msgspec
 
 from loadtest.config.measures import OF_STREAMS
-from loadtest.config.settings import Settings
 from loadtest.runs.records import Grade, Request
-from loadtest.tasks import pictures, structured, text
+from loadtest.tasks import pictures, route, structured, text
 from loadtest.tasks.chat_reply import count_output, cut_by_the_server, fault_of
 from loadtest.tasks.models import LIST_PATH
-from loadtest.tasks.task import Body, Call, Checked, Inputs, Job, Task, Trials
+from loadtest.tasks.task import Body, Call, Job, Task
 from loadtest.workload.dataset import matches
-from loadtest.workload.prompts import Prompt, Writer, has_shape, text_of
+from loadtest.workload.prompts import Prompt, has_shape, text_of
 from loadtest.workload.rows import Message, image_urls
-from loadtest.workload.trace import Trace
 from servers.protocols.openai import ChatStream
 
 # Fields that are not every server's, and what it means to go without each.
@@ -53,6 +51,8 @@ class ChatCalls:
         """A trial only shows that the server works, so it `judges` no answer."""
         self._job, self._judges = job, judges
         self._refused = _dialect(job).refused
+        if judges:
+            structured.get_ready()
 
     def __call__(
         self,
@@ -151,10 +151,6 @@ def _trial(job: Job, prompt: Prompt) -> Call:
     return ChatCalls(job, judges=False)(prompt)
 
 
-def _small_call(job: Job, writer: Writer) -> Call:
-    return _trial(job, text.short_prompt(writer, answer=_dialect(job).short_answer))
-
-
 class _Check(text.TextCheck):
     def greet(self) -> Request:
         """Change the request, one thing at a time, until the server takes it."""
@@ -191,27 +187,18 @@ class _Check(text.TextCheck):
         return None
 
 
-def _check(trials: Trials, settings: Settings, inputs: Inputs, trace: Trace | None) -> Checked:
-    return _Check(trials, settings, inputs, _trial, settings.output_tokens.largest).run(trace)
-
-
-def _calls(job: Job) -> ChatCalls:
-    structured.get_ready()
-    return ChatCalls(job)
-
-
 TASK = Task(
     name="llm",
-    calls=_calls,
-    flags=text.FLAGS
-    | pictures.FLAGS
-    | {"output-tokens", "trace", "speed-up", "turns", "endpoint", "measure-cost-split"},
+    calls=ChatCalls,
+    flags=route.TASK.flags | {"endpoint", "measure-cost-split"},
     protocol="openai",
     bundled_server="simulator",
     first_path=LIST_PATH,
     read_inputs=pictures.read_rows_and_pictures,
-    check=_check,
-    small_call=_small_call,
+    check=lambda trials: _Check(trials, _trial, trials.settings.output_tokens.largest).run(),
+    small_call=lambda job, writer: _trial(
+        job, text.short_prompt(writer, _dialect(job).short_answer)
+    ),
     text_of=lambda call: cast(ChatStream, call.response).text,
     latencies=OF_STREAMS,
     work=("input_tokens", "output_tokens"),

@@ -41,7 +41,7 @@ class ModelList:
     def choose(self, wanted: str | None) -> str:
         """A name that the list lacks is kept, to be tried."""
         only = self.names[0] if len(self.names) == 1 and "*" not in self.names[0] else None
-        if wanted and (self.has(wanted) or not (only and self._trials.launched)):
+        if wanted and (self.has(wanted) or not only or self._trials.settings.host):
             return wanted
         if only:
             return only

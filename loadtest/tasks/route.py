@@ -7,12 +7,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from loadtest.config.credentials import header_secrets
-from loadtest.config.settings import Settings
 from loadtest.config.withholding import without_keys
 from loadtest.runs.records import Request
 from loadtest.tasks import pictures, text
-from loadtest.tasks.task import Call, Checked, Inputs, Job, Task, Trials
-from loadtest.workload.trace import Trace
+from loadtest.tasks.task import Call, Checked, Job, Task, Trials
 from servers.protocols.route import RouteReply
 from servers.vision.formats import media_type
 
@@ -78,10 +76,10 @@ def _is_image(file: Any) -> bool:
     return isinstance(content, bytes) and media_type(io.BytesIO(content)) is not None
 
 
-def _check(trials: Trials, settings: Settings, inputs: Inputs, trace: Trace | None) -> Checked:
+def _check(trials: Trials) -> Checked:
     """Only the scenario knows the routes, so they are checked by a trial visit."""
-    checked = Checked(model=settings.model or "service", rows=inputs.row_counts)
-    return text.with_replay(checked, settings, trace)
+    checked = Checked(model=trials.settings.model or "service", rows=trials.inputs.row_counts)
+    return text.with_replay(checked, trials)
 
 
 TASK = Task(

@@ -27,7 +27,7 @@ from loadtest.workload.renewal import Shared
 from loadtest.workload.replay import Replay
 from loadtest.workload.rows import PackedRows
 from loadtest.workload.trace import Trace
-from servers.adapter import Facts
+from servers.adapter import Adapter, Facts
 from servers.errors import SetupError
 from servers.protocols.http import Response
 
@@ -95,7 +95,10 @@ class Checked(msgspec.Struct, frozen=True, kw_only=True):
 class Trials(Protocol):
     """The server before any load. What is sent here is in no figure."""
 
-    launched: bool  # whether loadtest started it
+    settings: Settings  # this target's
+    inputs: Inputs
+    trace: Trace | None
+    adapter: Adapter
     first_of_its_task: bool  # False if another target has had this task's check
     writer: Writer  # of random words that the load will not use
     deck: Deck | None  # and of the dataset's rows
@@ -111,9 +114,6 @@ class Trials(Protocol):
 
     def refusal(self, path: str, what: str, cure: str) -> SetupError:
         """The error for a page that was of no use. A refused key or a redirect has its own cure."""
-
-    def describe(self, model: str) -> Facts:
-        """What the server's adapter can learn about the model."""
 
     def fetch(self, method: str, path: str, headers: Mapping[str, str], body: bytes) -> Response:
         """A whole reply that needs no record. Raises SetupError if none comes."""
@@ -154,8 +154,8 @@ class Task:
     times_a_warm_start: bool = False
     first_path: str = "/"  # asked for first, to see whether anything answers
     read_inputs: Callable[[Settings, Say], Inputs] = lambda settings, say: Inputs()
-    check: Callable[[Trials, Settings, Inputs, Trace | None], Checked] = (
-        lambda trials, settings, inputs, trace: Checked(model=settings.model or "service")
+    check: Callable[[Trials], Checked] = lambda trials: Checked(
+        model=trials.settings.model or "service"
     )
     # A cheap request that shows whether the server still works. Without it, a visit is tried.
     small_call: Callable[[Job, Writer], Call] | None = None

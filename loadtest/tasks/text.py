@@ -30,7 +30,6 @@ from loadtest.workload.prompts import (
     user_says,
 )
 from loadtest.workload.replay import prepare_replay
-from loadtest.workload.trace import Trace
 from servers.errors import SetupError
 from servers.protocols.openai_usage import Usage
 
@@ -62,10 +61,10 @@ def read_rows(settings: Settings, say: Say) -> Inputs:
     )
 
 
-def with_replay(checked: Checked, settings: Settings, trace: Trace | None) -> Checked:
-    if not trace:
+def with_replay(checked: Checked, trials: Trials) -> Checked:
+    if not (trace := trials.trace):
         return checked
-    limits = settings.speed_up, settings.stage_time, checked.server.context_tokens
+    limits = trials.settings.speed_up, trials.settings.stage_time, checked.server.context_tokens
     replay, warnings = prepare_replay(trace, *limits)
     return msgspec.structs.replace(
         checked,
@@ -75,7 +74,7 @@ def with_replay(checked: Checked, settings: Settings, trace: Trace | None) -> Ch
     )
 
 
-def short_prompt(writer: Writer, words: int = SHORT_WORDS, answer: int = SHORT_ANSWER) -> Prompt:
+def short_prompt(writer: Writer, answer: int = SHORT_ANSWER, words: int = SHORT_WORDS) -> Prompt:
     return Prompt(user_says(writer.words(words)[:-1]), answer, fixed=True)
 
 
@@ -148,13 +147,9 @@ class TextCheck:
     """
 
     def __init__(
-        self,
-        trials: Trials,
-        settings: Settings,
-        inputs: Inputs,
-        call: Callable[[Job, Prompt], Call],
-        longest_answer: int = 0,
+        self, trials: Trials, call: Callable[[Job, Prompt], Call], longest_answer: int = 0
     ) -> None:
+        settings, inputs = trials.settings, trials.inputs
         self._trials, self._settings, self._inputs = trials, settings, inputs
         self._call, self._longest_answer = call, longest_answer
         self._short_answer = SHORT_ANSWER
@@ -163,12 +158,12 @@ class TextCheck:
         aliases = [*self._models.other_names(model), *settings.model_alias]
         self._facts = Checked(model=model, aliases=aliases, rows=inputs.row_counts)
 
-    def run(self, trace: Trace | None) -> Checked:
-        self._learn(server=self._trials.describe(self._facts.model))
+    def run(self) -> Checked:
+        self._learn(server=self._trials.adapter.describe(self._trials.get, self._facts.model))
         first = self.greet()
         self._settle_model(first)
         self._learn(first_request_ms=first.e2e_ms)
-        self._facts = with_replay(self._facts, self._settings, trace)
+        self._facts = with_replay(self._facts, self._trials)
         if not self._trials.deck or self._settings.measure_cost_split:
             self._calibrate(first)
         if deck := self._trials.deck:
@@ -193,13 +188,12 @@ class TextCheck:
         return functools.partial(self._call, job, prompt)
 
     def _send_short(self, words: int = SHORT_WORDS, **facts: object) -> Request:
-        prompt = short_prompt(self._trials.writer, words, self._short_answer)
+        prompt = short_prompt(self._trials.writer, self._short_answer, words)
         return self._trials.send(self._maker(prompt, **facts))
 
     def _send_long(self, prompt: Prompt) -> Request:
-        return self._trials.send(
-            self._maker(prompt), prompt.output_tokens if prompt.fixed else None
-        )
+        expected_tokens = prompt.output_tokens if prompt.fixed else None
+        return self._trials.send(self._maker(prompt), expected_tokens)
 
     def _try_rows(self, deck: Deck) -> Request:
         """One row that the server refuses is a failure for the load to count, not a bad set-up."""
@@ -222,7 +216,7 @@ class TextCheck:
         sample = self._inputs.answers_sample
         if not (sample and self._longest_answer) or first.reasoning_tokens or first.unanswered:
             return
-        short = short_prompt(self._trials.writer, answer=self._short_answer)
+        short = short_prompt(self._trials.writer, self._short_answer)
         longer = replace(short, messages=user_says(f"{text_of(short.messages)} {sample}"))
         without, within = (self._trials.send(self._maker(prompt)) for prompt in (short, longer))
         more = (within.input_tokens or 0) - (without.input_tokens or 0)
@@ -316,7 +310,7 @@ class TextCheck:
         words = min(max(inputs // 2, 3 * SHORT_WORDS), _LONGEST_CALIBRATION_WORDS)
         counted = [(SHORT_WORDS, first), (words, self._must_succeed(self._send_short(words)))]
         words = self._calibration(counted).words_for(inputs)
-        largest = self._send_long(short_prompt(self._trials.writer, words, outputs))
+        largest = self._send_long(short_prompt(self._trials.writer, outputs, words))
         self._must_succeed(largest)
         typical = settings.output_tokens.mean / settings.output_tokens.largest
         first_ms = largest.ttft_ms or largest.e2e_ms
@@ -343,9 +337,7 @@ def task(name: str, call: Callable[..., Call], trial: Callable[[Job, Prompt], Ca
         bundled_server="simulator",
         first_path=LIST_PATH,
         read_inputs=read_rows,
-        check=lambda trials, settings, inputs, trace: TextCheck(
-            trials, settings, inputs, trial
-        ).run(trace),
+        check=lambda trials: TextCheck(trials, trial).run(),
         small_call=lambda job, writer: trial(job, short_prompt(writer)),
     )
 

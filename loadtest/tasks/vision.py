@@ -22,7 +22,6 @@ from loadtest.tasks.pictures import read_pictures
 from loadtest.tasks.task import Call, Checked, Inputs, Job, Say, Task, Trials
 from loadtest.workload.images import groups_of, item_names
 from loadtest.workload.prompts import Writer
-from loadtest.workload.trace import Trace
 from servers.adapter import Facts
 from servers.protocols.http import Response
 from servers.vision.formats import content_digest
@@ -106,10 +105,11 @@ def _small_call(job: Job, writer: Writer) -> Call:
     return _calls(dataclasses.replace(job, inputs=inputs))(random.Random(0))
 
 
-def _check(trials: Trials, settings: Settings, inputs: Inputs, trace: Trace | None) -> Checked:
+def _check(trials: Trials) -> Checked:
     """Agree on the request's form, time a warm request, and score the images."""
     from loadtest.workload.vision import negotiate
 
+    settings, inputs = trials.settings, trials.inputs
     first_ms: list[float] = []
 
     def http(
@@ -130,7 +130,7 @@ def _check(trials: Trials, settings: Settings, inputs: Inputs, trace: Trace | No
         class_names=settings.class_names,
         embedding=settings.embedding_output,
     )
-    facts = trials.describe(plan.model)
+    facts = trials.adapter.describe(trials.get, plan.model)
     # A run has one accuracy, and another model's answers are no change in the first one's.
     unscored = [image.path for image in inputs.images if not trials.first_of_its_task]
     plan = msgspec.structs.replace(plan, unscored=unscored or _among(inputs, facts.calibrated_on))
@@ -144,11 +144,7 @@ def _check(trials: Trials, settings: Settings, inputs: Inputs, trace: Trace | No
         request_s=warm.e2e_ms / 1000,
         first_request_ms=first_ms[0],
         rows=inputs.row_counts,
-        warnings=[
-            *_precision_warnings(facts),
-            *plan.warnings,
-            *_score(http, plan, inputs, trials),
-        ],
+        warnings=[*_precision_warnings(facts), *plan.warnings, *_score(http, plan, trials)],
     )
 
 
@@ -157,14 +153,14 @@ def _among(inputs: Inputs, digests: Collection[str]) -> list[str]:
     return [path for path in paths if content_digest(Path(path)) in digests]
 
 
-def _score(http: "Http", plan: "VisionPlan", inputs: Inputs, trials: Trials) -> list[str]:
+def _score(http: "Http", plan: "VisionPlan", trials: Trials) -> list[str]:
     """Writes the answers to the run's folder, unless it is being resumed. Returns warnings."""
     from loadtest.workload.vision_scoring import score
 
     if (trials.folder / answers.ANSWERS).exists() or not trials.first_of_its_task:
         return []
     unscored = set(plan.unscored)
-    images = [image for image in inputs.images if image.path not in unscored]
+    images = [image for image in trials.inputs.images if image.path not in unscored]
     held_out = [f"INT8 was calibrated on {len(unscored):,} of the images, so they are not scored."]
     if not (scores := images and score(http, plan, images, trials.say)):
         return held_out * bool(unscored)
