@@ -45,7 +45,12 @@ class Settings(
     @property
     def notices(self) -> list[str]:
         """How flags that may be slips were read. Every output shows these before its result."""
-        return list(_notices(self.flags))
+        return [
+            f"--{name} {text} was read as a list: {' and '.join(text.split(','))}. For one "
+            "number, write it without a comma."
+            for name in ("input-tokens", "rate", "concurrency")
+            if _may_be_one_number(text := self.flags.get(name, ""))
+        ]
 
     @property
     def peak(self) -> float | None:
@@ -113,15 +118,6 @@ def _values(flags: Flags) -> dict[str, Any]:
             shown = "" if option.private else f", not '{text}'"
             raise SetupError(f"--{name} takes {expected}{shown}.") from None
     return values
-
-
-def _notices(flags: Flags) -> Iterator[str]:
-    for name in ("input-tokens", "rate", "concurrency"):
-        if _may_be_one_number(text := flags.get(name, "")):
-            yield (
-                f"--{name} {text} was read as a list: {' and '.join(text.split(','))}. For one "
-                "number, write it without a comma."
-            )
 
 
 def _may_be_one_number(text: str) -> bool:

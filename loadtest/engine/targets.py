@@ -45,14 +45,14 @@ class Targets:
         # A task of another protocol, such as vision beside chat, has --images as its dataset.
         dataset = {"dataset": settings.images} if settings.images else {}
         self._inputs_apart = {
-            name: task.read_inputs(settings.changed(dataset, ["dataset"]), bench.say)
+            name: task.read_inputs(settings.changed(dataset, ["dataset"]))
             for name, task in scenario.tasks.items()
             if task.protocol not in (None, scenario.task.protocol)
         }
         members = scenario.code.members
         if self._inputs_apart and not any(name in members for name in ("images", "image_files")):
             settings = settings.changed({}, without=pictures.FLAGS)
-        self._inputs = as_sent(scenario.task.read_inputs(settings, bench.say), settings, members)
+        self._inputs = as_sent(scenario.task.read_inputs(settings), settings, members)
         refuse_changed_rows(self._inputs.row_counts, self._inputs.warnings, settings)
         self._all_inputs = [self._inputs, *self._inputs_apart.values()]
         self._trace = read_trace(settings.trace) if settings.trace else None
@@ -109,11 +109,11 @@ class Targets:
                 f"--target {name} would have no effect: no trial visit sent to it. Name it as a "
                 "class's host or a call's host=, or drop it."
             )
-        own = {flag: text for flag, text in scenario.given.items() if flag in OF_ONE_ADDRESS}
+        own = {flag: scenario.given[flag] for flag in OF_ONE_ADDRESS if flag in scenario.given}
         if own and own_name not in self.setups:
             raise SetupError(
-                f"--{min(own)} would have no effect: it is for the run's own address, and "
-                "every request names another. Give it inside that one's --target."
+                f"--{next(iter(own))} would have no effect: it is for the run's own address, "
+                "and every request names another. Give it inside that one's --target."
             )
         given[own_name] = own | given.get(own_name, {})
         for name, setup in self.setups.items() if self.several else ():

@@ -148,10 +148,8 @@ class ServerTrials:
         if kind == "http_429":
             return "The key's rate limit or quota is used up. Raise it, or use another key."
         if kind.startswith("http_3"):
-            target = (
-                f", and it points to {public_url(attempt.location)}" if attempt.location else ""
-            )
-            return f"Redirects are not followed{target}. Give the final address as --host."
+            to = f", and it points to {public_url(attempt.location)}" if attempt.location else ""
+            return f"Redirects are not followed{to}. Give the final address as --host."
         if kind in _UNREACHABLE:
             return f"Check that the server is running.{self._unused_proxy()}"
         return None

@@ -60,21 +60,18 @@ class Source:
 
     def members(self) -> set[str]:
         """Every attribute and keyword, and every name that is given a value."""
-        names = {
-            n.id for n in self._nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)
-        }
+        variables = (node for node in self._nodes if isinstance(node, ast.Name))
+        names = {node.id for node in variables if isinstance(node.ctx, ast.Store)}
         names |= {node.arg for node in self._nodes if isinstance(node, ast.keyword) and node.arg}
         return names | {node.attr for node in self._nodes if isinstance(node, ast.Attribute)}
 
     def keywords_of(self, *methods: str) -> list[str]:
         """Those in any call of these, made directly or through `functools.partial`."""
-        calls = (node for node in self._nodes if isinstance(node, ast.Call))
-        ours = (
-            c
-            for c in calls
-            if any(getattr(f, "attr", "") in methods for f in (c.func, *c.args[:1]))
-        )
-        return list(dict.fromkeys(word.arg for call in ours for word in call.keywords if word.arg))
+        words: list[ast.keyword] = []
+        for call in (node for node in self._nodes if isinstance(node, ast.Call)):
+            if any(getattr(f, "attr", "") in methods for f in (call.func, *call.args[:1])):
+                words += call.keywords
+        return list(dict.fromkeys(word.arg for word in words if word.arg))
 
 
 def _own_modules() -> list[str]:

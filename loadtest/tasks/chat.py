@@ -15,7 +15,7 @@ from loadtest.tasks.chat_reply import count_output, cut_by_the_server, fault_of
 from loadtest.tasks.models import LIST_PATH
 from loadtest.tasks.task import Body, Call, Job, Task
 from loadtest.workload.dataset import matches
-from loadtest.workload.prompts import Prompt, has_shape, text_of
+from loadtest.workload.prompts import Prompt, Writer, has_shape, text_of
 from loadtest.workload.rows import Message, image_urls
 from servers.protocols.openai import ChatStream
 
@@ -151,6 +151,10 @@ def _trial(job: Job, prompt: Prompt) -> Call:
     return ChatCalls(job, judges=False)(prompt)
 
 
+def _small_call(job: Job, writer: Writer) -> Call:
+    return _trial(job, text.short_prompt(writer, _dialect(job).short_answer))
+
+
 class _Check(text.TextCheck):
     def greet(self) -> Request:
         """Change the request, one thing at a time, until the server takes it."""
@@ -196,9 +200,7 @@ TASK = Task(
     first_path=LIST_PATH,
     read_inputs=pictures.read_rows_and_pictures,
     check=lambda trials: _Check(trials, _trial, trials.settings.output_tokens.largest).run(),
-    small_call=lambda job, writer: _trial(
-        job, text.short_prompt(writer, _dialect(job).short_answer)
-    ),
+    small_call=_small_call,
     text_of=lambda call: cast(ChatStream, call.response).text,
     latencies=OF_STREAMS,
     work=("input_tokens", "output_tokens"),

@@ -12,7 +12,7 @@ import numpy as np
 
 from loadtest.config.settings import Settings
 from loadtest.runs.records import RowCounts
-from loadtest.tasks.task import Body, Inputs, Say
+from loadtest.tasks.task import Body, Inputs
 from loadtest.tasks.text import encode_body, read_rows
 from loadtest.workload.images import Image, bundled_images, image_file, read_images
 from loadtest.workload.new_pixels import Picture
@@ -28,12 +28,10 @@ _MOST_BYTES = 256 << 20  # every worker holds them all
 _UNREADABLE_LISTED = 20
 
 
-def read_pictures(path: str | None, say: Say) -> Inputs:
+def read_pictures(path: str | None) -> Inputs:
     """The bundled photos, if there is no path."""
     found = read_images(path) if path else bundled_images()
     warnings = list(found.warnings)
-    for problem in found.unreadable:
-        say(f"Unreadable, and left out: {problem}")
     if found.unreadable:
         listed = "; ".join(found.unreadable[:_UNREADABLE_LISTED])
         warnings.append(f"{len(found.unreadable):,} unreadable images were left out: {listed}")
@@ -41,11 +39,11 @@ def read_pictures(path: str | None, say: Say) -> Inputs:
     return Inputs(images=found.images, row_counts=counts, warnings=warnings)
 
 
-def read_rows_and_pictures(settings: Settings, say: Say) -> Inputs:
-    inputs = read_rows(settings, say)
+def read_rows_and_pictures(settings: Settings) -> Inputs:
+    inputs = read_rows(settings)
     if not (settings.images or settings.images_per_request):
         return inputs
-    pictures = read_pictures(settings.images, say)
+    pictures = read_pictures(settings.images)
     warnings = [*inputs.warnings, *pictures.warnings]
     return msgspec.structs.replace(inputs, images=pictures.images, warnings=warnings)
 

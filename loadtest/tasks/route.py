@@ -10,7 +10,7 @@ from loadtest.config.credentials import header_secrets
 from loadtest.config.withholding import without_keys
 from loadtest.runs.records import Request
 from loadtest.tasks import pictures, text
-from loadtest.tasks.task import Call, Checked, Job, Task, Trials
+from loadtest.tasks.task import Call, Job, Task, no_check
 from servers.protocols.route import RouteReply
 from servers.vision.formats import media_type
 
@@ -76,18 +76,12 @@ def _is_image(file: Any) -> bool:
     return isinstance(content, bytes) and media_type(io.BytesIO(content)) is not None
 
 
-def _check(trials: Trials) -> Checked:
-    """Only the scenario knows the routes, so they are checked by a trial visit."""
-    checked = Checked(model=trials.settings.model or "service", rows=trials.inputs.row_counts)
-    return text.with_replay(checked, trials)
-
-
 TASK = Task(
     name="route",
     calls=lambda job: functools.partial(_call, job),
     flags=text.FLAGS | pictures.FLAGS | {"output-tokens", "trace", "speed-up", "turns"},
     bundled_server="simulator",
     read_inputs=pictures.read_rows_and_pictures,
-    check=_check,
+    check=lambda trials: text.with_replay(no_check(trials), trials),
     latencies=("ttft", "itl"),  # of a streamed reply's events
 )

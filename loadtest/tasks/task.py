@@ -138,6 +138,11 @@ class Job:
     checked: Checked
 
 
+def no_check(trials: Trials) -> Checked:
+    """Only the scenario knows the requests, so they are checked by a trial visit."""
+    return Checked(model=trials.settings.model or "service", rows=trials.inputs.row_counts)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Task:
     """One kind of request. Only `name` and `calls` are required."""
@@ -153,10 +158,8 @@ class Task:
     # Started twice, so that the second start is timed with the model's caches warm.
     times_a_warm_start: bool = False
     first_path: str = "/"  # asked for first, to see whether anything answers
-    read_inputs: Callable[[Settings, Say], Inputs] = lambda settings, say: Inputs()
-    check: Callable[[Trials], Checked] = lambda trials: Checked(
-        model=trials.settings.model or "service"
-    )
+    read_inputs: Callable[[Settings], Inputs] = lambda settings: Inputs()
+    check: Callable[[Trials], Checked] = no_check
     # A cheap request that shows whether the server still works. Without it, a visit is tried.
     small_call: Callable[[Job, Writer], Call] | None = None
     # The `text` of the reply that a scenario gets.

@@ -13,7 +13,7 @@ from loadtest.config.lengths import TEMPLATE_TOKENS, falls_short
 from loadtest.config.settings import Settings
 from loadtest.runs.records import Request, RowCounts
 from loadtest.tasks.models import LIST_PATH, ModelList, other_model
-from loadtest.tasks.task import Call, Checked, Inputs, Job, Say, Task, Trials
+from loadtest.tasks.task import Call, Checked, Inputs, Job, Task, Trials
 from loadtest.workload import renewal
 from loadtest.workload.dataset import read_dataset
 from loadtest.workload.dataset_fields import CHAT_FIELDS
@@ -46,7 +46,7 @@ _TOO_LONG = re.compile(
 _REFUSALS = ("http_400", "http_422", "http_500", "stream_error")
 
 
-def read_rows(settings: Settings, say: Say) -> Inputs:
+def read_rows(settings: Settings) -> Inputs:
     if not settings.dataset:
         return Inputs()
     dataset = read_dataset(settings.dataset)

@@ -1,7 +1,6 @@
 """The task "vision": images to a server of the Open Inference Protocol.
 
-Its check also scores the images once each, so accuracy is known before any load. The modules that
-do the work are imported late, so that other kinds of run start without them.
+Its check also scores the images once each, so accuracy is known before any load.
 """
 
 import dataclasses
@@ -10,7 +9,6 @@ import random
 import time
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -19,16 +17,17 @@ from loadtest.config.settings import Settings
 from loadtest.runs import answers
 from loadtest.runs.records import Grade, Request
 from loadtest.tasks.pictures import read_pictures
-from loadtest.tasks.task import Call, Checked, Inputs, Job, Say, Task, Trials
+from loadtest.tasks.task import Call, Checked, Inputs, Job, Task, Trials
+from loadtest.workload import coco_scoring
 from loadtest.workload.images import groups_of, item_names
+from loadtest.workload.oip_model import Http
 from loadtest.workload.prompts import Writer
+from loadtest.workload.vision import BUSY_STATUSES, Payload, Payloads, VisionPlan, negotiate, spread
+from loadtest.workload.vision_scoring import score
 from servers.adapter import Facts
 from servers.protocols.http import Response
+from servers.protocols.oip import error_message
 from servers.vision.formats import content_digest
-
-if TYPE_CHECKING:
-    from loadtest.workload.oip_model import Http
-    from loadtest.workload.vision import Payload, VisionPlan
 
 _FLAGS = ("provider", "precision", "preprocess", "class-names", "embedding-output")
 _ONE_CALIBRATES_IN = 4  # of a dataset's images, for INT8. The rest are left to score it
@@ -39,11 +38,8 @@ class _Reply(Response):
     """Judged by its tensors."""
 
 
-def _read_inputs(settings: Settings, say: Say) -> Inputs:
-    from loadtest.workload import coco_scoring
-    from loadtest.workload.vision import spread
-
-    inputs = read_pictures(settings.dataset, say)
+def _read_inputs(settings: Settings) -> Inputs:
+    inputs = read_pictures(settings.dataset)
     if any(image.boxes for image in inputs.images):
         coco_scoring.require_library()
     if not settings.dataset:
@@ -52,20 +48,15 @@ def _read_inputs(settings: Settings, say: Say) -> Inputs:
     return msgspec.structs.replace(inputs, calibration_images=[one.path for one in held_out])
 
 
-def _plan(job: Job) -> "VisionPlan":
-    from loadtest.workload.vision import VisionPlan
-
+def _plan(job: Job) -> VisionPlan:
     return msgspec.msgpack.decode(job.checked.details, type=VisionPlan)
 
 
 def _calls(job: Job) -> Callable[[random.Random], Call]:
-    from loadtest.workload.vision import BUSY_STATUSES, Payloads
-    from servers.protocols.oip import error_message
-
     payloads, names = Payloads(_plan(job), job.inputs.images), item_names(job.inputs.images)
     unscored = set(_plan(job).unscored)
 
-    def read(payload: "Payload", reply: Response, record: Request) -> None:
+    def read(payload: Payload, reply: Response, record: Request) -> None:
         def naming_the_files(cause: str) -> str:
             return f"{', '.join(names[image.path] for image in payload.images)}: {cause}"
 
@@ -107,8 +98,6 @@ def _small_call(job: Job, writer: Writer) -> Call:
 
 def _check(trials: Trials) -> Checked:
     """Agree on the request's form, time a warm request, and score the images."""
-    from loadtest.workload.vision import negotiate
-
     settings, inputs = trials.settings, trials.inputs
     first_ms: list[float] = []
 
@@ -153,10 +142,8 @@ def _among(inputs: Inputs, digests: Collection[str]) -> list[str]:
     return [path for path in paths if content_digest(Path(path)) in digests]
 
 
-def _score(http: "Http", plan: "VisionPlan", trials: Trials) -> list[str]:
+def _score(http: Http, plan: VisionPlan, trials: Trials) -> list[str]:
     """Writes the answers to the run's folder, unless it is being resumed. Returns warnings."""
-    from loadtest.workload.vision_scoring import score
-
     if (trials.folder / answers.ANSWERS).exists() or not trials.first_of_its_task:
         return []
     unscored = set(plan.unscored)

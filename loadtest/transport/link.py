@@ -38,9 +38,7 @@ class ServerLink:
     ) -> None:
         self._clock = LoopClock()
         self.client = Client(url, credentials.headers, settings, self._clock)
-        self._sender = Sender(
-            self._clock, credentials, stage=SETUP_STAGE, began=monotonic(), emit=emit
-        )
+        self._sender = Sender(self._clock, credentials, SETUP_STAGE, monotonic(), emit)
         self._knows_keep_alive = False
         self._exchanges = 0
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import gevent
@@ -20,26 +21,22 @@ from servers.protocols.route_content import fault_of_whole
 _LONGEST_MESSAGE = 400
 
 
+@dataclass(eq=False)
 class Sender:
     """Sends for one stage, whose clock reads 0 at `began`, and hands each record to `emit`.
 
     Successes are left for the caller to emit, once a scenario can no longer fail them.
     """
 
-    def __init__(
-        self,
-        clock: LoopClock,
-        credentials: Credentials,
-        *,
-        stage: int,
-        began: float,
-        emit: Callable[[Request], None],
-        worker: int = 0,
-        most_in_flight: int = 1,
-    ) -> None:
-        self._clock, self._credentials = clock, credentials
-        self.stage, self.began, self._worker = stage, began, worker
-        self.emit, self._most_in_flight = emit, most_in_flight
+    clock: LoopClock
+    credentials: Credentials
+    stage: int
+    began: float
+    emit: Callable[[Request], None]
+    worker: int = 0
+    most_in_flight: int = 1
+
+    def __post_init__(self) -> None:
         self.sending = True
         self.started = 0
         self.in_flight: dict[int, tuple[Call, Request]] = {}
@@ -48,10 +45,10 @@ class Sender:
 
     def blank(self, call: Call) -> Request:
         """The call's record, for the caller to add to before it is sent."""
-        return Request(self.stage, 0, "cancelled", 0, self._worker, labels=call.labels)
+        return Request(self.stage, 0, "cancelled", 0, self.worker, labels=call.labels)
 
     def recordable(self, message: str, secrets: Sequence[str] = ()) -> str:
-        return self._credentials.including(secrets).redact(message)[:_LONGEST_MESSAGE]
+        return self.credentials.including(secrets).redact(message)[:_LONGEST_MESSAGE]
 
     def cancel_all(self) -> None:
         """End the calls that are left: those of greenlets that a scenario started itself."""
@@ -79,7 +76,7 @@ class Sender:
             if not self.sending:
                 client.give_back(connection)
                 return False
-            if due and len(self.in_flight) >= self._most_in_flight:
+            if due and len(self.in_flight) >= self.most_in_flight:
                 client.give_back(connection)
                 raise NoConnection("not_sent", "--max-in-flight requests were already in flight.")
             self.in_flight[id(call)] = call, record
@@ -89,7 +86,7 @@ class Sender:
             finally:
                 record.send_lag_ms = _ms((timing.sent_at or ready) - ready + lag_s)
         except NoConnection as error:
-            self._clock.sleep_until(due or entered)
+            self.clock.sleep_until(due or entered)
             call.response.at = time.monotonic()
             call.response.fail(error.kind, error.message)
             call.response.release()
@@ -113,9 +110,9 @@ class Sender:
                 connected = time.monotonic()
                 record.connect_ms = _ms(connected - asked)
                 # The wait for the server is not send lag, but time before and after it is.
-                waited_s = self._clock.sockets.watched_until - max(asked, due)
+                waited_s = self.clock.sockets.watched_until - max(asked, due)
                 ready += max(waited_s, 0) if record.scheduled else connected - asked
-            self._clock.sleep_until(due)
+            self.clock.sleep_until(due)
             if connection.open:
                 return connection, ready
             if record.connect_ms:
@@ -137,8 +134,8 @@ class Sender:
             record.message = self.recordable(message, call.secrets)
         elif response.settled:
             record.outcome = "ok"
-            record.answer = record.answer and self._credentials.redact(record.answer)
-            record.other_model = record.other_model and self._credentials.redact(record.other_model)
+            record.answer = record.answer and self.credentials.redact(record.answer)
+            record.other_model = record.other_model and self.credentials.redact(record.other_model)
             if len(response.times) > 1:
                 _add_gaps(record, response, timing)
 

@@ -103,7 +103,7 @@ PAGES = """
 def scoring(scripted, *scores):
     def answer(reply, seen):
         time.sleep(0.005)
-        reply.whole({"score": scores[len(reply.server.seen) % len(scores)]})
+        reply.whole({"score": scores[reply.server.seen.index(seen) % len(scores)]})
 
     return f"--host {scripted(answer, models=None).url} {SHORT} --price-per-hour 3.6"
 
