@@ -45,7 +45,12 @@ class Settings(
     @property
     def notices(self) -> list[str]:
         """How flags that may be slips were read. Every output shows these before its result."""
-        return list(_notices(self.flags))
+        return [
+            f"--{name} {text} was read as a list: {' and '.join(text.split(','))}. For one "
+            "number, write it without a comma."
+            for name in ("input-tokens", "rate", "concurrency")
+            if _may_be_one_number(text := self.flags.get(name, ""))
+        ]
 
     @property
     def peak(self) -> float | None:
@@ -72,13 +77,18 @@ class Settings(
 
     def of_target(self, name: str) -> "Settings":
         """As a run against that address alone would have them."""
-        own = self.target.get(name, {"host": name} if is_address(name) else {})
-        if name == self.own_name:
-            return self.changed(own) if name in self.target else self
-        if not own.keys() & {"host", "launch"}:
-            raise SetupError(f"'{name}' has no address. Give it one: --target '{name} --host URL'")
+        own, at_home = dict(self.target.get(name, {})), name == self.own_name
+        address = own.get("host") or own.get("launch")
+        if at_home and address and name_of(address) != name:
+            raise SetupError(f"--target {name} has the name of the run's own server. Rename it.")
+        if not (at_home or address):
+            if not is_address(name):
+                cure = f"Give it one: --target '{name} --host URL'"
+                raise SetupError(f"'{name}' has no address. {cure}")
+            own["host"] = name
+        not_inherited = () if at_home else OF_ONE_ADDRESS
         try:
-            return self.changed(with_replicas(own), without=(*OF_ONE_ADDRESS, "target"))
+            return self.changed(with_replicas(own), without=("target", *not_inherited))
         except SetupError as error:
             raise SetupError(f"In --target {name}: {error}") from None
 
@@ -110,15 +120,6 @@ def _values(flags: Flags) -> dict[str, Any]:
     return values
 
 
-def _notices(flags: Flags) -> Iterator[str]:
-    for name in ("input-tokens", "rate", "concurrency"):
-        if _may_be_one_number(text := flags.get(name, "")):
-            yield (
-                f"--{name} {text} was read as a list: {' and '.join(text.split(','))}. For one "
-                "number, write it without a comma."
-            )
-
-
 def _may_be_one_number(text: str) -> bool:
     """As 8,192 and 1,00,000 may. A list of round steps, such as 128,512 or 50,100, is left be."""
     if not re.fullmatch(r"[1-9]\d{0,2}(,\d\d)*(,\d{3})+", text):
@@ -146,7 +147,6 @@ def target_problems(settings: Settings) -> Iterator[str]:
     """Flags that are for one server, in a run that has several."""
     if settings.replicas:
         yield "--replicas plans one server's fleet. With targets, --peak-visits sizes each one's."
-    for name in sorted(
-        settings.flags.keys() & {"measure-cost-split", "cold-start", "doubling-time"}
-    ):
-        yield f"--{name} is for one server. Run that target by itself."
+    for name in ("cold-start", "doubling-time", "measure-cost-split"):
+        if name in settings.flags:
+            yield f"--{name} is for one server. Run that target by itself."

@@ -13,14 +13,14 @@ from loadtest.config.bundled import is_bundled
 from loadtest.config.options import LOAD_FLAGS, OPTIONS
 from loadtest.config.urls import public_url, same_origin
 from loadtest.engine.observer import Observer
-from loadtest.engine.run import Interrupted, LoadRun, Start
+from loadtest.engine.run import Interrupted, LoadRun
 from loadtest.engine.scenario import Code, Scenario, read_scenario
 from loadtest.live.ending import EndingNote
 from loadtest.live.progress import Progress
 from loadtest.swarm import patches
 from loadtest.swarm.command_line import given_flags, scenario_options, unused_locust_flags
 from loadtest.swarm.own_files import OWN_FILES, Source
-from loadtest.swarm.users import described, our_classes
+from loadtest.swarm.users import BaseUser, described, our_classes
 from loadtest.swarm.workers import LocustWorkers
 from loadtest.verdict.summary import EXIT_NO_CONCLUSION
 from servers.errors import SetupError
@@ -93,13 +93,16 @@ class Master:
         if first:
             self._environment.process_exit_code = EXIT_NO_CONCLUSION
             self._stopping = False
-            flags = self._take_flags()
+            flags, options = self._take_flags(), self._options
             self._run = LoadRun(
-                lambda: self._scenario(flags),
-                self._workers,
-                self._observers,
+                read_scenario=lambda: self._scenario(flags),
+                workers=self._workers,
+                observers=self._observers,
                 in_thread=gevent.get_hub().threadpool.apply,
-                start=self._start(),
+                processes=options.processes,
+                run_time_s=self._run_time_s,
+                adds_workers=options.loadtest_adds_workers and not options.master,
+                resumed=Path(options.loadtest_resume) if options.loadtest_resume else None,
             )
             self._running = gevent.spawn(self._run.carry_out)
             self._running.link(self._take_exit_code)
@@ -108,15 +111,6 @@ class Master:
         self._running.join(timeout=1)
         # Whoever is stopping the runner ends the shape too, and must not be raced.
         return self._stopping or not self._running.ready()
-
-    def _start(self) -> Start:
-        options = self._options
-        return Start(
-            processes=options.processes,
-            run_time_s=self._run_time_s,
-            adds_workers=options.loadtest_adds_workers and not options.master,
-            resumed=Path(options.loadtest_resume) if options.loadtest_resume else None,
-        )
 
     def _take_exit_code(self, _: object = None) -> None:
         if self._run:
@@ -131,10 +125,11 @@ class Master:
         flags = given_flags(self._options)
         private = {name for name, option in OPTIONS.items() if option.private}
         flags = {name: text for name, text in flags.items() if name not in private}
-        known = self._given.get("host") or next(filter(None, self._class_hosts.values()), None)
+        of_a_class = next(filter(None, self._class_hosts.values()), None)
+        known = self._given.get("host") or of_a_class
         if known and flags.get("host") == public_url(known):
             flags["host"] = known
-        host = flags.get("host") or next(filter(None, self._class_hosts.values()), None)
+        host = flags.get("host") or of_a_class
         self._keys_host = self._keys_host or known or host
         if host and self._keys_host and not same_origin(host, self._keys_host):
             private -= _OF_ONE_HOST
@@ -164,9 +159,10 @@ class Master:
         classes, source = [*map(described, ours)], Source(ours)
         files = self._environment.parsed_locustfiles or ["scenario"]
         options, withheld = scenario_options(self._options)
+        has_our_measure = any(kind.measure is BaseUser.measure for kind in ours)
         code = Code(
             members=source.members(),
-            measured=source.keywords_of("measure"),
+            measured=source.keywords_of("measure") if has_our_measure else [],
             names_hosts="host" in source.keywords_of(*_CALLS),
             files=lambda: [file for file in OWN_FILES.found(files) if not is_bundled(file)],
             chosen=self._options.user_classes,

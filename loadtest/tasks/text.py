@@ -5,14 +5,15 @@ import re
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
 import msgspec
 
 from loadtest.config.lengths import TEMPLATE_TOKENS, falls_short
 from loadtest.config.settings import Settings
 from loadtest.runs.records import Request, RowCounts
-from loadtest.tasks.models import ModelList, other_model
-from loadtest.tasks.task import Call, Checked, Inputs, Job, Say, Trials
+from loadtest.tasks.models import LIST_PATH, ModelList, other_model
+from loadtest.tasks.task import Call, Checked, Inputs, Job, Task, Trials
 from loadtest.workload import renewal
 from loadtest.workload.dataset import read_dataset
 from loadtest.workload.dataset_fields import CHAT_FIELDS
@@ -29,7 +30,6 @@ from loadtest.workload.prompts import (
     user_says,
 )
 from loadtest.workload.replay import prepare_replay
-from loadtest.workload.trace import Trace
 from servers.errors import SetupError
 from servers.protocols.openai_usage import Usage
 
@@ -46,7 +46,7 @@ _TOO_LONG = re.compile(
 _REFUSALS = ("http_400", "http_422", "http_500", "stream_error")
 
 
-def read_rows(settings: Settings, say: Say) -> Inputs:
+def read_rows(settings: Settings) -> Inputs:
     if not settings.dataset:
         return Inputs()
     dataset = read_dataset(settings.dataset)
@@ -61,10 +61,10 @@ def read_rows(settings: Settings, say: Say) -> Inputs:
     )
 
 
-def with_replay(checked: Checked, settings: Settings, trace: Trace | None) -> Checked:
-    if not trace:
+def with_replay(checked: Checked, trials: Trials) -> Checked:
+    if not (trace := trials.trace):
         return checked
-    limits = settings.speed_up, settings.stage_time, checked.server.context_tokens
+    limits = trials.settings.speed_up, trials.settings.stage_time, checked.server.context_tokens
     replay, warnings = prepare_replay(trace, *limits)
     return msgspec.structs.replace(
         checked,
@@ -74,7 +74,7 @@ def with_replay(checked: Checked, settings: Settings, trace: Trace | None) -> Ch
     )
 
 
-def short_prompt(writer: Writer, words: int = SHORT_WORDS, answer: int = SHORT_ANSWER) -> Prompt:
+def short_prompt(writer: Writer, answer: int = SHORT_ANSWER, words: int = SHORT_WORDS) -> Prompt:
     return Prompt(user_says(writer.words(words)[:-1]), answer, fixed=True)
 
 
@@ -109,9 +109,10 @@ def _cut_from(prompt: Prompt, counted: int) -> int | None:
     return least if falls_short(counted, least, TEMPLATE_TOKENS) else None
 
 
-def row_fields(prompt: Prompt) -> dict[str, object]:
-    """Those of its row that a model which makes no text can use, such as `dimensions`."""
-    return {name: value for name, value in prompt.body.items() if name not in CHAT_FIELDS}
+def added_fields(job: Job, prompt: Prompt) -> dict[str, Any]:
+    """Those of its row that a model which makes no text can use, and then --extra-body's."""
+    of_row = {name: value for name, value in prompt.body.items() if name not in CHAT_FIELDS}
+    return {**of_row, **job.settings.extra_body}
 
 
 def note_model(record: Request, job: Job, asked: str, reply: Usage) -> None:
@@ -119,16 +120,24 @@ def note_model(record: Request, job: Job, asked: str, reply: Usage) -> None:
     record.other_model = other_model(asked, reply.model, aliases)
 
 
-def reads_input(job: Job, prompt: Prompt, model: str, reply: Usage) -> Callable[[Request], None]:
-    """A `Call.read` for a task whose only work is to take the prompt in."""
+def input_call(job: Job, path: str, body: dict[str, Any], prompt: Prompt, reply: Usage) -> Call:
+    """A call whose only work is to take the prompt in."""
 
     def read(record: Request) -> None:
         count_input(record, reply, prompt)
-        note_model(record, job, model, reply)
+        note_model(record, job, body["model"], reply)
         if job.settings.save_text:
             record.prompt = prompt.messages
 
-    return read
+    return Call(
+        path=path,
+        body=encode_body(body, added_fields(job, prompt)),
+        response=reply,
+        read=read,
+        labels=prompt.labels,
+        model=body["model"],
+        again=prompt.again,
+    )
 
 
 class TextCheck:
@@ -138,13 +147,9 @@ class TextCheck:
     """
 
     def __init__(
-        self,
-        trials: Trials,
-        settings: Settings,
-        inputs: Inputs,
-        call: Callable[[Job, Prompt], Call],
-        longest_answer: int = 0,
+        self, trials: Trials, call: Callable[[Job, Prompt], Call], longest_answer: int = 0
     ) -> None:
+        settings, inputs = trials.settings, trials.inputs
         self._trials, self._settings, self._inputs = trials, settings, inputs
         self._call, self._longest_answer = call, longest_answer
         self._short_answer = SHORT_ANSWER
@@ -153,12 +158,12 @@ class TextCheck:
         aliases = [*self._models.other_names(model), *settings.model_alias]
         self._facts = Checked(model=model, aliases=aliases, rows=inputs.row_counts)
 
-    def run(self, trace: Trace | None) -> Checked:
-        self._learn(server=self._trials.describe(self._facts.model))
+    def run(self) -> Checked:
+        self._learn(server=self._trials.adapter.describe(self._trials.get, self._facts.model))
         first = self.greet()
         self._settle_model(first)
         self._learn(first_request_ms=first.e2e_ms)
-        self._facts = with_replay(self._facts, self._settings, trace)
+        self._facts = with_replay(self._facts, self._trials)
         if not self._trials.deck or self._settings.measure_cost_split:
             self._calibrate(first)
         if deck := self._trials.deck:
@@ -183,13 +188,12 @@ class TextCheck:
         return functools.partial(self._call, job, prompt)
 
     def _send_short(self, words: int = SHORT_WORDS, **facts: object) -> Request:
-        prompt = short_prompt(self._trials.writer, words, self._short_answer)
+        prompt = short_prompt(self._trials.writer, self._short_answer, words)
         return self._trials.send(self._maker(prompt, **facts))
 
     def _send_long(self, prompt: Prompt) -> Request:
-        return self._trials.send(
-            self._maker(prompt), prompt.output_tokens if prompt.fixed else None
-        )
+        expected_tokens = prompt.output_tokens if prompt.fixed else None
+        return self._trials.send(self._maker(prompt), expected_tokens)
 
     def _try_rows(self, deck: Deck) -> Request:
         """One row that the server refuses is a failure for the load to count, not a bad set-up."""
@@ -212,7 +216,7 @@ class TextCheck:
         sample = self._inputs.answers_sample
         if not (sample and self._longest_answer) or first.reasoning_tokens or first.unanswered:
             return
-        short = short_prompt(self._trials.writer, answer=self._short_answer)
+        short = short_prompt(self._trials.writer, self._short_answer)
         longer = replace(short, messages=user_says(f"{text_of(short.messages)} {sample}"))
         without, within = (self._trials.send(self._maker(prompt)) for prompt in (short, longer))
         more = (within.input_tokens or 0) - (without.input_tokens or 0)
@@ -306,7 +310,7 @@ class TextCheck:
         words = min(max(inputs // 2, 3 * SHORT_WORDS), _LONGEST_CALIBRATION_WORDS)
         counted = [(SHORT_WORDS, first), (words, self._must_succeed(self._send_short(words)))]
         words = self._calibration(counted).words_for(inputs)
-        largest = self._send_long(short_prompt(self._trials.writer, words, outputs))
+        largest = self._send_long(short_prompt(self._trials.writer, outputs, words))
         self._must_succeed(largest)
         typical = settings.output_tokens.mean / settings.output_tokens.largest
         first_ms = largest.ttft_ms or largest.e2e_ms
@@ -323,15 +327,19 @@ class TextCheck:
         return Calibration(0, found.tokens_a_word) if self._inputs.images else found
 
 
-def plain_check(
-    call: Callable[[Job, Prompt], Call],
-) -> Callable[[Trials, Settings, Inputs, Trace | None], Checked]:
-    """The check of a task that makes no text, and so sends only the text of a row."""
-
-    def check(trials: Trials, settings: Settings, inputs: Inputs, trace: Trace | None) -> Checked:
-        return TextCheck(trials, settings, inputs, call).run(trace)
-
-    return check
+def task(name: str, call: Callable[..., Call], trial: Callable[[Job, Prompt], Call]) -> Task:
+    """One of an OpenAI-style server. `call` takes the job, and then the scenario's arguments."""
+    return Task(
+        name=name,
+        calls=lambda job: functools.partial(call, job),
+        flags=FLAGS,
+        protocol="openai",
+        bundled_server="simulator",
+        first_path=LIST_PATH,
+        read_inputs=read_rows,
+        check=lambda trials: TextCheck(trials, trial).run(),
+        small_call=lambda job, writer: trial(job, short_prompt(writer)),
+    )
 
 
 def model_for(job: Job, prompt: Prompt, given: str | None = None) -> str:

@@ -1,7 +1,6 @@
 """The task "vision": images to a server of the Open Inference Protocol.
 
-Its check also scores the images once each, so accuracy is known before any load. The modules that
-do the work are imported late, so that other kinds of run start without them.
+Its check also scores the images once each, so accuracy is known before any load.
 """
 
 import dataclasses
@@ -10,7 +9,6 @@ import random
 import time
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -19,18 +17,19 @@ from loadtest.config.settings import Settings
 from loadtest.runs import answers
 from loadtest.runs.records import Grade, Request
 from loadtest.tasks.pictures import read_pictures
-from loadtest.tasks.task import Call, Checked, Inputs, Job, Say, Task, Trials
+from loadtest.tasks.task import Call, Checked, Inputs, Job, Task, Trials
+from loadtest.workload import coco_scoring
 from loadtest.workload.images import groups_of, item_names
+from loadtest.workload.oip_model import Http
 from loadtest.workload.prompts import Writer
-from loadtest.workload.trace import Trace
+from loadtest.workload.vision import BUSY_STATUSES, Payload, Payloads, VisionPlan, negotiate, spread
+from loadtest.workload.vision_scoring import score
 from servers.adapter import Facts
 from servers.protocols.http import Response
+from servers.protocols.oip import error_message
 from servers.vision.formats import content_digest
 
-if TYPE_CHECKING:
-    from loadtest.workload.oip_model import Http
-    from loadtest.workload.vision import Payload, VisionPlan
-
+_FLAGS = ("provider", "precision", "preprocess", "class-names", "embedding-output")
 _ONE_CALIBRATES_IN = 4  # of a dataset's images, for INT8. The rest are left to score it
 _IMAGES_FOR_ACCURACY = 50  # with fewer, even a perfect score's interval reaches below 93%
 
@@ -39,11 +38,8 @@ class _Reply(Response):
     """Judged by its tensors."""
 
 
-def _read_inputs(settings: Settings, say: Say) -> Inputs:
-    from loadtest.workload import coco_scoring
-    from loadtest.workload.vision import spread
-
-    inputs = read_pictures(settings.dataset, say)
+def _read_inputs(settings: Settings) -> Inputs:
+    inputs = read_pictures(settings.dataset)
     if any(image.boxes for image in inputs.images):
         coco_scoring.require_library()
     if not settings.dataset:
@@ -52,20 +48,15 @@ def _read_inputs(settings: Settings, say: Say) -> Inputs:
     return msgspec.structs.replace(inputs, calibration_images=[one.path for one in held_out])
 
 
-def _plan(job: Job) -> "VisionPlan":
-    from loadtest.workload.vision import VisionPlan
-
+def _plan(job: Job) -> VisionPlan:
     return msgspec.msgpack.decode(job.checked.details, type=VisionPlan)
 
 
 def _calls(job: Job) -> Callable[[random.Random], Call]:
-    from loadtest.workload.vision import BUSY_STATUSES, Payloads
-    from servers.protocols.oip import error_message
-
     payloads, names = Payloads(_plan(job), job.inputs.images), item_names(job.inputs.images)
     unscored = set(_plan(job).unscored)
 
-    def read(payload: "Payload", reply: Response, record: Request) -> None:
+    def read(payload: Payload, reply: Response, record: Request) -> None:
         def naming_the_files(cause: str) -> str:
             return f"{', '.join(names[image.path] for image in payload.images)}: {cause}"
 
@@ -102,13 +93,12 @@ def _calls(job: Job) -> Callable[[random.Random], Call]:
 
 def _small_call(job: Job, writer: Writer) -> Call:
     inputs = Inputs(images=[_plan(job).trial_image])
-    return _calls(Job(settings=job.settings, inputs=inputs, checked=job.checked))(random.Random(0))
+    return _calls(dataclasses.replace(job, inputs=inputs))(random.Random(0))
 
 
-def _check(trials: Trials, settings: Settings, inputs: Inputs, trace: Trace | None) -> Checked:
+def _check(trials: Trials) -> Checked:
     """Agree on the request's form, time a warm request, and score the images."""
-    from loadtest.workload.vision import negotiate
-
+    settings, inputs = trials.settings, trials.inputs
     first_ms: list[float] = []
 
     def http(
@@ -129,7 +119,7 @@ def _check(trials: Trials, settings: Settings, inputs: Inputs, trace: Trace | No
         class_names=settings.class_names,
         embedding=settings.embedding_output,
     )
-    facts = trials.describe(plan.model)
+    facts = trials.adapter.describe(trials.get, plan.model)
     # A run has one accuracy, and another model's answers are no change in the first one's.
     unscored = [image.path for image in inputs.images if not trials.first_of_its_task]
     plan = msgspec.structs.replace(plan, unscored=unscored or _among(inputs, facts.calibrated_on))
@@ -139,18 +129,11 @@ def _check(trials: Trials, settings: Settings, inputs: Inputs, trace: Trace | No
     sent = {"resolution": plan.recipe.resolution} if plan.recipe else {}
     return msgspec.structs.replace(
         checked,
-        server=dataclasses.replace(
-            facts,
-            settings={**sent, **facts.settings},
-        ),
+        server=dataclasses.replace(facts, settings={**sent, **facts.settings}),
         request_s=warm.e2e_ms / 1000,
         first_request_ms=first_ms[0],
         rows=inputs.row_counts,
-        warnings=[
-            *_precision_warnings(facts),
-            *plan.warnings,
-            *_score(http, plan, inputs, trials),
-        ],
+        warnings=[*_precision_warnings(facts), *plan.warnings, *_score(http, plan, trials)],
     )
 
 
@@ -159,14 +142,12 @@ def _among(inputs: Inputs, digests: Collection[str]) -> list[str]:
     return [path for path in paths if content_digest(Path(path)) in digests]
 
 
-def _score(http: "Http", plan: "VisionPlan", inputs: Inputs, trials: Trials) -> list[str]:
+def _score(http: Http, plan: VisionPlan, trials: Trials) -> list[str]:
     """Writes the answers to the run's folder, unless it is being resumed. Returns warnings."""
-    from loadtest.workload.vision_scoring import score
-
     if (trials.folder / answers.ANSWERS).exists() or not trials.first_of_its_task:
         return []
     unscored = set(plan.unscored)
-    images = [image for image in inputs.images if image.path not in unscored]
+    images = [image for image in trials.inputs.images if image.path not in unscored]
     held_out = [f"INT8 was calibrated on {len(unscored):,} of the images, so they are not scored."]
     if not (scores := images and score(http, plan, images, trials.say)):
         return held_out * bool(unscored)
@@ -191,16 +172,7 @@ def _precision_warnings(facts: Facts) -> list[str]:
 TASK = Task(
     name="vision",
     calls=_calls,
-    flags=frozenset(
-        {
-            "provider",
-            "precision",
-            "preprocess",
-            "class-names",
-            "embedding-output",
-            "images-per-request",
-        }
-    ),
+    flags=frozenset(_FLAGS) | {"images-per-request"},
     protocol="oip",
     bundled_server="onnx",
     times_a_warm_start=True,

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import gevent
@@ -20,28 +21,22 @@ from servers.protocols.route_content import fault_of_whole
 _LONGEST_MESSAGE = 400
 
 
+@dataclass(eq=False)
 class Sender:
     """Sends for one stage, whose clock reads 0 at `began`, and hands each record to `emit`.
 
-    If it `leaves_successes`, the caller emits those, once the scenario can no longer fail them.
+    Successes are left for the caller to emit, once a scenario can no longer fail them.
     """
 
-    def __init__(
-        self,
-        clock: LoopClock,
-        credentials: Credentials,
-        *,
-        stage: int,
-        began: float,
-        emit: Callable[[Request], None],
-        worker: int = 0,
-        most_in_flight: int = 1,
-        leaves_successes: bool = False,
-    ) -> None:
-        self._clock, self._credentials = clock, credentials
-        self.stage, self.began, self._worker = stage, began, worker
-        self.emit, self._most_in_flight = emit, most_in_flight
-        self._leaves_successes = leaves_successes
+    clock: LoopClock
+    credentials: Credentials
+    stage: int
+    began: float
+    emit: Callable[[Request], None]
+    worker: int = 0
+    most_in_flight: int = 1
+
+    def __post_init__(self) -> None:
         self.sending = True
         self.started = 0
         self.in_flight: dict[int, tuple[Call, Request]] = {}
@@ -50,10 +45,10 @@ class Sender:
 
     def blank(self, call: Call) -> Request:
         """The call's record, for the caller to add to before it is sent."""
-        return Request(self.stage, 0, "cancelled", 0, self._worker, labels=call.labels)
+        return Request(self.stage, 0, "cancelled", 0, self.worker, labels=call.labels)
 
     def recordable(self, message: str, secrets: Sequence[str] = ()) -> str:
-        return self._credentials.including(secrets).redact(message)[:_LONGEST_MESSAGE]
+        return self.credentials.including(secrets).redact(message)[:_LONGEST_MESSAGE]
 
     def cancel_all(self) -> None:
         """End the calls that are left: those of greenlets that a scenario started itself."""
@@ -63,17 +58,16 @@ class Sender:
         self,
         client: Client,
         call: Call,
-        record: Request | None = None,
+        record: Request,
         due: float | None = None,
         lag_s: float = 0,
-    ) -> Request | None:
+    ) -> bool:
         """With `due`, the clock starts then; without, at the first byte written.
 
-        `lag_s` is time the generator has already lost since this user's last reply. Returns None
+        `lag_s` is time the generator has already lost since this user's last reply. Returns False
         if the stage stopped sending before the call was due.
         """
-        request, record = encode(client, call), record or self.blank(call)
-        entered, timing = time.monotonic(), Timing()
+        request, entered, timing = encode(client, call), time.monotonic(), Timing()
         self._callers.add(caller := gevent.getcurrent())
         record.scheduled = due is not None
         self.owed[id(call)] = due or entered
@@ -81,8 +75,8 @@ class Sender:
             connection, ready = self._connection(client, record, due or entered)
             if not self.sending:
                 client.give_back(connection)
-                return None
-            if due and len(self.in_flight) >= self._most_in_flight:
+                return False
+            if due and len(self.in_flight) >= self.most_in_flight:
                 client.give_back(connection)
                 raise NoConnection("not_sent", "--max-in-flight requests were already in flight.")
             self.in_flight[id(call)] = call, record
@@ -92,7 +86,7 @@ class Sender:
             finally:
                 record.send_lag_ms = _ms((timing.sent_at or ready) - ready + lag_s)
         except NoConnection as error:
-            self._clock.sleep_until(due or entered)
+            self.clock.sleep_until(due or entered)
             call.response.at = time.monotonic()
             call.response.fail(error.kind, error.message)
             call.response.release()
@@ -102,9 +96,9 @@ class Sender:
             self._callers.discard(caller)
             if timing.sent_at or call.response.fault:
                 self._complete(record, call, timing, due or timing.sent_at or entered)
-                if record.outcome != "ok" or not self._leaves_successes:
+                if record.outcome != "ok":
                     self.emit(record)
-        return record
+        return True
 
     def _connection(self, client: Client, record: Request, due: float) -> tuple[Connection, float]:
         """An open connection at `due`, and the moment from which any delay is the generator's."""
@@ -116,9 +110,9 @@ class Sender:
                 connected = time.monotonic()
                 record.connect_ms = _ms(connected - asked)
                 # The wait for the server is not send lag, but time before and after it is.
-                waited_s = self._clock.sockets.watched_until - max(asked, due)
+                waited_s = self.clock.sockets.watched_until - max(asked, due)
                 ready += max(waited_s, 0) if record.scheduled else connected - asked
-            self._clock.sleep_until(due)
+            self.clock.sleep_until(due)
             if connection.open:
                 return connection, ready
             if record.connect_ms:
@@ -140,8 +134,8 @@ class Sender:
             record.message = self.recordable(message, call.secrets)
         elif response.settled:
             record.outcome = "ok"
-            record.answer = record.answer and self._credentials.redact(record.answer)
-            record.other_model = record.other_model and self._credentials.redact(record.other_model)
+            record.answer = record.answer and self.credentials.redact(record.answer)
+            record.other_model = record.other_model and self.credentials.redact(record.other_model)
             if len(response.times) > 1:
                 _add_gaps(record, response, timing)
 
