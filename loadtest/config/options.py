@@ -288,8 +288,6 @@ SIGN_OFF = GROUPS["sign-off"]
 OPTIONS = {option.name: option for group in GROUPS.values() for option in group}
 JUDGED_ANEW = (*SIGN_OFF, OPTIONS["target"])  # by `loadtest report`: a target has a price
 DEFAULTS = {name: option.default for name, option in OPTIONS.items() if option.default}
-# These say how a server is launched, so they mean nothing for one that already runs.
-LAUNCH_FLAGS = ("server-args", "server-python", "provider", "precision", "start-timeout")
 # Each of these sets the demand, or the load, so a run takes only one of a kind.
 PEAK_FLAGS = ("peak-rate", "peak-visits", "peak-users")
 LOAD_FLAGS = ("concurrency", "rate", "sweep", "find-capacity", "trace")

@@ -114,6 +114,8 @@ def read_scenario(
     homes, own = place_classes(classes, flags)
     settings = parse_settings(with_replicas(_take_shared(own, OPTIONS) | flags))
     tasks = sorted((task for c in classes for task in c.tasks), key=lambda task: rank(task.name))
+    if {"prompt", "image_files"} & {*code.members}:
+        tasks = [*map(route.with_prompts, tasks)]
     task = combined(tasks)
     measures = _own_measures(classes, code.measured, task)
     if task.unit_cost not in (*Cost.__struct_fields__, *task.measures):

@@ -1,5 +1,6 @@
 """The task "route": any HTTP request to the user's own service."""
 
+import dataclasses
 import functools
 import io
 import mimetypes
@@ -85,3 +86,10 @@ TASK = Task(
     check=lambda trials: text.with_replay(no_check(trials), trials),
     latencies=("ttft", "itl"),  # of a streamed reply's events
 )
+
+
+def with_prompts(task: Task) -> Task:
+    """A plug-in's task that reads no files itself gets prompts and pictures as a route does."""
+    if (task.read_inputs, task.check) != (Task.read_inputs, Task.check):
+        return task
+    return dataclasses.replace(task, read_inputs=TASK.read_inputs, check=TASK.check)

@@ -88,6 +88,15 @@ def test_a_plug_ins_worse_quality_is_a_regression(scripted, tmp_path):
     assert compared.code == 3 and "Word errors, mean" in compared.text
 
 
+def test_a_plug_in_sends_the_users_own_prompts(scripted, tmp_path):
+    (tmp_path / "said.txt").write_text("Where is my order?\nCancel the order.\n")
+    source = SPEAKER.replace('b"12345678"', 'self.prompt().messages[-1]["content"].encode()')
+    source, server = source.partition("        assert")[0], listener(scripted)
+    flags = f"--host {server.url} --dataset said.txt --rate 5 {SHORT}"
+    result = run_own(tmp_path, source, flags, env={"PYTHONPATH": plugin.install(tmp_path / "site")})
+    assert result.stage["requests"]["ok"] and all(b" order" in seen.data for seen in server.seen)
+
+
 PAGES = """
     class Reader(ServiceUser):
         unit = "pages"

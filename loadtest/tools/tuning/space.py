@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from loadtest.config.config_file import as_typed, flag_name
-from loadtest.config.options import GROUPS, LAUNCH_FLAGS, OPTIONS
+from loadtest.config.options import GROUPS, OPTIONS
 from loadtest.config.settings import Flags, Settings, parse_settings
 from loadtest.config.urls import origin
 from loadtest.config.withholding import is_secret_name, withheld_flags
@@ -28,7 +28,7 @@ TRAFFIC_FLAGS = frozenset(option.name for option in GROUPS["workload"])
 _SERVER_FLAGS = frozenset(
     {"host", *(option.name for option in (*GROUPS["server"], *GROUPS["connection"]))}
 )
-_LAUNCH_ONLY = ("launch", *LAUNCH_FLAGS)
+_LAUNCH_ONLY = ("launch", "server-args", "server-python", "provider", "precision", "start-timeout")
 _FILE_KEYS = _SERVER_FLAGS | {"name", "price-per-hour", "tested-replicas"}
 _NUMBER = re.compile(r"\d+(\.\d+)?")
 
