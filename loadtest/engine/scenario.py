@@ -152,14 +152,14 @@ def place_classes(
     places = {name: settings.target_at(host) for name, host in hosts.items()}
     places = {name: place for name, place in places.items() if place != settings.own_name}
     at_home = (task for c in classes if c.name not in places for task in c.tasks)
-    bundled = {} if settings.host or settings.launch else _bundled_servers(at_home)
+    apart = {} if settings.launch else _targets_apart(at_home, flags)
 
     targets = parse_targets(flags.get("target", ""))
     of_the_run = {name: text for name, text in flags.items() if name not in TARGET_FLAGS}
     homes, own = {}, {}
     for c in classes:
         tasks = sorted((task.name for task in (*c.tasks, route.TASK)), key=rank)
-        spare = {} if c.name in places else bundled
+        spare = {} if c.name in places else {task: name for task, (name, _) in apart.items()}
         if place := places.get(c.name) or spare.get(tasks[0]):
             places[c.name] = place
             targets[place] = whole_address(c.host or "") | targets.get(place, {})
@@ -167,19 +167,25 @@ def place_classes(
         own[c.name] = _defaults_left(c, of_the_run | targets[place] if place else flags)
     for place, target in targets.items():
         target |= _take_shared({c: own[c] for c in places if places[c] == place}, TARGET_FLAGS)
-    for server in bundled.values():
-        if "host" not in targets.setdefault(server, {}):
-            targets[server].setdefault("launch", server)
+    for name, address in apart.values():
+        if not targets.setdefault(name, {}).keys() & {"host", "launch"}:
+            targets[name] = address | targets[name]
     if targets:
         flags["target"] = targets_text(targets)
     return homes, own
 
 
-def _bundled_servers(tasks: Iterable[Task]) -> dict[str, str]:
-    """With no address at all, a task whose protocol is not the leading one's gets its own."""
+def _targets_apart(tasks: Iterable[Task], flags: Flags) -> dict[str, tuple[str, dict[str, str]]]:
+    """A target's name and address for each task whose protocol is not the leading one's.
+
+    It is another server behind the same --host, or with no address at all, its own bundled one.
+    """
     each = sorted((task for task in tasks if task.protocol), key=lambda task: rank(task.name))
     others = (task for task in each if task.protocol != each[0].protocol)
-    return {task.name: task.bundled_server for task in others if task.bundled_server}
+    if flags.get("host"):
+        same = {name: flags[name] for name in ("host", "api-key-env", "header") if name in flags}
+        return {task.name: (task.name, same) for task in others}
+    return {t.name: (at, {"launch": at}) for t in others if (at := t.bundled_server)}
 
 
 def _own_measures(classes: Sequence[UserClass], named: Sequence[str], task: Task) -> list[Measure]:

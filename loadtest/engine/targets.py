@@ -156,7 +156,7 @@ class Targets:
         if first.protocol != task.protocol:
             raise SetupError(
                 f"{first.name} and {task.name} requests need different kinds of server, so they "
-                f"cannot both go to {name}. Give each class its own host."
+                f"cannot share {name}. Give each class its own host."
             )
 
     def _add(self, name: str, task_name: str) -> None:

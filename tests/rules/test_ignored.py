@@ -59,7 +59,6 @@ class Other({parent}):
         (None, "--precision int8", "--precision would have no effect"),
         (None, "--tags quick", "--tags has no effect"),
         (("LlmUser", "fixed_count = 1", "chat('Hi')"), "", "Other has a @task or a fixed_count"),
-        (("VisionUser", "", "infer()"), "", "llm and vision requests need different kinds"),
     ],
 )
 def test_what_the_scenario_cannot_use_is_refused_by_name(scripted, tmp_path, other, flags, named):

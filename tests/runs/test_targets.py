@@ -23,6 +23,15 @@ RAG = """
             self.rerank(question, ["one", "two"], host="ranker")
             self.chat(question)
 """
+TALKS_AND_LOOKS = """
+    class Talker(LlmUser):
+        def visit(self):
+            self.chat(self.prompt())
+
+    class Looker(VisionUser):
+        def visit(self):
+            self.infer()
+"""
 KEYS = {"E": "key-of-the-embedder", "L": "key-of-the-llm"}
 
 
@@ -173,17 +182,8 @@ def test_the_loss_of_one_target_ends_the_run_and_it_resumes(simulator, tmp_path)
 
 @pytest.mark.slow
 def test_chat_and_vision_classes_share_a_file(tmp_path):
-    source = """
-        class Talker(LlmUser):
-            def visit(self):
-                self.chat(self.prompt())
-
-        class Looker(VisionUser):
-            def visit(self):
-                self.infer()
-    """
     result = run_own(
-        tmp_path, source, "--rate 6 --stage-time 5s --warmup-time 1s --output-tokens 8"
+        tmp_path, TALKS_AND_LOOKS, "--rate 6 --stage-time 5s --warmup-time 1s --output-tokens 8"
     )
     by_host = result.stage["by"]["host"]
     assert result.code == 0 and result.summary["server"]["simulated"], result.text
@@ -310,3 +310,25 @@ def test_a_second_vision_target_gets_the_images_and_is_not_scored(tmp_path):
     assert {line["host"] for line in lines if line.get("grades") and line.get("host")} == {
         "bundled"
     }
+
+
+def test_chat_and_vision_can_share_a_gateway_and_its_key(scripted, tmp_path):
+    def pages(reply):
+        takes = [{"name": "image", "datatype": "BYTES", "shape": [-1]}]
+        reply.whole({"data": [{"id": "m"}], "inputs": takes})
+
+    def answer(reply, seen):
+        scores = {"name": "scores", "datatype": "FP32", "shape": [1, 3], "data": [0.1, 0.7, 0.2]}
+        if seen.path.endswith("/index"):
+            reply.whole([{"name": "net", "state": "READY"}])
+        else:
+            reply.whole({"outputs": [scores]}) if "/v2" in seen.path else reply.chat(seen)
+
+    gateway = scripted(answer, do_GET=pages)
+    flags = f"--host {gateway.url} --api-key-env L --rate 10 {SHORT} --output-tokens 4"
+    result = run_own(tmp_path, TALKS_AND_LOOKS, f"{flags} --price-per-hour 1", env=KEYS)
+    assert all(
+        result.stage["by"]["host"][name]["requests"]["ok"] for name in (gateway.url, "vision")
+    )
+    assert {seen.headers["authorization"] for seen in gateway.seen} == {f"Bearer {KEYS['L']}"}
+    assert "vision has no price" in result.text
