@@ -271,7 +271,7 @@ def test_a_vision_class_takes_its_defaults_to_its_bundled_server():
         for task, defaults in ((chat.TASK, {}), (vision.TASK, {"model": "m", "precision": "int8"}))
     ]
     homes, own = place_classes(classes, flags := {})
-    assert flags == {"target": "onnx --model m --precision int8 --launch onnx"}
+    assert flags == {"target": "onnx --launch onnx --model m --precision int8"}
     assert homes["vision"]["vision"] == "onnx" and not any(own.values())
 
 
