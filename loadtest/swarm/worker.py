@@ -14,6 +14,7 @@ from loadtest.engine.briefing import Attempt, Briefing, TrialVisits
 from loadtest.engine.workers import Batch
 from loadtest.figures.statistics import GapHistogram, quantile
 from loadtest.runs.records import SETUP_STAGE, Health, Stage
+from loadtest.swarm import garbage
 from loadtest.swarm.locust_stats import tell_locust
 from loadtest.swarm.messages import Begin, Dismiss, Drain, Order, Ready, Report, TryVisits
 from loadtest.swarm.own_keys import OwnKeys
@@ -112,7 +113,7 @@ class Worker:
         """Until the next order, which is returned."""
         for name in begin.closing:
             supplies.clients[name].keep_alive = False
-        with supplies.clock:
+        with supplies.clock, garbage.in_steps() as collect:
             load = StageLoad(self._environment, supplies, begin.stage, begin.visit_s)
             vitals = _Vitals(self._environment, supplies, load)
             load.start()
@@ -122,6 +123,7 @@ class Worker:
                     order = self._orders.get(timeout=_REPORT_EVERY_S)
                 except Empty:
                     self._report(vitals.batch())
+                    collect()
             draining = gevent.spawn(load.stop, order.seconds if isinstance(order, Drain) else 0)
             while not gevent.wait([draining], timeout=_REPORT_EVERY_S):
                 if not self._orders.empty():  # told again: the wait is over
