@@ -113,8 +113,8 @@ class Worker:
         """Until the next order, which is returned."""
         for name in begin.closing:
             supplies.clients[name].keep_alive = False
-        with supplies.clock, garbage.in_steps() as collect:
-            load = StageLoad(self._environment, supplies, begin.stage, begin.visit_s)
+        load = StageLoad(self._environment, supplies, begin.stage, begin.visit_s)
+        with supplies.clock, garbage.in_steps(load.users):
             vitals = _Vitals(self._environment, supplies, load)
             load.start()
             order = None
@@ -123,7 +123,6 @@ class Worker:
                     order = self._orders.get(timeout=_REPORT_EVERY_S)
                 except Empty:
                     self._report(vitals.batch())
-                    collect()
             draining = gevent.spawn(load.stop, order.seconds if isinstance(order, Drain) else 0)
             while not gevent.wait([draining], timeout=_REPORT_EVERY_S):
                 if not self._orders.empty():  # told again: the wait is over

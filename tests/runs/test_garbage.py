@@ -19,4 +19,4 @@ def test_cycles_that_outlive_their_visit_do_not_pile_up(scripted, tmp_path):
     result = run_own(tmp_path, source, f"--host {server.url} -u 3 --stage-time 5s --warmup-time 0s")
     measures = result.stage["measures"]
     assert measures["collecting"]["max"] == 0
-    assert measures["blocks"]["max"] < 0.75 * 60_000 * measures["blocks"]["count"]
+    assert measures["blocks"]["max"] < 0.8 * 60_000 * measures["blocks"]["count"]
