@@ -39,8 +39,10 @@ class Sender:
     def __post_init__(self) -> None:
         self.sending = True
         self.started = 0
-        self.in_flight: dict[int, tuple[Call, Request]] = {}
-        self.owed: dict[int, float] = {}  # the start of each call that has not ended, sent or not
+        self.in_flight: dict[object, tuple[Call, Request]] = {}
+        self.owed: dict[
+            object, float
+        ] = {}  # the start of each call that has not ended, sent or not
         self._callers: set[Any] = set()
 
     def blank(self, call: Call) -> Request:
@@ -70,7 +72,7 @@ class Sender:
         request, entered, timing = encode(client, call), time.monotonic(), Timing()
         self._callers.add(caller := gevent.getcurrent())
         record.scheduled = due is not None
-        self.owed[id(call)] = due or entered
+        self.owed[ticket := object()] = due or entered  # `id(call)` would call the audit hook
         try:
             connection, ready = self._connection(client, record, due or entered)
             if not self.sending:
@@ -79,7 +81,7 @@ class Sender:
             if due and len(self.in_flight) >= self.most_in_flight:
                 client.give_back(connection)
                 raise NoConnection("not_sent", "--max-in-flight requests were already in flight.")
-            self.in_flight[id(call)] = call, record
+            self.in_flight[ticket] = call, record
             self.started += 1
             try:
                 client.exchange(connection, request, call.response, timing)
@@ -91,8 +93,8 @@ class Sender:
             call.response.fail(error.kind, error.message)
             call.response.release()
         finally:
-            self.in_flight.pop(id(call), None)
-            del self.owed[id(call)]
+            self.in_flight.pop(ticket, None)
+            del self.owed[ticket]
             self._callers.discard(caller)
             if timing.sent_at or call.response.fault:
                 self._complete(record, call, timing, due or timing.sent_at or entered)
