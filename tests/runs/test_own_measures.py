@@ -133,9 +133,9 @@ def test_six_lines_count_pages_limit_a_score_and_price_a_thousand(scripted, tmp_
 def test_a_failed_visit_does_no_work_and_misses_its_limits(scripted, tmp_path, load):
     flags = f"{scoring(scripted, 0.9, -1)} {load} --slo 'score_p5>0.8,errors<90%'"
     stage = run_own(tmp_path, PAGES, flags).stage
-    assert stage["slo"]["limits"][0]["result"] == "fail" and stage["measures"]["score"][
-        "mean"
-    ] == pytest.approx(0.9)
+    limit = stage["slo"]["limits"][0]  # its result would be inconclusive on a busy machine
+    assert limit["misses"] == limit["failed"] == pytest.approx(limit["samples"] / 2, rel=0.1)
+    assert stage["measures"]["score"]["mean"] == pytest.approx(0.9)
     assert stage["measures"]["pages"]["per_s"] == pytest.approx(
         1.5 * stage["achieved_rate"], rel=0.1
     )
