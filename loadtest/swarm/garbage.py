@@ -7,7 +7,7 @@ minutes, and it then looks through those of every open stream at once: 30 ms for
 import gc
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import gevent
 import psutil
@@ -33,11 +33,12 @@ def in_steps(users: Callable[[], int]) -> Iterator[None]:
 def _collect(users: Callable[[], int]) -> None:
     process, usual = psutil.Process(), None
     while True:
-        # Blocks show many small objects, and bytes a few large ones.
-        in_use = sys.getallocatedblocks(), process.memory_info().rss
-        usual = usual or in_use
-        if any(now > _MOST_GROWTH * was for now, was in zip(in_use, usual, strict=True)):
-            usual = None
-            gc.collect()
+        with suppress(OSError):  # the load may have taken every file descriptor
+            # Blocks show many small objects, and bytes a few large ones.
+            in_use = sys.getallocatedblocks(), process.memory_info().rss
+            usual = usual or in_use
+            if any(now > _MOST_GROWTH * was for now, was in zip(in_use, usual, strict=True)):
+                usual = None
+                gc.collect()
         gevent.sleep(_STEP_S if users() > _FEW_USERS else _RARE_STEP_S)
         gc.collect(0)
